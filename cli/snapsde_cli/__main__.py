@@ -1,0 +1,3 @@
+from snapsde_cli.main import main
+
+main()

@@ -1,0 +1,164 @@
+"""The commands, and their exit statuses."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+FAILED, BAD_INPUT, NO_ANSWER = 1, 2, 3
+
+app = typer.Typer(
+    help="Learn a stochastic differential equation from snapshots of a population.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def fit(
+    data: Annotated[Path, typer.Argument(help="A table with one row for each particle and time.")],
+    drift: Annotated[str, typer.Option(help="Formulas split by ';', linear, cubic, poly:K or neural.")] = "neural",
+    diffusion: Annotated[
+        str, typer.Option(help="Formulas split by ';', a matrix of them, scalar or diagonal.")
+    ] = "diagonal",
+    time: Annotated[str, typer.Option(help="The column of times.")] = "time",
+    columns: Annotated[str | None, typer.Option(help="The coordinates, as A,B. By default, all other columns.")] = None,
+    method: Annotated[str, typer.Option(help="auto, moments or sliced.")] = "auto",
+    t0: Annotated[
+        float | None, typer.Option(help="The time of a learned initial law. By default, the first snapshot's.")
+    ] = None,
+    init: Annotated[str | None, typer.Option(help="Starting values, as a=1,b=2.")] = None,
+    budget: Annotated[str, typer.Option(help="quick, standard or paper.")] = "standard",
+    steps: Annotated[
+        float | None, typer.Option(help="The optimiser's steps, in place of the budget's.", metavar="N")
+    ] = None,
+    seed: int = 0,
+    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    out: Annotated[Path | None, typer.Option(help="The folder to write. By default, DATA's name and '-fit'.")] = None,
+) -> None:
+    """Fit an equation to a table of snapshots."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    import snapsde
+    from snapsde.errors import whole
+    from snapsde.storage import check_free
+    from snapsde_dashboards.comparison import figures
+
+    folder = out.expanduser() if out else _unused(Path(f"{data.stem}-fit"))
+    check_free(folder)
+    sde, first = snapsde.SDE(drift, diffusion), _assignments(init.split(",") if init else [])
+    snapshots = snapsde.read(data, time, columns.split(",") if columns else None)
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("Fitting", total=None)
+        result = snapsde.fit(
+            snapshots,
+            sde,
+            method=method,
+            budget=budget,
+            steps=None if steps is None else whole("--steps", steps, 1),
+            seed=seed,
+            device=device,
+            t0=t0,
+            init=first,
+            progress=lambda state: bar.update(task, completed=state.step, total=state.steps),
+        )
+    result.save(folder)  # The fit is safe before any drawing begins.
+    print(f"{result.summary()}\n\nSaved in {folder}")
+    if result.findings.steps:
+        result.save(folder, figures(result, snapshots))
+    if not result.converged or result.findings.undetermined:
+        raise typer.Exit(NO_ANSWER)
+
+
+@app.command()
+def example(
+    problem: Annotated[str, typer.Argument(help="A built-in problem: double-well.")],
+    out: Annotated[Path, typer.Option(help="The CSV file to write. It must not exist yet.")],
+    settings: Annotated[list[str] | None, typer.Argument(help="Any of n=10000 dim=2 seed=0.")] = None,
+) -> None:
+    """Write snapshots from an equation whose truth is known."""
+    from snapsde import InputError, problems
+    from snapsde.errors import unknown, whole
+    from snapsde.reading import to_table
+
+    defaults = {"n": 10_000.0, "dim": 2.0, "seed": 0.0}
+    values = defaults | _assignments(settings or [])
+    for name in values.keys() - defaults.keys():
+        raise unknown("setting", name, defaults)
+    truth = problems.problem(problem, values["dim"])
+    data = truth.observe(whole("n", values["n"], 1, truth.most_points), whole("seed", values["seed"], 0))
+    try:
+        out.expanduser().parent.mkdir(parents=True, exist_ok=True)
+        to_table(data).to_csv(out, index=False, mode="x")
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from error
+    print(f"{data}\nSaved in {out}. Try: snapsde fit {out} --drift cubic")
+
+
+@app.command()
+def sweep(
+    study: Annotated[str, typer.Argument(help="A built-in study (appendix-c), or a YAML file.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(help="For example budget=quick 'grid.seed=[0,1]' out=runs.")
+    ] = None,
+) -> None:
+    """Run a study's missing trials on a private Ray, and record them in MLflow."""
+    from rich.console import Console
+
+    from snapsde_sweeps.study import load
+
+    loaded = load(study, overrides or [])
+    from snapsde_sweeps.sweep import run
+
+    if not run(loaded, Console()):
+        raise typer.Exit(FAILED)
+
+
+@app.command()
+def ui(
+    out: Annotated[Path, typer.Option(help="The sweeps' folder.")] = Path("runs"),
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+    browser: Annotated[bool, typer.Option(help="Open a browser on it.")] = True,
+) -> None:
+    """Serve the MLflow UI on the sweeps' runs, to this machine only."""
+    from snapsde_dashboards.ui import serve
+
+    serve(out.expanduser().resolve(), port, browser, lambda message: print(message, flush=True))
+
+
+def _unused(folder: Path) -> Path:
+    """A default must not replace an earlier fit: x-fit, then x-fit-2, and so on."""
+    number, candidate = 1, folder
+    while candidate.exists():
+        number += 1
+        candidate = folder.with_name(f"{folder.name}-{number}")
+    return candidate
+
+
+def _assignments(items: list[str]) -> dict[str, float]:
+    values = {}
+    for item in items:
+        name, _, value = item.partition("=")
+        try:
+            values[name.strip()] = float(value)
+        except ValueError:
+            raise typer.BadParameter(f"expected name=number, not {item!r}.") from None
+    return values
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C, which exits with 130.
+    try:
+        app(prog_name="snapsde")
+    except ValueError as error:
+        from snapsde import InputError
+
+        if not isinstance(error, InputError):
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

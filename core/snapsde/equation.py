@@ -1,0 +1,112 @@
+"""An equation with its parameters filled in, seen in the data's own units."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from snapsde.errors import InputError, whole
+from snapsde.model.dynamics import Dynamics, as_matrix
+from snapsde.model.stepping import COMPILE_ABOVE, Grid, Stepper, chunk_size, generator
+from snapsde.snapshots import Array, numbers
+
+LONGEST_STEP = 1 / 16
+"""As a share of the time that the snapshots spanned."""
+TOLERANCE = 1e-3
+"""In standard deviations of the cloud."""
+PILOT_PATHS = 2048
+MOST_REFINED = 2**13
+"""Step control gives up at this many steps, or at 16 times those it began with if that is more."""
+MAX_STEPS = 10**6
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    """dX = f(X, t) dt + G(X, t) dB. Arrays go in and out as NumPy; in 1D, points may be a flat array."""
+
+    dynamics: Dynamics
+    theta: Tensor
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.dynamics.frame.columns
+
+    @cached_property
+    def values(self) -> dict[str, float]:
+        """Every named parameter as the optimiser holds it, whether or not the data determine it."""
+        return dict(zip(self.dynamics.names, self.dynamics.report(self.theta).tolist(), strict=True))
+
+    def drift(self, x: ArrayLike, t: float | None = None) -> Array:
+        """f at points (n, d) -> (n, d). `t` defaults to the first snapshot's time."""
+        return (self._field(0, x, t)[0] * self.dynamics.frame.drift_unit).T.cpu().numpy()
+
+    def diffusion(self, x: ArrayLike, t: float | None = None) -> Array:
+        """G at points (n, d) -> (n, d, d)."""
+        g = as_matrix(self._field(1, x, t))[0] * self.dynamics.frame.noise_unit[..., None]
+        return g.permute(2, 0, 1).contiguous().cpu().numpy()
+
+    def simulate(self, x0: ArrayLike, times: ArrayLike, seed: int = 0) -> Array:
+        """Paths from the points x0 (n, d) at `times[0]` -> (len(times), n, d), with step control.
+
+        A path that escapes to infinity is NaN from then on, with a warning.
+        """
+        when, frame = numbers(times, "The times"), self.dynamics.frame
+        if when.ndim != 1 or not len(when) or (np.diff(when) < 0).any():
+            raise InputError("The times must be a list that does not decrease.")
+        points = self._points(x0)
+        later = self._carry(
+            frame.inward(points), [frame.time(float(t)) for t in when], generator(whole("seed", seed, 0), frame.device)
+        )
+        return np.stack([points.astype(np.float64), *later])
+
+    @torch.no_grad()
+    def _carry(self, z: Tensor, times: list[float], rng: torch.Generator) -> list[Array]:
+        """Points z (d, n) in the frame, carried to each of `times[1:]`, in the data's units."""
+        stepper, grid, (d, n) = Stepper(self.dynamics), Grid.over(times, LONGEST_STEP), z.shape
+        if grid.steps > MAX_STEPS:
+            raise InputError(
+                f"These times need {grid.steps:,} steps and the limit is {MAX_STEPS:,}. Are they in the data's units?"
+            )
+        extremes = torch.cat([z.argmin(1), z.argmax(1)])  # These are the first to need a shorter step.
+        pilot = z[
+            :, torch.cat([torch.linspace(0, n - 1, PILOT_PATHS, dtype=torch.float64, device=z.device).long(), extremes])
+        ]
+        grid, resolved = stepper.resolve(self.theta, pilot, grid, TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
+        size, large = chunk_size(d, z.device), z.numel() * grid.steps > COMPILE_ABOVE
+        chunks = [
+            list(stepper.march(self.theta[None], part, grid, rng, large and part.shape[1] == size))
+            for part in z.split(size, 1)
+        ]
+        clouds = [self.dynamics.frame.outward(torch.cat(parts, 2)[0]) for parts in zip(*chunks, strict=True)]
+        for cloud in clouds:
+            cloud[~np.isfinite(cloud).all(1)] = np.nan
+        if clouds and (lost := np.isnan(clouds[-1][:, 0]).sum()):
+            warnings.warn(f"{lost:,} of {n:,} paths escaped to infinity, and are NaN.", RuntimeWarning, stacklevel=4)
+        elif not resolved:
+            warnings.warn(
+                f"The paths still depend on the time step after {grid.steps:,} steps.", RuntimeWarning, stacklevel=4
+            )
+        return clouds
+
+    def _points(self, x: ArrayLike) -> Array:
+        points, d = numbers(x, "The points"), len(self.columns)
+        if points.ndim < 2 and (d == 1 or points.size == d):
+            points = points.reshape(-1, d)
+        if points.ndim != 2 or points.shape[1] != d or not len(points):
+            raise InputError(f"The points must have shape (n, {d}), not {points.shape}.")
+        return points
+
+    @torch.no_grad()
+    def _field(self, which: int, x: ArrayLike, t: float | None) -> Tensor:
+        frame = self.dynamics.frame
+        z = frame.inward(self._points(x))[None]
+        field, when = (
+            self.dynamics.bind(self.theta[None], z.dtype)[which],
+            z.new_tensor(0 if t is None else frame.time(t)),
+        )
+        parts = [(field(part, when), part.shape[-1]) for part in z.split(2**16, -1)]
+        return torch.cat([value.expand(*value.shape[:-1], n) for value, n in parts], -1)

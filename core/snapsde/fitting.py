@@ -1,0 +1,115 @@
+"""`fit`: from snapshots, a model and a method to a result."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from snapsde.equation import Equation
+from snapsde.errors import InputError, unknown, whole
+from snapsde.methods import adam, moments
+from snapsde.methods.presets import METHODS, Method, preset
+from snapsde.methods.starting import starts
+from snapsde.methods.task import Task, shuffled
+from snapsde.model.frame import Frame
+from snapsde.model.sde import SDE
+from snapsde.result import Fit
+from snapsde.snapshots import Snapshots, numbers
+
+MIN_POINTS = 10
+DEVICES = ("auto", "cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The state after `step` of at most `steps` steps of the optimiser."""
+
+    step: int
+    steps: int
+    loss: float
+    equation: Equation
+
+
+def fit(
+    data: Snapshots,
+    sde: SDE | None = None,
+    *,
+    method: str | Method = "auto",
+    budget: str = "standard",
+    steps: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    t0: float | None = None,
+    init: Mapping[str, float] | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> Fit:
+    """Learns `sde` (by default a neural drift with diagonal noise) from independent snapshots.
+
+    `method` is a name, or a `Method` with every setting. `t0` is the time of a learned initial law, and `init` has
+    starting values for named parameters. A fit that runs out of `steps` returns with `converged` false.
+    """
+    began, sde, seed = time.perf_counter(), sde or SDE(), whole("seed", seed, 0)
+    chosen, why = _choose(method, sde, budget)
+    chosen = chosen if steps is None else replace(chosen, steps=steps)
+    t0 = data.times[0] if t0 is None else float(numbers(t0, "t0"))
+    _check(data, sde, chosen, t0)
+
+    where = find_device(device)
+    frame = Frame.identity(data.columns, where) if chosen.published else Frame.around(data, where)
+    dynamics = sde.build(frame, chosen.architecture)
+    if not dynamics.size and chosen.start == "first":
+        raise InputError("The equation has no unknowns. Name a parameter in it, or learn its initial law with sliced.")
+
+    def report(step: int, loss: float, theta: Tensor) -> None:
+        if progress:
+            progress(Progress(step, chosen.steps, loss, Equation(dynamics, theta)))
+
+    clouds = tuple(shuffled(cloud, frame, seed + k) for k, cloud in enumerate(data.clouds))
+    task = Task(dynamics, tuple(map(frame.time, data.times)), clouds, chosen, seed, report)
+    first = starts(task, init or {})
+    with torch.set_grad_enabled(chosen.optimiser == "adam"):
+        estimate = (
+            adam.estimate(task, first[0], frame.time(t0))
+            if chosen.optimiser == "adam"
+            else moments.estimate(task, first)
+        )
+    return Fit.of(estimate, task, sde, data, budget, why, time.perf_counter() - began)
+
+
+def find_device(name: str) -> torch.device:
+    """`auto` is CUDA where there is a GPU, and otherwise the CPU."""
+    if name not in DEVICES:
+        raise unknown("device", name, DEVICES)
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("The device cuda was asked for, and PyTorch finds no GPU here. Use auto or cpu.")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _choose(method: str | Method, sde: SDE, budget: str) -> tuple[Method, str]:
+    """The method, and the reason if the choice was ours."""
+    if isinstance(method, Method):
+        return method, ""
+    if method not in ("auto", *METHODS):
+        raise unknown("method", method, ("auto", *METHODS))
+    if method != "auto":
+        return preset(method, sde.parametric, budget), ""
+    return preset(
+        "moments", sde.parametric, budget
+    ), "it is the most accurate on independent snapshots, and it tests the model"
+
+
+def _check(data: Snapshots, sde: SDE, method: Method, t0: float) -> None:
+    if len(data.times) < 2:
+        raise InputError(f"There is one snapshot, at t = {data.times[0]:g}. Learning dynamics needs at least two.")
+    for t, count in zip(data.times, data.counts, strict=True):
+        if count < MIN_POINTS:
+            raise InputError(f"The snapshot at t = {t:g} has {count} point(s), and each needs at least {MIN_POINTS}.")
+    if t0 > data.times[0]:
+        raise InputError(f"t0 = {t0:g} is after the first snapshot, at t = {data.times[0]:g}.")
+    if t0 < data.times[0] and method.start == "first":
+        raise InputError(
+            f"{method.name} starts from the first snapshot. For an earlier t0, use sliced, which learns the initial law."
+        )
+    method.check(sde.parametric)

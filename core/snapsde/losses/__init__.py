@@ -1,0 +1,1 @@
+"""Distances between point clouds, one to a file."""

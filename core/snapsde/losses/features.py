@@ -1,0 +1,153 @@
+"""The distance between clouds' means of bounded features, weighted by the inverse of its sampling covariance."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from snapsde.model.frame import location
+
+WIDTH = 1.3
+"""Of the bounded map, in spreads. Wider, and the whitened features have heavy tails, which spoil the error bars and
+the test; at this width, order 6 keeps 99% of the double well's Fisher information."""
+LADDER = (
+    *((k, k) for k in range(12, 4, -1)),
+    (6, 4),
+    (4, 4),
+    (6, 3),
+    (4, 3),
+    (6, 2),
+    (4, 2),
+    (3, 2),
+    (2, 2),
+    (4, 1),
+    (2, 1),
+)
+"""Sets of features, richest first: (the highest order in one coordinate, the highest total order of a pair)."""
+POINTS_PER_FEATURE = 8
+"""With fewer, the features' covariance cannot be estimated."""
+MAX_FEATURES = 1500
+"""Over all snapshots. The weight matrix is this size squared."""
+COVARIANCE_POINTS = 200_000
+CHUNK = 2**14
+
+
+class Features:
+    """Chebyshev polynomials of u = tanh((z - centre) / (WIDTH spread)), and products of pairs of them."""
+
+    def __init__(self, like: Tensor, highest: int, most: float) -> None:
+        """As many features as suit the snapshot `like` (d, n), but at most `most`, up to the order `highest`."""
+        d, n = like.shape
+        centre, spread = (
+            like.new_tensor(part)[:, None] for part in location(like[:, :COVARIANCE_POINTS].T.cpu().numpy())
+        )
+        self.centre, self.gain = centre, 1 / (WIDTH * spread.clamp(min=0.01))
+        self.order, self.joint = next(
+            (
+                (order, joint)
+                for order, joint in LADDER
+                if order <= highest
+                and d * order + math.comb(d, 2) * math.comb(joint, 2) <= min(most, n / POINTS_PER_FEATURE)
+            ),
+            LADDER[-1],
+        )
+        pairs = [
+            (p * d + i, q * d + j)
+            for p in range(self.joint)
+            for q in range(self.joint - p - 1)
+            for i, j in combinations(range(d), 2)
+        ]
+        self.left, self.right = torch.tensor(pairs, dtype=torch.long, device=like.device).view(-1, 2).T
+        self.factors = d * (self.joint - 1)
+        self.size = d * self.order + len(pairs)
+
+    def _singles(self, z: Tensor) -> Tensor:
+        u = ((z - self.centre) * self.gain).tanh()
+        twice = 2 * u
+        terms = [u, twice * u - 1]
+        while len(terms) < self.order:
+            terms.append((twice * terms[-1]).sub_(terms[-2]))
+        return torch.cat(terms, -2)
+
+    def __call__(self, z: Tensor) -> Tensor:
+        """(..., d, n) -> (..., size, n)."""
+        singles = self._singles(z)
+        return torch.cat([singles, singles[..., self.left, :] * singles[..., self.right, :]], -2)
+
+    def sums(self, z: Tensor) -> Tensor:
+        """(..., d, n) -> the sum over points, (..., size), in double precision. The products are never stored."""
+        total = z.new_zeros((), dtype=torch.float64)
+        for part in z.split(CHUNK if z.device.type == "cpu" else CHUNK * 16, -1):
+            singles = self._singles(part)
+            low = singles[..., : self.factors, :]
+            total = total + torch.cat([singles.sum(-1), (low @ low.mT)[..., self.left, self.right]], -1).double()
+        return total
+
+
+class Covariance:
+    """The mean and covariance of vectors that arrive in chunks (size, n), in double precision."""
+
+    def __init__(self, chunks: Iterable[Tensor] = ()) -> None:
+        self.count, self._total, self._square = 0, torch.zeros(()), torch.zeros(())
+        for chunk in chunks:
+            self.add(chunk)
+
+    def add(self, chunk: Tensor) -> None:
+        x = chunk.double()
+        self.count, self._total, self._square = self.count + x.shape[1], self._total + x.sum(1), self._square + x @ x.T
+
+    @property
+    def mean(self) -> Tensor:
+        return self._total / self.count
+
+    @property
+    def value(self) -> Tensor:
+        return (self._square - self._total.outer(self.mean)) / (self.count - 1)
+
+
+def whitener(omega: Tensor) -> Tensor:
+    """W with |W r|² = rᵀ Ω⁻¹ r. Combinations with no variance to speak of, as discrete data have, are left out."""
+    variances, axes = torch.linalg.eigh(omega)
+    keep = variances > 1e-11 * variances[-1]
+    white: Tensor = (axes[:, keep] / variances[keep].sqrt()).T
+    return white
+
+
+class FeatureLoss:
+    """The features of some snapshots, end to end, with the data's means and those means' covariance."""
+
+    def __init__(self, data: Sequence[Tensor], order: int) -> None:
+        self.features = [Features(cloud, order, MAX_FEATURES / max(len(data), 4)) for cloud in data]
+        self.counts = [cloud.shape[1] for cloud in data]
+        self.target = torch.cat(
+            [phi.sums(cloud) / cloud.shape[1] for phi, cloud in zip(self.features, data, strict=True)]
+        )
+        spreads = [
+            Covariance(map(phi, cloud[:, :COVARIANCE_POINTS].split(CHUNK, 1))).value
+            for phi, cloud in zip(self.features, data, strict=True)
+        ]
+        self.data_covariance = self.sampling_covariance(torch.block_diag(*spreads))
+        self.white = whitener(self.data_covariance)
+
+    def sampling_covariance(self, spread: Tensor) -> Tensor:
+        """The covariance of the data's means if one point's features have covariance `spread`. Snapshots are independent."""
+        blocks, first = [], 0
+        for phi, count in zip(self.features, self.counts, strict=True):
+            blocks.append(spread[first : first + phi.size, first : first + phi.size] / count)
+            first += phi.size
+        return torch.block_diag(*blocks)
+
+    def values(self, clouds: Iterable[Tensor]) -> Tensor:
+        return torch.cat([phi(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -2)
+
+    def sums(self, clouds: Iterable[Tensor]) -> Tensor:
+        return torch.cat([phi.sums(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -1)
+
+    def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
+        """χ² under the data's covariance. The product of two independent halves is unbiased, as a square would not be."""
+        half = clouds[0].shape[1] // 2
+        means = self.sums(torch.stack([cloud[:, :half], cloud[:, half : 2 * half]]) for cloud in clouds) / half
+        first, second = (means - self.target) @ self.white.T
+        return first @ second

@@ -1,0 +1,1 @@
+"""Ways of fitting, and the two optimisers that they share."""

@@ -1,0 +1,128 @@
+"""Feature means of simulated particles, on fixed noise and in chunks, with their sampling covariance."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from snapsde.losses.features import Covariance, FeatureLoss, whitener
+from snapsde.methods.task import Task
+from snapsde.model.stepping import COMPILE_ABOVE, Grid, chunk_size, generator
+
+COVARIANCE_PATHS = 2**18
+LEVEL_PILOT = 2**13
+LEVEL_NOISE = 0.02
+"""The share of the sampling variance that each correction for the step may add."""
+LEVEL_NEGLIGIBLE = 0.5
+"""A correction's χ². All later ones sum to a third of its size, so they move no estimate by 0.25 standard errors."""
+MOST_LEVELS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    """At least `paths` paths, shared equally among as many of `starts` (d, n) as that allows."""
+
+    task: Task
+    loss: FeatureLoss
+    starts: Tensor
+    paths: int
+    seed: int
+
+    @property
+    def used(self) -> int:
+        return min(self.starts.shape[1], self.paths)
+
+    @property
+    def repeats(self) -> int:
+        return math.ceil(self.paths / self.used)
+
+    def _chunks(self, theta: Tensor, grid: Grid, size: int) -> Iterator[Iterator[Tensor]]:
+        rng, width = generator(self.seed, theta.device), max(1, size // self.repeats)
+        large = self.paths * grid.steps * len(self.starts) > COMPILE_ABOVE
+        for starts in self.starts[:, : self.used].split(width, 1):
+            yield self.task.stepper.march(
+                theta, starts.repeat(1, self.repeats), grid, rng, compiled=large and starts.shape[1] == width
+            )
+
+    def means(self, theta: Tensor, grid: Grid, together: int = 1) -> Tensor:
+        """(B, size) -> (B, K), stepping `together` rows of θ at a time. That number sets the noise too."""
+        size = chunk_size(len(self.starts) * together, theta.device)
+        sums = [
+            sum((self.loss.sums(clouds) for clouds in self._chunks(rows, grid, size)), theta.new_zeros(()))
+            for rows in theta.split(together)
+        ]
+        return torch.cat(sums) / (self.used * self.repeats)
+
+    def _values(self, theta: Tensor, grid: Grid) -> Iterator[Tensor]:
+        for clouds in self._chunks(theta[None], grid, chunk_size(len(self.starts), theta.device) // 4):
+            yield self.loss.values(cloud[0] for cloud in clouds)
+
+    def covariances(self, theta: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+        """Of the features' mean, and of one particle's features.
+
+        Each start's mean over its paths is an independent draw, so the first counts both the sample of starts and the
+        simulation, and it correlates the times.
+        """
+        fewer = replace(
+            self,
+            starts=self.starts[:, : max(COVARIANCE_PATHS // self.repeats, 2)],
+            paths=min(self.used, max(COVARIANCE_PATHS // self.repeats, 2)) * self.repeats,
+        )
+        per_start, per_path = Covariance(), Covariance()
+        for values in fewer._values(theta, grid):
+            per_start.add(values.unflatten(1, (self.repeats, -1)).mean(1))
+            per_path.add(values)
+        return per_start.value / self.used, per_path.value
+
+    def correction(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
+        """What halving the step adds to the means, and that estimate's covariance.
+
+        The two grids share their Brownian paths, so few paths suffice (multilevel Monte Carlo, after Giles 2008).
+        """
+        coarse, fine = grid.coupled()
+        pilot, change = replace(self, paths=LEVEL_PILOT), Covariance()
+        for a, b in zip(pilot._values(theta, coarse), pilot._values(theta, fine), strict=True):
+            change.add(b - a)
+        needed = float((white @ change.value @ white.T).trace().nan_to_num()) / (LEVEL_NOISE * len(white))
+        if needed <= LEVEL_PILOT:
+            return change.mean, change.value / LEVEL_PILOT
+        enough = replace(self, paths=math.ceil(min(needed, self.paths / 8)))
+        return (enough.means(theta[None], fine) - enough.means(theta[None], coarse))[0], change.value / enough.paths
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """The model's feature means, the whitener of their difference from the data's, and the finest grid used."""
+
+    means: Tensor
+    white: Tensor
+    grid: Grid
+    resolved: bool
+
+    def chi2(self, loss: FeatureLoss) -> float:
+        return float((self.white @ (self.means - loss.target)).square().sum())
+
+
+def forecast(ensemble: Ensemble, theta: Tensor, grid: Grid, misfit: float) -> Forecast:
+    """Halves the step until that changes nothing that the data could detect, unless the method fixes the step.
+
+    Where the model is about right, it gives the data's covariance better than the data do, and independently of
+    their means. Where it is wrong by the factor `misfit`, the data's own is used, and less precision is needed.
+    """
+    loss, task = ensemble.loss, ensemble.task
+    means = ensemble.means(theta[None], grid)[0]
+    omega, spread = ensemble.covariances(theta, grid)
+    omega = omega + (loss.data_covariance if misfit > 1 else loss.sampling_covariance(spread))
+    white, resolved = whitener(omega), task.method.step is not None
+    for level in range(MOST_LEVELS):
+        if resolved:
+            break
+        change, noise = replace(ensemble, seed=task.stream(1, level)).correction(theta, grid, white / misfit**0.5)
+        means, omega, grid = means + change, omega + noise, grid.halved()
+        chance = white @ noise @ white.T
+        resolved = bool(
+            (white @ change).square().sum() < LEVEL_NEGLIGIBLE * misfit + chance.trace() + 4 * chance.norm()
+        )
+    return Forecast(means, whitener(omega), grid, resolved)

@@ -1,0 +1,49 @@
+"""Damped Gauss-Newton: minimises |r(θ)|² within a trust region."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+FIRST_RADIUS = 0.5
+"""In the units of the moves, where 1 shifts a cloud by about its own size."""
+
+
+def descend(
+    residual: Callable[[Tensor], Tensor],
+    linearise: Callable[[Tensor], tuple[Tensor, Tensor]],
+    theta: Tensor,
+    negligible: Callable[[float], float],
+) -> Iterator[tuple[Tensor, float]]:
+    """Yields θ and |r|² after each attempted step, and ends once the next could gain only `negligible(|r|²)`.
+
+    `linearise(θ)` gives moves (p, q), in which the region is a ball, and r's derivatives along them, (K, q).
+    """
+    r, radius = residual(theta), FIRST_RADIUS
+    while True:
+        moves, jacobian = linearise(theta)
+        step = _within(jacobian, r, radius)
+        loss = float(r @ r)
+        promised = loss - float((r + jacobian @ step).square().sum())
+        if not promised > negligible(loss):
+            return
+        trial = theta + moves @ step
+        tried = residual(trial)
+        kept = (loss - float(tried @ tried)) / promised
+        if kept > 0:
+            theta, r = trial, tried
+        if not kept > 0.25:
+            radius = float(step.norm()) / 3
+        elif kept > 0.7:
+            radius = max(radius, 2 * float(step.norm()))
+        yield theta, float(r @ r)
+
+
+def _within(jacobian: Tensor, r: Tensor, radius: float) -> Tensor:
+    """The least damped step -(JᵀJ + λ)⁻¹ Jᵀ r that is no longer than `radius`."""
+    u, s, vt = torch.linalg.svd(jacobian, full_matrices=False)
+    pull = s * (u.T @ r)
+    damping = (pull.norm() / radius + 1e-300) * torch.logspace(-14, 0.01, 141, dtype=r.dtype, device=r.device)[:, None]
+    steps = -pull / (s * s + damping)
+    step: Tensor = steps[(steps.norm(dim=1) <= radius).int().argmax()] @ vt
+    return step

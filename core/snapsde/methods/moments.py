@@ -1,0 +1,173 @@
+"""The method of simulated moments for named parameters: Gauss-Newton on the whitened residual of the features.
+
+The optimiser only ever runs a sketch: few paths on a coarse grid. A large, step-controlled forecast at one point says
+how far off the sketch is, and that offset barely changes nearby. So the cost is a few forecasts, whatever the number
+of parameters and iterations.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from snapsde.losses.features import FeatureLoss, whitener
+from snapsde.methods.ensemble import Ensemble, forecast
+from snapsde.methods.gauss_newton import descend
+from snapsde.methods.geometry import Basis, Geometry
+from snapsde.methods.starting import with_positive_signs
+from snapsde.methods.task import Estimate, GoodnessOfFit, Task
+from snapsde.methods.uncertainty import error_covariance
+from snapsde.model.initial import Empirical
+from snapsde.model.stepping import Grid
+
+SEARCH_PATHS = 2**13
+SEARCH_RIDGE = 0.03
+"""Added to the features' variances, as a share of their mean. It mutes the tails, which mislead far from the answer."""
+SKETCH_PATHS = (2**14, 2**16)
+SKETCH_WORK = 2**22
+"""Paths × coordinates × parameters in one Jacobian, as far as `SKETCH_PATHS` allows."""
+FEWEST_PATHS = 2**18
+GROWTH = 8
+"""Each forecast has this many times the paths of the last, so that the largest starts close to the answer."""
+NUDGE = 4e-3
+"""The finite difference along a move: well above single-precision rounding, and well within the linear range."""
+STILL_LINEAR = 0.03
+"""How far the fields may move before the Jacobian is taken again."""
+TOGETHER = 12
+WRONG = 3.0
+"""Above this χ² per degree of freedom, the model is too wrong to supply the data's covariance."""
+MOST_ROUNDS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class _Slopes:
+    """Derivatives (2, K, q) of the feature means along `basis`, from each half of the starts, taken at `fields`."""
+
+    fields: Tensor
+    basis: Basis
+    halves: Tensor
+
+
+class _Sketch:
+    """The feature means as a cheap, smooth function of θ."""
+
+    def __init__(self, task: Task, loss: FeatureLoss, grid: Grid, paths: int) -> None:
+        self.grid, self.geometry, self.together = grid, Geometry(task), min(TOGETHER, task.dynamics.size + 1)
+        self.halves = [
+            Ensemble(task, loss, starts, paths // 2, task.stream(2, i))
+            for i, starts in enumerate(task.clouds[0].tensor_split(2, 1))
+        ]
+        self._slopes: _Slopes | None = None
+
+    def _means(self, thetas: Tensor) -> Tensor:
+        return torch.stack([half.means(thetas, self.grid, self.together) for half in self.halves])
+
+    def __call__(self, theta: Tensor) -> Tensor:
+        return self._means(theta[None]).mean(0)[0]
+
+    def slopes(self, theta: Tensor) -> _Slopes:
+        fields = self.geometry.fields(theta)
+        if self._slopes is None or (fields - self._slopes.fields).norm() > STILL_LINEAR:
+            basis = self.geometry.basis(theta)
+            means = self._means(torch.cat([theta[None], theta + NUDGE * basis.moves.T]))
+            self._slopes = _Slopes(fields, basis, (means[:, 1:] - means[:, :1]).mT / NUDGE)
+        return self._slopes
+
+
+class _Run:
+    """One fit: the loss, and the steps spent on it so far."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.loss, self.steps = task, FeatureLoss(task.clouds[1:], task.method.order), 0
+        self.initial = Empirical(task.times[0], task.clouds[0])
+
+    @property
+    def exhausted(self) -> bool:
+        return self.steps >= self.task.method.steps
+
+    def minimise(
+        self, sketch: _Sketch, theta: Tensor, target: Tensor, white: Tensor, negligible: Callable[[float], float]
+    ) -> Tensor:
+        def linearise(at: Tensor) -> tuple[Tensor, Tensor]:
+            slopes = sketch.slopes(at)
+            return slopes.basis.moves, white @ slopes.halves.mean(0)
+
+        path = descend(lambda at: white @ (sketch(at) - target), linearise, theta, negligible)
+        while not self.exhausted and (moved := next(path, None)):
+            theta, chi2 = moved
+            self.steps += 1
+            self.task.report(self.steps, chi2, theta)
+        return theta
+
+    def search(self, theta: Tensor) -> tuple[float, Tensor]:
+        """A rough minimum near `theta`, after its χ² per feature. The search is repeated if the step must shrink."""
+        loss, grid = self.loss, None
+        count = torch.cat([theta.new_full((phi.size,), n) for phi, n in zip(loss.features, loss.counts, strict=True)])
+        spread = loss.data_covariance * count
+        share = 1 / count + 1 / min(SEARCH_PATHS, self.initial.points.shape[1])
+        white = whitener((spread + SEARCH_RIDGE * spread.diag().mean() * torch.eye(len(spread)).to(spread)) * share)
+        while (needed := self.task.grid(theta, self.initial)).steps > (grid.steps if grid else 0):
+            grid = needed
+            sketch = _Sketch(self.task, loss, grid, SEARCH_PATHS)
+            theta = self.minimise(sketch, theta, loss.target, white, lambda chi2: 0.05 + 0.005 * chi2)
+        return float((white @ (sketch(theta) - loss.target)).square().mean()), theta
+
+
+def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
+    """Searches from each of `starts`, then refines the best."""
+    run, dynamics, first = _Run(task), task.dynamics, task.clouds[0]
+    loss, p = run.loss, dynamics.size
+    if p > len(loss.target):
+        reason = f"The model has {p} parameters, and these data support only {len(loss.target)} features."
+        return Estimate(starts[0], run.initial, False, 0, 0.0, identified=(False,) * p, warnings=(reason,))
+
+    misfit, theta = min(map(run.search, starts), key=lambda found: found[0])
+    theta = with_positive_signs(task, theta)
+    sketch_paths = min(max(SKETCH_WORK // ((p + 1) * len(first)), SKETCH_PATHS[0]), SKETCH_PATHS[1])
+    most = max(FEWEST_PATHS, task.method.paths * first.shape[1])
+    paths = [most]
+    while paths[0] > FEWEST_PATHS * 2:
+        paths.insert(0, paths[0] // GROWTH)
+    sketch, wrong = None, False
+    for turn in range(MOST_ROUNDS):
+        wrong = wrong or misfit > WRONG
+        grid = task.grid(theta, run.initial)
+        if sketch is None or grid.halved().steps > sketch.grid.steps:
+            sketch = _Sketch(task, loss, grid.halved(), sketch_paths)  # The error bars come from its Jacobian.
+        ensemble = Ensemble(task, loss, first, paths[min(turn, len(paths) - 1)], task.stream(3))
+        ahead = forecast(ensemble, theta, grid, max(misfit, WRONG) if wrong else 1)
+        white, target = ahead.white, loss.target + sketch(theta) - ahead.means
+        dof = max(len(white) - p, 1)
+        theta = run.minimise(sketch, theta, target, white, lambda chi2, dof=dof: 0.01 * p * max(1, chi2 / dof))  # type: ignore[misc]
+        chi2 = float((white @ (sketch(theta) - target)).square().sum())
+        misfit = chi2 / dof
+        # The offset holds, to a small share of a standard error, over a move of three in each direction.
+        settled = (
+            ensemble.paths == most
+            and ahead.chi2(loss) - chi2 < 9 * p * max(1, misfit)
+            and (wrong or misfit <= WRONG) + (p == 0) > 0
+        )
+        if settled or run.exhausted:
+            break
+
+    theta = with_positive_signs(task, theta)
+    slopes = sketch.slopes(theta)
+    to_reported = dynamics.report_jacobian(theta) @ slopes.basis.moves
+    covariance, determined, rank = error_covariance(
+        white @ slopes.halves, to_reported, vague=3 * max(1, float(slopes.fields.norm()))
+    )
+    test = GoodnessOfFit(chi2, len(white) - rank)
+    return Estimate(
+        theta,
+        run.initial,
+        converged=settled and ahead.resolved and not run.exhausted,
+        steps=run.steps,
+        step=ahead.grid.longest,
+        test=test,
+        covariance=covariance * test.misfit,
+        identified=tuple((determined & ~slopes.basis.redundant).tolist()),
+        warnings=()
+        if ahead.resolved
+        else ("The shortest time step tried still changes the answer: the equation may be stiff or explosive.",),
+    )

@@ -1,0 +1,104 @@
+"""Starting values, which come from the data's scales or from the user; and the choice between equivalent signs."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snapsde.errors import InputError, unknown
+from snapsde.methods.geometry import Geometry
+from snapsde.methods.task import Task
+from snapsde.model.dynamics import Dynamics, as_matrix
+from snapsde.model.formula import Formulas
+from snapsde.model.stepping import generator
+from snapsde.model.term import START_NOISE
+from snapsde.snapshots import Array, numbers
+
+PULL = 0.5
+"""Formulas start as near as they can to the drift -PULL z. A drift of zero would hide parameters such as m in k*(m - x)."""
+PLAUSIBLE = 30
+"""The largest field, in the frame, with which a formula's plain start is worth a try."""
+
+
+def starts(task: Task, init: Mapping[str, float]) -> list[Tensor]:
+    """Parameter vectors to search from, the most promising first."""
+    dynamics, geometry = task.dynamics, Geometry(task)
+    theta = dynamics.start(generator(task.stream(0), torch.device("cpu")))
+    in_formulas = {name for term, _ in dynamics.terms if isinstance(term, Formulas) for name in term.names}
+    free = [i for i, name in enumerate(dynamics.names) if name in in_formulas and name not in init]
+    theta[free] *= torch.linspace(1.1, 0.6, len(free)).to(theta)  # Equal values can be a saddle, by symmetry.
+    theta = _with_values(dynamics, theta, init)
+    if not geometry.fields(theta).isfinite().all() and not free:
+        raise InputError("The formulas are not finite at the data with these starting values.")
+    if not free:
+        return [theta]
+    gentle = _nearest_to_gentle(geometry, theta, free)
+    return [gentle, theta] if geometry.fields(theta).norm() < PLAUSIBLE else [gentle]
+
+
+def _with_values(dynamics: Dynamics, theta: Tensor, init: Mapping[str, float]) -> Tensor:
+    """Newton's method for the θ whose named parameters have these values, in the data's units."""
+    if not init:
+        return theta
+    p, wanted = len(dynamics.names), dynamics.report(theta)
+    for name, value in init.items():
+        if name not in dynamics.names:
+            raise unknown("parameter", name, dynamics.names)
+        wanted[dynamics.names.index(name)] = float(numbers(value, f"The start of {name}"))
+    for _ in range(8):
+        theta[:p] += torch.linalg.solve_ex(
+            dynamics.report_jacobian(theta), wanted - dynamics.report(theta)
+        ).result.nan_to_num(0, 0, 0)
+    return theta
+
+
+def _nearest_to_gentle(geometry: Geometry, theta: Tensor, free: list[int]) -> Tensor:
+    from scipy.optimize import least_squares  # Slow to import, and only formulas need it.
+
+    dynamics, z = geometry.dynamics, geometry.z
+    noise = torch.full_like(z, START_NOISE)
+    goals = [-PULL * z, as_matrix(noise) if getattr(dynamics.diffusion, "matrix", False) else noise]
+    goal = (
+        torch.cat([part.flatten() for part, (term, _) in zip(goals, dynamics.terms, strict=True) if term.names])
+        / len(z) ** 0.5
+    )
+
+    def at(values: Array) -> Tensor:
+        return theta.index_copy(0, torch.tensor(free, device=theta.device), theta.new_tensor(values))
+
+    def residual(values: Array) -> Array:
+        return (geometry.fields(at(values)) - goal).cpu().numpy()
+
+    for shrink in (1, 1e-3, 1e-6, 1e-12):  # In large units, exp(k*x) overflows at k = 1.
+        first = shrink * theta[free].cpu().numpy()
+        if np.abs(residual(first)).max() < 1e100:
+            found = least_squares(
+                residual,
+                first,
+                lambda values: geometry.jacobian(at(values))[:, free].cpu().numpy(),
+                method="lm",
+                x_scale="jac",
+                ftol=1e-3,
+                max_nfev=200,
+            )
+            return at(found.x)
+    raise InputError("The formulas are not finite at the data. Check them, or give starting values with init.")
+
+
+def with_positive_signs(task: Task, theta: Tensor) -> Tensor:
+    """θ, with each formula parameter whose sign changes neither f nor G Gᵀ made positive."""
+    dynamics, geometry = task.dynamics, Geometry(task)
+
+    def law(values: Tensor) -> Tensor:
+        f, g = (geometry.field(term, values[slots]) for term, slots in dynamics.terms)
+        g = g.view(len(g), dynamics.frame.dim, -1)
+        return torch.cat([f, (g @ g.mT if g.shape[2] > 1 else g**2).flatten(1)], 1)
+
+    for group in (group for term, _ in dynamics.terms if isinstance(term, Formulas) for group in term.sign_groups()):
+        slots = [dynamics.names.index(name) for name in group]
+        flipped = theta.clone()
+        flipped[slots] *= -1
+        if theta[slots[0]] < 0 and torch.allclose(law(flipped), law(theta), rtol=1e-12, atol=0):
+            theta = flipped
+    return theta

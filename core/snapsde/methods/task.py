@@ -1,0 +1,121 @@
+"""What an optimiser is given, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snapsde.errors import InputError
+from snapsde.methods.presets import Method
+from snapsde.model.dynamics import Dynamics
+from snapsde.model.frame import Frame
+from snapsde.model.initial import InitialLaw
+from snapsde.model.stepping import Grid, Stepper, generator
+from snapsde.snapshots import Array
+
+LONGEST_STEP = 1 / 8
+"""As a share of the time that the snapshots span. Step control only shortens it."""
+STEP_TOLERANCE = 0.01
+"""For the grid on which an optimiser steers, in standard deviations of a cloud."""
+MOST_HALVINGS = 4
+PILOT_PATHS = 2048
+MAX_STEPS = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Snapshots in the frame, as shuffled clouds (d, n), with the model and the method to fit them by.
+
+    `report(step, loss, theta)` is told of progress.
+    """
+
+    dynamics: Dynamics
+    times: tuple[float, ...]
+    clouds: tuple[Tensor, ...]
+    method: Method
+    seed: int
+    report: Callable[[int, float, Tensor], None]
+
+    @cached_property
+    def stepper(self) -> Stepper:
+        reach = max(float(extreme.abs()) for cloud in self.clouds for extreme in cloud.aminmax())
+        return Stepper(self.dynamics, self.method.transition, wall=2 * reach + 3)
+
+    def stream(self, *path: int) -> int:
+        """A seed for the purpose that `path` numbers, independent of those for all others."""
+        return int(np.random.SeedSequence(self.seed, spawn_key=path).generate_state(1)[0])
+
+    def grid(self, theta: Tensor, initial: InitialLaw) -> Grid:
+        """Steps from `initial` through each later snapshot: the method's own, or the longest that resolve `theta`."""
+        times = [initial.time, *self.times[self.method.start == "first" :]]
+        if self.method.step is not None:
+            grid = Grid.over(times, self.method.step / self.dynamics.frame.span)
+        else:
+            grid = Grid.over(times, LONGEST_STEP * (self.times[-1] - self.times[0]))
+        if grid.steps > MAX_STEPS:
+            raise InputError(
+                f"A path would take {grid.steps:,} steps and the limit is {MAX_STEPS:,}. Check the step and t0."
+            )
+        if self.method.step is not None:
+            return grid
+        pilot = initial.draw(PILOT_PATHS, generator(self.seed, theta.device)).detach()
+        return self.stepper.resolve(theta, pilot, grid, STEP_TOLERANCE, grid.steps << MOST_HALVINGS)[0]
+
+
+def shuffled(cloud: Array, frame: Frame, seed: int) -> Tensor:
+    """Points (n, d) in the frame, (d, n), in a random order that does not depend on the order of their rows."""
+    z = torch.cat([frame.inward(cloud[first : first + 2**16]).float() for first in range(0, len(cloud), 2**16)], 1)
+    rng = np.random.default_rng(seed)
+    order = np.argsort(cloud @ (rng.uniform(1, 2, frame.dim) / frame.scale[:, 0].cpu().numpy()))
+    rng.shuffle(order)
+    return z[:, torch.from_numpy(order).to(z.device)]
+
+
+@dataclass(frozen=True)
+class GoodnessOfFit:
+    """A χ² test of the model against the snapshots."""
+
+    chi2: float
+    dof: int
+
+    LEVEL = 0.05
+
+    @property
+    def p_value(self) -> float | None:
+        if self.dof < 1:
+            return None
+        half_dof, half_chi2 = torch.tensor([self.dof, self.chi2], dtype=torch.float64) / 2
+        return float(torch.special.gammaincc(half_dof, half_chi2))
+
+    @property
+    def rejected(self) -> bool:
+        return self.p_value is not None and self.p_value < self.LEVEL
+
+    @property
+    def misfit(self) -> float:
+        """The factor by which variances are widened."""
+        return self.chi2 / self.dof if self.rejected else 1.0
+
+    def __str__(self) -> str:
+        if self.p_value is None:
+            return "no degrees of freedom are left to test the model"
+        p = f"p = {self.p_value:.2g}" if self.p_value > 1e-15 else "p < 1e-15"
+        return f"chi-squared {self.chi2:,.1f} on {self.dof} degrees of freedom, {p}"
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """`covariance` and `identified` are over the named parameters, in the data's units. `step` is in the frame."""
+
+    theta: Tensor
+    initial: InitialLaw
+    converged: bool
+    steps: int
+    step: float
+    test: GoodnessOfFit | None = None
+    covariance: Tensor | None = None
+    identified: tuple[bool, ...] | None = None
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,25 @@
+"""Error bars from the Jacobian of the whitened residual, and which parameters deserve one."""
+
+import torch
+from torch import Tensor
+
+SIGNAL_TO_NOISE = 3.0
+"""A direction is determined if its curvature is at least this many times what chance alone would give."""
+
+
+def error_covariance(halves: Tensor, to_reported: Tensor, vague: float) -> tuple[Tensor, Tensor, int]:
+    """The reported parameters' covariance (p, p), whether each is determined (p,), and the number of determined directions.
+
+    `halves` (2, K, q) are Jacobians from disjoint starts and independent noise. Chance gives any Jacobian full rank;
+    their difference measures how much of JᵀJ is chance. `to_reported` is (p, q). A standard error of `vague` along a
+    move says nothing.
+    """
+    jacobian, noise = halves.mean(0), (halves[0] - halves[1]) / 2
+    floor = torch.eye(jacobian.shape[1], dtype=halves.dtype, device=halves.device) / vague**2
+    unmix = torch.linalg.inv(torch.linalg.cholesky(noise.T @ noise + floor))
+    ratio, axes = torch.linalg.eigh(unmix @ (jacobian.T @ jacobian + floor) @ unmix.T)
+    determined = ratio > SIGNAL_TO_NOISE
+    # Of the curvature `ratio`, 1 is chance: it adds to the estimate's scatter and not to the pull towards the truth.
+    variance = torch.where(determined, ratio / (ratio - 1) ** 2, 1 / ratio)
+    parts = to_reported @ unmix.T @ axes * variance.sqrt()
+    return parts @ parts.T, parts[:, ~determined].norm(dim=1) < parts[:, determined].norm(dim=1), int(determined.sum())

@@ -1,0 +1,1 @@
+"""The equation: its terms, its initial laws and how it is stepped."""

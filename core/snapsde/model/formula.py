@@ -1,0 +1,93 @@
+"""A drift or a diffusion written as formulas in the data's own units."""
+
+import ast
+import math
+from collections.abc import Sequence
+from unicodedata import normalize
+
+import torch
+from torch import Tensor
+
+from snapsde.errors import InputError
+from snapsde.model import syntax
+from snapsde.model.frame import Frame
+from snapsde.model.term import Field, Term, plus
+
+
+class Formulas(Term):
+    """A column's name is that coordinate, `t` is time, `pi` is known, and any other name is a parameter.
+
+    Formulas are evaluated in double precision, because the data's units may have a large offset.
+    """
+
+    def __init__(self, text: str, frame: Frame, noise: bool) -> None:
+        self.frame, self.noise = frame, noise
+        self.columns = [normalize("NFKC", column) for column in frame.columns]  # As the parser spells names.
+        self.rows = syntax.parse(text)
+        used = list(dict.fromkeys(name for row in self.rows for entry in row for name in syntax.names(entry)))
+        self.names = tuple(name for name in used if name not in (*self.columns, "t", "pi"))
+        self.size = len(self.names)
+        self.constant = not {*self.columns, "t"} & {*used}
+        if noise and self.constant and [len(row) for row in self.rows] == [1]:
+            self.rows *= frame.dim  # One noise level serves every coordinate.
+        self.matrix = any(len(row) != 1 for row in self.rows)
+        self._check(used)
+        self.entries = [syntax.build(entry) for row in self.rows for entry in row]
+
+    def _check(self, used: list[str]) -> None:
+        role, d, columns = "diffusion" if self.noise else "drift", self.frame.dim, ", ".join(self.frame.columns)
+        if len(self.rows) != d:
+            raise InputError(
+                f"The {role} has {len(self.rows)} formula(s) for {d} column(s) ({columns}). Give one each, split by ';'."
+            )
+        if self.matrix and not (self.noise and all(len(row) == d for row in self.rows)):
+            raise InputError(f"Only the diffusion may be a matrix, and it must be {d} by {d}.")
+        for name in self.names:
+            for column in self.columns:
+                if column not in used and (column.casefold() == name.casefold() or (name, column) == ("x", "x1")):
+                    raise InputError(
+                        f"The {role} has {name!r}, and the column is {column!r}. Use that, or rename the parameter."
+                    )
+
+    def start(self, rng: torch.Generator) -> Tensor:
+        return torch.ones(self.size, dtype=torch.float64)
+
+    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
+        frame = self.frame
+        one = theta.new_ones(len(theta), 1)
+        known = {"1": one, "pi": one * math.pi, **dict(zip(self.names, theta[..., None].unbind(1), strict=True))}
+        unit = frame.noise_unit if self.noise else frame.drift_unit
+
+        def field(z: Tensor, t: Tensor) -> Tensor:
+            values = known
+            if not self.constant:
+                x = dict(zip(self.columns, (frame.centre + frame.scale * z).unbind(1), strict=True))
+                values = {**known, "t": frame.origin + frame.span * t * one, **x}
+            out = torch.stack(torch.broadcast_tensors(*(entry(values) for entry in self.entries)), 1)
+            return (out.unflatten(1, (frame.dim, -1)) / unit[..., None] if self.matrix else out / unit).to(dtype)
+
+        return field
+
+    def text(self, values: Sequence[str]) -> list[str]:
+        named = dict(zip(self.names, values, strict=True))
+        if not self.noise:
+            return [syntax.show(row[0], named) for row in self.rows]
+
+        def kick(entry: ast.expr, j: int) -> str:
+            shown = syntax.show(entry, named)
+            return f"({shown}) dB{j + 1}" if " " in shown else f"{shown} dB{j + 1}"
+
+        return [
+            plus([kick(entry, j) for j, entry in enumerate(row, 0 if self.matrix else i) if ast.unparse(entry) != "0"])
+            for i, row in enumerate(self.rows)
+        ]
+
+    def sign_groups(self) -> list[list[str]]:
+        """Sets of parameters whose joint sign may not matter: each alone, and each column of a matrix, diagonal first."""
+        groups = [[name] for name in self.names]
+        for j in range(self.frame.dim if self.matrix else 0):
+            column = [
+                name for row in self.rows[j:] + self.rows[:j] for name in syntax.names(row[j]) if name in self.names
+            ]
+            groups += [list(dict.fromkeys(column))] if column else []
+        return groups

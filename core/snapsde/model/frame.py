@@ -1,0 +1,77 @@
+"""The units that the kernel works in, so that nothing in it depends on the user's."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snapsde.errors import InputError
+from snapsde.snapshots import Array, Snapshots
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """z = (x - centre) / scale and τ = (t - origin) / span. The tensors are (d, 1), in double precision."""
+
+    columns: tuple[str, ...]
+    centre: Tensor
+    scale: Tensor
+    origin: float
+    span: float
+
+    @classmethod
+    def around(cls, data: Snapshots, device: torch.device) -> Self:
+        """The frame in which the data have about unit size, and run from time 0 to 1."""
+        centres, spreads = (np.array(part) for part in zip(*map(location, data.clouds), strict=True))
+        scale = np.sqrt((spreads**2).mean(0) + centres.var(0))
+        for column, size in zip(data.columns, scale, strict=True):
+            if size == 0:
+                raise InputError(f"Column {column!r} has the same value in every row. Leave it out.")
+        centre, width = torch.tensor(np.array([centres.mean(0), scale]), device=device)[..., None]
+        return cls(data.columns, centre, width, data.times[0], data.times[-1] - data.times[0])
+
+    @classmethod
+    def identity(cls, columns: tuple[str, ...], device: torch.device) -> Self:
+        """The data's own units."""
+        zero = torch.zeros(len(columns), 1, dtype=torch.float64, device=device)
+        return cls(columns, zero, zero + 1, 0.0, 1.0)
+
+    @property
+    def dim(self) -> int:
+        return len(self.columns)
+
+    @property
+    def device(self) -> torch.device:
+        return self.centre.device
+
+    @property
+    def drift_unit(self) -> Tensor:
+        """A drift of 1 in the frame, in the data's units."""
+        return self.scale / self.span
+
+    @property
+    def noise_unit(self) -> Tensor:
+        """A noise level of 1 in the frame, in the data's units."""
+        return self.scale / self.span**0.5
+
+    def time(self, t: float) -> float:
+        return (t - self.origin) / self.span
+
+    def inward(self, x: Array) -> Tensor:
+        """Points (n, d) in the data's units -> (d, n) in the frame."""
+        return (torch.tensor(np.ascontiguousarray(x), device=self.device).T - self.centre) / self.scale
+
+    def outward(self, z: Tensor) -> Array:
+        """Points (d, n) in the frame -> (n, d) in the data's units."""
+        return (self.centre + self.scale * z).T.contiguous().cpu().numpy()
+
+
+def location(cloud: Array) -> tuple[Array, Array]:
+    """Each coordinate's median and spread: the standard deviation for a Gaussian, yet unmoved by outliers."""
+    low, median, high = np.array([np.quantile(x, [0.05, 0.5, 0.95]) for x in cloud.T], dtype=np.float64).T
+    spread = (high - low) / 3.29
+    for i in np.flatnonzero(spread == 0):  # Nearly all values are equal.
+        spread[i] = (cloud[:, i] - median[i]).std()
+    return median, spread

@@ -1,0 +1,87 @@
+"""Polynomial drifts. They are fitted in the frame, and expanded in the data's units for reporting."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import combinations_with_replacement
+
+import torch
+from torch import Tensor
+
+from snapsde.model.frame import Frame
+from snapsde.model.term import Field, Term, plus
+
+Monomial = tuple[int, ...]
+"""Its coordinates, sorted and with repeats: (0, 0, 1) is x1² x2."""
+
+
+class _Monomials(Term):
+    """Coordinate i's drift is a combination of the monomials in `rows[i]`, which hold all their divisors."""
+
+    def __init__(self, frame: Frame, rows: list[list[Monomial]], names: Sequence[str]) -> None:
+        self.frame, self.rows, self.names, self.size = frame, rows, tuple(names), len(names)
+
+    def start(self, rng: torch.Generator) -> Tensor:
+        return torch.zeros(self.size, dtype=torch.float64)
+
+    def report(self, theta: Tensor) -> Tensor:
+        parts = theta.view(self.frame.dim, -1) * self.frame.drift_unit
+        return (parts[:, None] @ self._expansion).flatten()
+
+    @cached_property
+    def _expansion(self) -> Tensor:
+        """Entry (i, a, b) is the coefficient of x^b in z^a, for row i's monomials, by the binomial theorem."""
+        centre, scale = self.frame.centre[:, 0].tolist(), self.frame.scale[:, 0].tolist()
+
+        def entry(a: Monomial, b: Monomial) -> float:
+            powers = [(i, a.count(i), b.count(i)) for i in {*a, *b}]
+            return math.prod(math.comb(p, q) * (-centre[i]) ** max(p - q, 0) / scale[i] ** p for i, p, q in powers)
+
+        return self.frame.scale.new_tensor([[[entry(a, b) for b in row] for a in row] for row in self.rows])
+
+    def text(self, values: Sequence[str]) -> list[str]:
+        value = iter(values)
+        return [plus([next(value) + (f"*{_name(m, self.frame)}" if m else "") for m in row]) for row in self.rows]
+
+
+class Cubic(_Monomials):
+    """f_i = a0 + a1 x_i + a2 x_i² + a3 x_i³, with every coefficient starting at `first`."""
+
+    def __init__(self, frame: Frame, first: float = 0.0) -> None:
+        rows = [[(i,) * power for power in range(4)] for i in range(frame.dim)]
+        super().__init__(frame, rows, [f"a{power}_{column}" for column in frame.columns for power in range(4)])
+        self.first = first
+
+    def start(self, rng: torch.Generator) -> Tensor:
+        return super().start(rng) + self.first
+
+    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
+        a0, a1, a2, a3 = theta.to(dtype).view(len(theta), -1, 1, 4).unbind(-1)
+        return lambda z, t: (a3 * z).add_(a2).mul(z).add_(a1).mul(z).add_(a0)
+
+
+class Polynomial(_Monomials):
+    """Every coordinate's drift has every monomial up to `degree`."""
+
+    def __init__(self, frame: Frame, degree: int) -> None:
+        row = [m for k in range(degree + 1) for m in combinations_with_replacement(range(frame.dim), k)]
+        names = [f"f_{column}[{_name(m, frame)}]" for column in frame.columns for m in row]
+        super().__init__(frame, [row] * frame.dim, names)
+        self.factors = [(row.index(m[:-1]), m[-1]) for m in row[1:]]
+
+    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
+        coefficients = theta.to(dtype).view(len(theta), self.frame.dim, -1)
+
+        def field(z: Tensor, t: Tensor) -> Tensor:
+            x = z.unbind(1)
+            monomials = [torch.ones_like(x[0])]
+            for earlier, i in self.factors:
+                monomials.append(monomials[earlier] * x[i] if earlier else x[i])
+            return coefficients @ torch.stack(monomials, 1)
+
+        return field
+
+
+def _name(monomial: Monomial, frame: Frame) -> str:
+    powers = {frame.columns[i]: monomial.count(i) for i in monomial}
+    return "*".join(column if power == 1 else f"{column}^{power}" for column, power in powers.items()) or "1"

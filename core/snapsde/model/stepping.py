@@ -1,0 +1,145 @@
+"""Carrying particles through time: the grid, the loop over steps, and the choice of step."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from snapsde.model import schemes
+from snapsde.model.dynamics import Dynamics
+
+log = logging.getLogger("snapsde")
+
+COMPILE_ABOVE = 500_000_000
+"""Coordinate-steps in one simulation. Compiling takes many seconds, which less work would not repay."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`counts[k]` equal steps lead from `times[k]` to `times[k + 1]`.
+
+    Each step sums `merge` draws of noise, so that on one seed a grid follows the Brownian paths of its `halved()`.
+    """
+
+    times: tuple[float, ...]
+    counts: tuple[int, ...]
+    merge: int = 1
+
+    @classmethod
+    def over(cls, times: Sequence[float], step: float) -> Self:
+        """The fewest steps that are no longer than `step`."""
+        return cls(tuple(times), tuple(math.ceil((b - a) / step * (1 - 1e-9)) for a, b in pairwise(times)))
+
+    def halved(self) -> Self:
+        return replace(self, counts=tuple(2 * count for count in self.counts))
+
+    def coupled(self) -> tuple[Self, Self]:
+        """This grid and the halved one, on the same Brownian paths."""
+        return replace(self, merge=2), self.halved()
+
+    @property
+    def steps(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def longest(self) -> float:
+        return max((b - a) / max(count, 1) for (a, b), count in zip(pairwise(self.times), self.counts, strict=True))
+
+
+def generator(seed: int, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)
+
+
+def chunk_size(dim: int, device: torch.device) -> int:
+    """Particles to step at once: few enough to stay in a CPU's cache, or enough to fill a GPU."""
+    return max(1024, (2**16 if device.type == "cpu" else 2**23) // dim)
+
+
+@dataclass(frozen=True, eq=False)
+class Stepper:
+    """Steps `dynamics`. Coordinates are held within ±`wall`, so that a fit survives trying an explosive drift."""
+
+    dynamics: Dynamics
+    transition: str = "platen"
+    wall: float = math.inf
+
+    def march(
+        self, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator, compiled: bool = False
+    ) -> Iterator[Tensor]:
+        """From points z (d, n), the clouds (B, d, n) at `grid.times[1:]` for each row of `theta`, (B, size)."""
+        scheme, rows = schemes.select(self.transition, self.dynamics)
+        f, g = self.dynamics.bind(theta, z.dtype)
+        wall = z.new_full((), self.wall)
+        z = z.expand(len(theta), -1, -1).contiguous()
+        for (begin, end), count in zip(pairwise(grid.times), grid.counts, strict=True):
+            h = z.new_full((), (end - begin) / max(count, 1))
+            for k in range(count):
+                draw = partial(torch.randn, rows, z.shape[-1], generator=rng, device=z.device, dtype=torch.float32)
+                noise = (draw() if grid.merge == 1 else (draw() + draw()) / 2**0.5).to(z.dtype)
+                if compiled:
+                    z = _compiled_step()(scheme, self.dynamics, theta, z, begin + k * h, h, noise, wall)
+                else:
+                    z = scheme(f, g, z, begin + k * h, h, noise).clamp(-self.wall, self.wall)
+            yield z
+
+    @torch.no_grad()
+    def resolve(self, theta: Tensor, z: Tensor, grid: Grid, tolerance: float, most: int) -> tuple[Grid, bool]:
+        """Step control: halve until halving moves no mean or spread by `tolerance` of the cloud's spread.
+
+        Also says whether that was reached within `most` steps.
+        """
+        while True:
+            coarse, fine = (self.march(theta[None], z, part, generator(0, z.device)) for part in grid.coupled())
+            resolved = all(_gap(a[0], b[0]) <= tolerance for a, b in zip(coarse, fine, strict=True))
+            if resolved or 2 * grid.steps > most:
+                return grid, resolved
+            grid = grid.halved()
+
+
+def _gap(coarse: Tensor, fine: Tensor) -> float:
+    """The largest change in a bounded first or second moment that chance does not explain. NaN if a path blew up."""
+    if not (coarse.isfinite().all() and fine.isfinite().all()):
+        return math.nan
+    centre = fine.median(1, keepdim=True).values
+    width = 3 * (fine - centre).abs().mean(1, keepdim=True).clamp(min=0.01)
+    a, b = (((cloud - centre) / width).tanh() for cloud in (coarse, fine))
+    change = 2.4 * torch.cat([a - b, a * a - b * b])  # In standard deviations, for a Gaussian.
+    return float((change.mean(1).abs() - 2 * change.std(1, correction=0) / change.shape[1] ** 0.5).max())
+
+
+def _step(
+    scheme: schemes.Scheme,
+    dynamics: Dynamics,
+    theta: Tensor,
+    z: Tensor,
+    t: Tensor,
+    h: Tensor,
+    noise: Tensor,
+    wall: Tensor,
+) -> Tensor:
+    return scheme(*dynamics.bind(theta, z.dtype), z, t, h, noise).clamp(-wall, wall)
+
+
+@cache
+def _compiled_step() -> Callable[..., Tensor]:
+    """`_step` as one fused kernel; or, from the moment that compiling fails, as it stands."""
+    step: Callable[..., Tensor] = torch.compile(_step, dynamic=False)
+
+    def guarded(*arguments: object) -> Tensor:
+        nonlocal step
+        try:
+            return step(*arguments)
+        except Exception as error:
+            if step is _step:
+                raise
+            log.warning("Could not compile the simulation, so it runs more slowly: %s", str(error).partition("\n")[0])
+            step = _step
+            return step(*arguments)
+
+    return guarded

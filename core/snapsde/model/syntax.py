@@ -1,0 +1,123 @@
+"""Formulas as syntax trees. Only whitelisted syntax is accepted, and no text is ever executed."""
+
+import ast
+import copy
+import math
+import operator
+import re
+import warnings
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from snapsde.errors import InputError, unknown
+
+MAX_LENGTH = 20_000
+MAX_DEPTH = 200
+
+TINY = 1e-100
+"""Roots, logarithms and fractional powers see this in place of anything smaller: a step can overshoot zero."""
+
+
+def _power(base: Tensor, exponent: Tensor | float) -> Tensor:
+    integral = isinstance(exponent, float) and exponent.is_integer()
+    return (base if integral else base.clamp(min=TINY)) ** exponent
+
+
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sqrt": lambda x: x.clamp(min=TINY).sqrt(),
+    "log": lambda x: x.clamp(min=TINY).log(),
+    "softplus": torch.nn.functional.softplus,
+    **{
+        name: getattr(torch, name)
+        for name in ("exp", "sin", "cos", "tan", "sinh", "cosh", "tanh", "atan", "abs", "sigmoid")
+    },
+}
+OPERATORS: dict[type, Callable[..., Tensor]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: _power,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+
+Compiled = Callable[[Mapping[str, Tensor]], Tensor]
+"""A formula, as a function of its names' values. The name "1" holds the number one, as a tensor."""
+
+
+def parse(text: str) -> list[list[ast.expr]]:
+    """Rows of checked formulas: one to a row from "f; g", or a matrix from "[[a, b], [c, d]]"."""
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"The formula has {len(text):,} characters and the limit is {MAX_LENGTH:,}.")
+    trees = [_tree(part) for part in text.strip().removesuffix(";").split(";")]
+    rows = [[tree] for tree in trees]
+    if len(trees) == 1 and isinstance(trees[0], ast.List):
+        rows = [row.elts if isinstance(row, ast.List) else [row] for row in trees[0].elts]
+    for row in rows:
+        for entry in row:
+            build(entry)
+    return rows
+
+
+def _tree(text: str) -> ast.expr:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(" ".join(text.split()).replace("^", "**").replace("#", "?"), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise InputError(
+            f"Cannot read the formula {text.strip()[:80]!r}. Write products with *, as in 'a*x - b*x^3', close every "
+            "bracket, and avoid Python's keywords, such as lambda, as names."
+        ) from error
+
+
+def build(node: ast.expr, depth: int = 0) -> Compiled:
+    """The function that a tree describes."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"The formula is nested more than {MAX_DEPTH} deep.")
+    if (number := _number(node)) is not None:
+        return lambda values: values["1"] * number
+    match node:
+        case ast.Name(name) if name not in FUNCTIONS:
+            return lambda values: values[name]
+        case ast.UnaryOp(sign, operand) if type(sign) in OPERATORS:
+            unary, inner = OPERATORS[type(sign)], build(operand, depth + 1)
+            return lambda values: unary(inner(values))
+        case ast.BinOp(left, symbol, right) if type(symbol) in OPERATORS:
+            binary, first = OPERATORS[type(symbol)], build(left, depth + 1)
+            second, literal = build(right, depth + 1), _number(right)
+            return lambda values: binary(first(values), second(values) if literal is None else literal)
+        case ast.Call(ast.Name(name), [argument], []):
+            if name not in FUNCTIONS:
+                raise unknown("function", name, FUNCTIONS)
+            function, inner = FUNCTIONS[name], build(argument, depth + 1)
+            return lambda values: function(inner(values))
+    raise InputError(
+        f"{ast.unparse(node)[:80]!r} is not allowed in a formula. Use numbers, names, + - * / ^ and these functions of "
+        f"one argument: {', '.join(FUNCTIONS)}. Separate formulas with ';'."
+    )
+
+
+def _number(node: ast.expr) -> float | None:
+    sign, node = (-1, node.operand) if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub) else (1, node)
+    value = node.value if isinstance(node, ast.Constant) else None
+    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e308:
+        return math.copysign(value, sign)
+    return None
+
+
+def names(node: ast.AST) -> list[str]:
+    """The names in a checked tree, from left to right."""
+    found = [leaf for leaf in ast.walk(node) if isinstance(leaf, ast.Name) and leaf.id not in FUNCTIONS]
+    return list(dict.fromkeys(leaf.id for leaf in sorted(found, key=lambda leaf: leaf.col_offset)))
+
+
+def show(node: ast.expr, values: Mapping[str, str]) -> str:
+    """The formula with `values` in place of those names."""
+    node = copy.deepcopy(node)
+    for leaf in ast.walk(node):
+        if isinstance(leaf, ast.Name) and leaf.id in values:
+            leaf.id = f"({values[leaf.id]})" if values[leaf.id].startswith("-") else values[leaf.id]
+    return re.sub(r" (\*\*|\*|/) ", r"\1", ast.unparse(node)).replace("**", "^")

@@ -1,0 +1,47 @@
+"""What a drift or a diffusion must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+Field = Callable[[Tensor, Tensor], Tensor]
+"""Points z (B, d, n) and a time -> a drift (B, d, n), G's diagonal (B, d, n) or all of G (B, d, d, n).
+
+B counts parameter vectors. A field that is the same everywhere may return 1 in place of n.
+"""
+
+START_NOISE = 0.7
+"""In the frame. Large enough that its gradient does not vanish, and about what spreads a cloud to unit size."""
+
+
+class Term(ABC):
+    """A drift or a diffusion in a `Frame`, as a function of `size` numbers."""
+
+    size: int
+    names: tuple[str, ...] = ()
+    """One for each number, or none for a network's weights."""
+    constant = False
+    """True if the field depends on neither position nor time."""
+
+    @abstractmethod
+    def start(self, rng: torch.Generator) -> Tensor:
+        """Starting values, (size,), on the CPU."""
+
+    @abstractmethod
+    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
+        """The field at parameters `theta`, (B, size)."""
+
+    def report(self, theta: Tensor) -> Tensor:
+        """The named parameters in the data's units: (size,) -> (len(names),)."""
+        return theta[: len(self.names)]
+
+    @abstractmethod
+    def text(self, values: Sequence[str]) -> list[str]:
+        """A formula for each coordinate, with `values` in place of the named parameters."""
+
+
+def plus(parts: Sequence[str]) -> str:
+    """The sum of some formulas."""
+    return " + ".join(parts).replace("+ -", "- ") or "0"

@@ -1,0 +1,55 @@
+"""How far an equation is from the truth, by the measures of Yang et al."""
+
+from functools import cache
+
+import numpy as np
+
+from snapsde.equation import Equation
+from snapsde.problems.problem import Problem
+from snapsde.snapshots import Array, Snapshots
+
+SCORES = (
+    "drift_rel_ise",
+    "drift_rel_mse_data",
+    "drift_rel_l2_mean",
+    "drift_rel_l2_max",
+    "diffusion_mse",
+    "diffusion_abs_mean",
+    "diffusion_abs_max",
+)
+NODES = 4096
+DATA_POINTS = 30_000
+
+
+def pooled(data: Snapshots) -> Array:
+    """The same share of each snapshot, about `DATA_POINTS` in all."""
+    stride = 1 + sum(data.counts) // (DATA_POINTS + 1)
+    return np.concatenate([cloud[::stride] for cloud in data.clouds], dtype=np.float64)
+
+
+def scores(equation: Equation, truth: Problem, points: Array) -> dict[str, float]:
+    """docs/sweeps.md defines each. `points` are where the data lie."""
+
+    def squares(x: Array, weights: Array) -> tuple[Array, Array]:
+        true = truth.drift(x)
+        return weights @ (equation.drift(x) - true) ** 2, weights @ true**2
+
+    nodes, weights = _cube(truth.dim)
+    inner, outer, near = squares(2 * nodes, weights), squares(3 * nodes, weights), squares(points, np.ones(len(points)))
+    l2 = np.sqrt(outer[0] / outer[1])
+    true, fitted = truth.diffusion(), equation.diffusion(points[:: 1 + len(points) // 256])
+    errors = np.abs(fitted - true)[:, (true != 0) | fitted.any(0)]
+    drift = inner[0].sum() / inner[1].sum(), near[0].sum() / near[1].sum(), l2.mean(), l2.max()
+    return dict(zip(SCORES, map(float, (*drift, np.mean(errors**2), errors.mean(), errors.mean(0).max())), strict=True))
+
+
+@cache
+def _cube(dim: int) -> tuple[Array, Array]:
+    """Nodes and weights on [-1, 1]ᵈ: Gauss-Legendre's up to 3D, and a Sobol sequence beyond."""
+    if dim > 3:
+        from torch.quasirandom import SobolEngine
+
+        return 2 * SobolEngine(dim, scramble=True, seed=0).draw(NODES).double().numpy() - 1, np.ones(NODES)  # type: ignore[no-untyped-call]
+    x, w = np.polynomial.legendre.leggauss(min(64, round(NODES ** (1 / dim))))
+    index = np.indices([len(x)] * dim).reshape(dim, -1).T
+    return x[index], w[index].prod(1)

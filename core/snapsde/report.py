@@ -1,0 +1,92 @@
+"""A fit in words: the summary, and the page that holds it."""
+
+import base64
+import html
+import textwrap
+from collections.abc import Mapping
+
+from snapsde.findings import Findings, Parameter
+from snapsde.model.dynamics import Dynamics
+from snapsde.model.term import plus
+from snapsde.snapshots import describe
+
+WIDTH = 100
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>
+<style>
+body {{ font-family: system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1b1f24 }}
+pre {{ background: #f4f6f8; padding: 1rem; overflow-x: auto; line-height: 1.4 }}
+img {{ max-width: 100% }}
+th, td {{ padding: 0.2rem 0.8rem; text-align: right; font-variant-numeric: tabular-nums }}
+</style>
+<h1>{title}</h1>
+{body}
+</html>
+"""
+
+
+def summary(dynamics: Dynamics, findings: Findings) -> str:
+    method, test = findings.method, findings.test
+    ended = "converged" if findings.converged else "stopped"
+    facts = [
+        f"Data: {describe(dynamics.frame.columns, findings.times, findings.counts)}",
+        f"Method: {method.name}, {findings.budget} budget" + f" (chosen because {findings.why})" * bool(findings.why),
+        f"Run: {method.optimiser} {ended} after {findings.steps:,} steps; time step {findings.time_step:.3g}; "
+        f"{findings.seconds:.1f} s on {findings.device}",
+        f"Goodness of fit: {test}" if test else "Goodness of fit: not tested",
+    ]
+    if dynamics.has_weights:
+        facts.append(
+            "A network is meaningful only where there are data, and snapshots do not determine motion that leaves the density unchanged."
+        )
+    blocks = [[verdict] for verdict in findings.verdicts] + [
+        _equation(dynamics, findings),
+        _table(findings.parameters),
+        facts,
+    ]
+    return "\n\n".join("\n".join(map(_wrap, block)) for block in blocks if block)
+
+
+def _wrap(line: str) -> str:
+    return textwrap.fill(line, WIDTH, subsequent_indent="    ", break_on_hyphens=False)
+
+
+def _equation(dynamics: Dynamics, findings: Findings) -> list[str]:
+    shown = {name: "?" if p.value is None else f"{p.value:.4g}" for name, p in findings.parameters.items()}
+    drifts, kicks = (term.text([shown[name] for name in term.names]) for term, _ in dynamics.terms)
+    return [
+        f"d{column} = " + plus([f"({f}) dt", g])
+        for column, f, g in zip(dynamics.frame.columns, drifts, kicks, strict=True)
+    ]
+
+
+def _table(parameters: Mapping[str, Parameter]) -> list[str]:
+    bars = any(p.stderr is not None for p in parameters.values())
+    rows = [["parameter", "estimate", *["std. error", "95% interval"] * bars]]
+    for name, p in parameters.items():
+        row = [name, "not determined" if p.value is None else f"{p.value:.5g}"]
+        if p.value is not None and p.stderr is not None:
+            row += [f"{p.stderr:.2g}", f"{p.value - 1.96 * p.stderr:.5g} to {p.value + 1.96 * p.stderr:.5g}"]
+        rows.append(row)
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]))]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if parameters else []
+
+
+def fit_page(text: str, figures: Mapping[str, bytes]) -> str:
+    return page(
+        "snapsde fit", f"<pre>{html.escape(text)}</pre>" + "".join(image(*figure) for figure in figures.items())
+    )
+
+
+def image(caption: str, png: bytes) -> str:
+    caption = html.escape(caption)
+    return f'\n<h2>{caption}</h2>\n<img alt="{caption}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+
+
+def page(title: str, body: str) -> str:
+    """One self-contained page. `title` is text and `body` is HTML."""
+    return _PAGE.format(title=html.escape(title), body=body)

@@ -1,0 +1,84 @@
+"""The data: one cloud of points for each time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from snapsde.errors import InputError
+
+Array = NDArray[np.floating]
+
+MAX_DIMENSION = 200
+MAX_SNAPSHOTS = 500
+
+
+class Snapshots:
+    """Clouds of shape (n_k, d) at distinct times, kept in time order. A flat array is one coordinate.
+
+    >>> Snapshots([1, 0], [[2.0, 3.0], [0.0, 1.0, 0.5]])
+    Snapshots of x1 at t = 0 (3 points), 1 (2 points)
+    """
+
+    def __init__(self, times: ArrayLike, arrays: Sequence[ArrayLike], columns: Sequence[str] | None = None) -> None:
+        when = numbers(times, "The times")
+        if when.ndim != 1 or len(when) != len(arrays) or not len(when):
+            raise InputError(f"There are {when.size} times and {len(arrays)} arrays: give one array for each time.")
+        if len(when) > MAX_SNAPSHOTS:
+            raise InputError(
+                f"There are {len(when):,} times and the limit is {MAX_SNAPSHOTS}. Is the time column right?"
+            )
+        if len(np.unique(when)) < len(when):
+            raise InputError("A time appears twice. Join its arrays into one snapshot.")
+        order = np.argsort(when)
+        self.times = tuple(float(when[k]) for k in order)
+        self.clouds = tuple(_cloud(arrays[k], when[k]) for k in order)
+        widths = sorted({cloud.shape[1] for cloud in self.clouds})
+        if len(widths) > 1:
+            raise InputError(f"The snapshots differ in their number of coordinates: {widths}.")
+        self.dim: int = widths[0]
+        if self.dim > MAX_DIMENSION:
+            raise InputError(
+                f"There are {self.dim:,} coordinates and the limit is {MAX_DIMENSION}. Choose some columns."
+            )
+        self.columns = unnamed(self.dim) if columns is None else tuple(map(str, columns))
+        if len(self.columns) != self.dim or len(set(self.columns)) != self.dim:
+            raise InputError(f"{self.dim} coordinates need {self.dim} different names, not {list(self.columns)}.")
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(len(cloud) for cloud in self.clouds)
+
+    def __repr__(self) -> str:
+        return f"Snapshots of {describe(self.columns, self.times, self.counts)}"
+
+
+def unnamed(dim: int) -> tuple[str, ...]:
+    return tuple(f"x{i + 1}" for i in range(dim))
+
+
+def describe(columns: Sequence[str], times: Sequence[float], counts: Sequence[int]) -> str:
+    """Which columns, times and counts some data have, in one line."""
+    return f"{', '.join(columns)} at t = " + ", ".join(
+        f"{t:.10g} ({n:,} points)" for t, n in zip(times, counts, strict=True)
+    )
+
+
+def numbers(values: ArrayLike, what: str) -> Array:
+    """`values` as finite floats. Single precision is kept, so that large data are not copied."""
+    try:
+        array = np.asarray(values)
+        if array.dtype != np.float32:
+            array = array.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be numbers: {error}") from error
+    if not np.isfinite(array).all():
+        raise InputError(f"{what} must be finite, and {(~np.isfinite(array)).sum():,} of the values are not.")
+    return array
+
+
+def _cloud(values: ArrayLike, time: float) -> Array:
+    cloud = numbers(values, f"The points at t = {time:g}")
+    if cloud.ndim not in (1, 2) or not cloud.size:
+        raise InputError(f"The snapshot at t = {time:g} has shape {cloud.shape}; it must be (points, coordinates).")
+    return cloud.reshape(len(cloud), -1)

@@ -1,0 +1,100 @@
+"""A study's folder, and its table in the terminal."""
+
+import html
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from snapsde import report
+from snapsde.problems.scores import SCORES
+from snapsde_dashboards import scaling
+from snapsde_dashboards.images import render
+
+NUMBERS = ("seconds", *SCORES, "p_value")
+SHOWN = ("drift_rel_ise", "drift_rel_mse_data", "diffusion_mse")
+
+
+@dataclass(frozen=True)
+class Record:
+    """How a trial ended."""
+
+    status: str
+    scores: Mapping[str, float]
+    error: str = ""
+
+
+def row(key: str, point: Mapping[str, object], record: Record | None) -> dict[str, object]:
+    record = record or Record("pending", {})
+    converged = bool(record.scores["converged"]) if record.scores else None
+    numbers = {name: record.scores.get(name, float("nan")) for name in NUMBERS}
+    return {
+        "key": key,
+        "status": record.status,
+        **point,
+        "converged": converged,
+        "seconds": None,
+        "error": record.error,
+        **numbers,
+    }
+
+
+def publish(
+    folder: Path, trials: pd.DataFrame, configs: pd.DataFrame, axes: Sequence[str], figure: str | None, title: str
+) -> None:
+    """Replaces trials.csv, the figure and report.html, each in one move. `configs` has every field of each trial."""
+    _replace(folder / "trials.csv", trials.map(_inert).to_csv(index=False).encode())
+    name, drawn = figure or "errors", scaling.draw(configs.join(trials[["status", *NUMBERS]]), axes, figure, title)
+    png = render(drawn, "png")
+    _replace(folder / f"{name}.png", png)
+    _replace(folder / f"{name}.pdf", render(drawn, "pdf"))
+    counts = ", ".join(f"{count} {status}" for status, count in trials.status.value_counts().items())
+    failures = "".join(
+        f"<p>Trial {key} failed: {html.escape(error)}</p>"
+        for key, error in zip(trials.key, trials.error, strict=True)
+        if error
+    )
+    body = f"<p>Trials: {counts}.</p>{failures}{report.image('Errors', png)}<h2>Means over seeds</h2>{_means(trials, axes).to_html(index=False, border=0)}"
+    _replace(folder / "report.html", report.page(title, body).encode())
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run a formula such as `-k*x` as its own. A leading space keeps it text, and the same drift."""
+    return f" {cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+def _means(trials: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
+    """As text: the mean of the finished trials for each point of the grid, over its seeds."""
+    by = sorted((axis for axis in axes if axis != "seed"), key=lambda axis: axis == "n")
+    rows = []
+    for _, group in trials.groupby(by, dropna=False) if by else [((), trials)]:
+        done = group[group.status == "finished"]
+        line = {axis: str(group[axis].iloc[0]) for axis in by} | {
+            "converged": f"{int(done.converged.sum())}/{len(group)}"
+        }
+        rows.append(
+            line
+            | {name: f"{done[name].mean():.2e}" if len(done) else "" for name in SHOWN}
+            | {"seconds": f"{done.seconds.mean():.0f}" if len(done) else ""}
+        )
+    return pd.DataFrame(rows)
+
+
+def terminal_table(trials: pd.DataFrame, axes: Sequence[str], title: str) -> Table:
+    means = _means(trials, axes)
+    table = Table(title=Text(f"{title}: means over seeds"), box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for name in means:
+        table.add_column(str(name).replace("_", " "), justify="right", overflow="fold")
+    for line in means.itertuples(index=False):
+        table.add_row(*map(Text, line))
+    return table

@@ -1,0 +1,1 @@
+"""Studies: a grid of trials, run by Ray Tune and recorded in MLflow. Importing this package imports neither."""

@@ -1,0 +1,36 @@
+"""Generated data on disk, shared by the workers of one machine and bounded in size."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from snapsde import Snapshots
+
+LIMIT = 2**30
+"""Bytes. It holds every data set of Appendix C."""
+
+
+def cached(folder: Path, name: str, make: Callable[[], Snapshots], limit: int = LIMIT) -> Snapshots:
+    """The data called `name`, made once however many workers ask. The least recently used make room."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{name}.npz"
+    with FileLock(folder / ".lock"):
+        if path.exists():
+            os.utime(path)
+            with np.load(path) as stored:
+                times = stored["times"]
+                return Snapshots(times, [stored[f"arr_{k}"] for k in range(len(times))], stored["columns"].tolist())
+        data = make()
+        draft = folder / "draft"
+        with draft.open("wb") as file:
+            np.savez(file, *data.clouds, times=data.times, columns=data.columns)
+        draft.replace(path)
+        total = 0
+        for kept in sorted(folder.glob("*.npz"), key=lambda other: -other.stat().st_mtime_ns):
+            total += kept.stat().st_size
+            if total > limit:
+                kept.unlink()
+        return data

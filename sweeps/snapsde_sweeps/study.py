@@ -1,0 +1,149 @@
+"""A study: YAML and overrides, checked and expanded into trials."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+import snapsde
+from snapsde.errors import InputError, unknown, whole
+from snapsde.fitting import DEVICES, MIN_POINTS
+from snapsde.methods.presets import BUDGETS, SETTINGS
+from snapsde.model.frame import Frame
+from snapsde.problems import problem
+from snapsde_sweeps.trial import Trial
+
+MAX_TRIALS = 10_000
+
+_STUDY: dict[str, Any] = {
+    "name": None,
+    "trial": {},
+    "grid": {},
+    "budget": "standard",
+    "budgets": {},
+    "out": "runs",
+    "figure": None,
+}
+_TRIAL = {
+    "problem": "double-well",
+    "dim": 2,
+    "n": 10_000,
+    "drift": "cubic",
+    "diffusion": "diagonal",
+    "seed": 0,
+    "device": "auto",
+    "method": "moments",
+}
+
+
+@dataclass(frozen=True)
+class Study:
+    """`axes` are the grid's fields. `figure` names the drawing of the results, if the study has its own."""
+
+    name: str
+    budget: str
+    out: Path
+    figure: str | None
+    axes: tuple[str, ...]
+    trials: tuple[Trial, ...]
+
+    @property
+    def folder(self) -> Path:
+        return self.out / self.name
+
+    def label(self, trial: Trial) -> str:
+        return " ".join(f"{axis}={trial.config[axis]}" for axis in self.axes) or self.name
+
+
+def built_in() -> dict[str, Path]:
+    return {path.stem: path for path in Path(str(files(__package__) / "studies")).glob("*.yaml")}
+
+
+def load(source: str, overrides: Sequence[str] = ()) -> Study:
+    """A built-in study's name or a YAML file, then its entry under `budgets`, then `key=value` overrides."""
+    path = built_in().get(source, Path(source).expanduser())
+    if not path.is_file():
+        raise InputError(f"There is no file {source}.") if path.suffix else unknown("study", source, built_in())
+    for override in overrides:
+        if "=" not in override:
+            raise InputError(f"An override is key=value, as in budget=quick, not {override!r}.")
+    try:
+        written = _plain(OmegaConf.load(path))
+        asked = _plain(OmegaConf.from_dotlist(list(overrides)))
+    except (OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read the study {source}: {error}") from error
+
+    both = _merge(_merge({**_STUDY, "name": path.stem}, written), asked)
+    for budget in (both["budget"], *both["budgets"]):
+        if budget not in BUDGETS:
+            raise unknown("budget", budget, BUDGETS)
+    config = _merge(_merge(both, both["budgets"].get(both["budget"], {})), asked)
+    if not re.fullmatch(r"\w[\w.-]*", str(config["name"])):
+        raise InputError(
+            f"A study's name is also its folder's: use letters, digits, '-' and '_', not {config['name']!r}."
+        )
+    if not isinstance(config["out"], str):
+        raise InputError(f"out must be a folder's path, not {config['out']!r}.")
+
+    grid = {axis: values if isinstance(values, list) else [values] for axis, values in config["grid"].items()}
+    if not 0 < (size := math.prod(map(len, grid.values()))) <= MAX_TRIALS:
+        raise InputError(f"The grid has {size:,} trials, and must have from 1 to {MAX_TRIALS:,}.")
+    trials = [
+        _trial({**_TRIAL, **config["trial"], **dict(zip(grid, point, strict=True))}, config["budget"])
+        for point in product(*grid.values())
+    ]
+    out = Path(config["out"]).expanduser().resolve()
+    return Study(
+        str(config["name"]), config["budget"], out, config["figure"], tuple(grid), tuple(dict.fromkeys(trials))
+    )
+
+
+def _plain(config: Any) -> Any:
+    """Interpolations are left as text: configs are logged, and `${oc.env:...}` would copy secrets into them."""
+    return OmegaConf.to_container(config, resolve=False)
+
+
+def _merge(base: Mapping[str, Any], layer: object) -> dict[str, Any]:
+    """`layer` over `base`. Fixing a field under `trial` takes it off an earlier grid."""
+    if not isinstance(layer, dict):
+        raise InputError(f"A study is a mapping with keys such as trial and grid, not {layer!r}.")
+    merged = dict(base)
+    for key, value in layer.items():
+        if key not in _STUDY:
+            raise unknown("key", key, [*_STUDY, *(f"trial.{field}" for field in (*_TRIAL, *SETTINGS))])
+        if isinstance(_STUDY[key], dict) and not isinstance(value, dict):
+            raise InputError(f"{key} must be a mapping, not {value!r}.")
+        merged[key] = {**base[key], **value} if isinstance(_STUDY[key], dict) else value
+    fixed = layer.get("trial", {}).keys() - layer.get("grid", {}).keys()
+    return {**merged, "grid": {axis: values for axis, values in merged["grid"].items() if axis not in fixed}}
+
+
+def _trial(fields: Mapping[str, Any], budget: str) -> Trial:
+    for field in fields:
+        if field not in (*_TRIAL, *SETTINGS):
+            raise unknown("field of a trial", field, (*_TRIAL, *SETTINGS))
+    if fields["device"] not in DEVICES:
+        raise unknown("device", fields["device"], DEVICES)
+    truth = problem(str(fields["problem"]), fields["dim"])
+    sde = snapsde.SDE(str(fields["drift"]), str(fields["diffusion"]))
+    method = replace(
+        snapsde.preset(fields["method"], sde.parametric, budget),
+        **{name: fields[name] for name in SETTINGS if name in fields},
+    )
+    method.check(sde.parametric)
+    sde.build(
+        Frame.identity(truth.columns, torch.device("cpu")), method.architecture
+    )  # Refuses a formula that does not suit.
+    n, seed = whole("n", fields["n"], MIN_POINTS, truth.most_points), whole("seed", fields["seed"], 0)
+    return Trial(
+        fields["problem"], truth.dim, n, str(sde.drift), str(sde.diffusion), seed, budget, fields["device"], method
+    )

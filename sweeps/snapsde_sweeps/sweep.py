@@ -1,0 +1,108 @@
+"""Runs what is missing of a study. MLflow is the record; the study's folder is redrawn from it."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+from filelock import FileLock, Timeout
+from rich.console import Console
+
+import snapsde
+from snapsde.errors import InputError, unknown
+from snapsde_cluster.local import private_ray
+from snapsde_dashboards import results
+from snapsde_dashboards.scaling import FIGURES
+from snapsde_dashboards.tracking import Tracker
+from snapsde_sweeps.progress import Display
+from snapsde_sweeps.study import Study
+from snapsde_sweeps.trial import Outcome, Point, Trial
+
+
+def run(study: Study, console: Console) -> bool:
+    """Returns whether every trial is finished."""
+    if study.figure not in (None, *FIGURES):
+        raise unknown("figure", study.figure, FIGURES)
+    try:
+        study.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(study.folder / ".lock").acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(f"The study {study.name} is already running in {study.out}.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write to {study.folder}: {error.strerror}.") from error
+    with lock:
+        sweep = _Sweep(study, console)
+        try:
+            sweep.run_missing()
+        finally:
+            sweep.tracker.abandon_running()
+            table = sweep.publish()
+    console.print(results.terminal_table(table, study.axes, sweep.title))
+    for row in table[table.status == "failed"].itertuples():
+        console.print(f"Trial {row.key} failed: {row.error}", markup=False, highlight=False, emoji=False)
+    console.print(f"Results are in {study.folder}", markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return bool((table.status == "finished").all())
+
+
+class _Sweep:
+    """Listens to the trials. It is the only writer of the store and the folder."""
+
+    def __init__(self, study: Study, console: Console) -> None:
+        self.study, self.console, self.tracker = study, console, Tracker(study.out, study.name)
+        self.title = f"{study.name}, {study.budget} budget"
+
+    def run_missing(self) -> None:
+        study, table = self.study, self.publish()
+        missing = [trial for trial, status in zip(study.trials, table.status, strict=True) if status != "finished"]
+        self.console.print(f"{self.title}: {len(missing)} of {len(study.trials)} trials to run", highlight=False)
+        if not missing:
+            return
+        with private_ray() as cluster:
+            from snapsde_sweeps.executor import execute  # Ray reads its settings when it is first imported.
+
+            self.display = Display(missing, cluster.workers, self.console)
+            with self.display.bar:
+                execute(
+                    sorted(missing, key=lambda trial: (trial.cost, trial.n)), study.out / ".data", cluster.scratch, self
+                )
+
+    def publish(self) -> pd.DataFrame:
+        study = self.study
+        rows = [
+            results.row(
+                trial.key, {axis: trial.config[axis] for axis in study.axes}, self.tracker.records.get(trial.key)
+            )
+            for trial in study.trials
+        ]
+        table = pd.DataFrame(rows)
+        results.publish(
+            study.folder,
+            table,
+            pd.DataFrame([trial.config for trial in study.trials]),
+            study.axes,
+            study.figure,
+            self.title,
+        )
+        return table
+
+    def started(self, trial: Trial) -> None:
+        self.tracker.start(trial.key, self.study.label(trial), trial.config, {"snapsde_version": snapsde.__version__})
+        self.display.advance(trial, 0.0)
+
+    def advanced(self, trial: Trial, points: Sequence[Point]) -> None:
+        self.tracker.log(trial.key, [(point.step, point.timestamp, point.values) for point in points])
+        if points:
+            self.display.advance(trial, points[-1].step / points[-1].steps)
+
+    def finished(self, trial: Trial, outcome: Outcome) -> None:
+        self.tracker.finish(
+            trial.key, {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}, outcome.files
+        )
+        self.publish()
+        score = f"drift_rel_ise {outcome.scores['drift_rel_ise']:.2e} in {outcome.seconds:.0f} s"
+        self.display.end(trial, f"{self.study.label(trial)}: {score}" + ", not converged" * (not outcome.converged))
+
+    def failed(self, trial: Trial, cause: str) -> None:
+        if trial.key not in self.tracker.running:  # Its worker died before it began.
+            self.started(trial)
+        self.tracker.fail(trial.key, cause)
+        self.publish()
+        self.display.end(trial, f"{self.study.label(trial)}: FAILED, {self.tracker.records[trial.key].error}")
