@@ -12,6 +12,7 @@ from snapsde.errors import InputError, unknown, whole
 from snapsde.methods import adam, moments
 from snapsde.methods.presets import METHODS, Method, preset
 from snapsde.methods.starting import starts
+from snapsde.methods.stationarity import needs_speed
 from snapsde.methods.task import Task, shuffled
 from snapsde.model.frame import Frame
 from snapsde.model.sde import SDE
@@ -51,7 +52,7 @@ def fit(
     starting values for named parameters. A fit that runs out of `steps` returns with `converged` false.
     """
     began, sde, seed = time.perf_counter(), sde or SDE(), whole("seed", seed, 0)
-    chosen, why = _choose(method, sde, budget)
+    chosen, why = _choose(method, sde, budget, sum(data.counts) / len(data.counts))
     chosen = chosen if steps is None else replace(chosen, steps=steps)
     t0 = data.times[0] if t0 is None else float(numbers(t0, "t0"))
     _check(data, sde, chosen, t0)
@@ -70,11 +71,11 @@ def fit(
     task = Task(dynamics, tuple(map(frame.time, data.times)), clouds, chosen, seed, report)
     first = starts(task, init or {})
     with torch.set_grad_enabled(chosen.optimiser == "adam"):
-        estimate = (
-            adam.estimate(task, first[0], frame.time(t0))
-            if chosen.optimiser == "adam"
-            else moments.estimate(task, first)
-        )
+        if chosen.optimiser == "adam":
+            estimate = adam.estimate(task, first[0], frame.time(t0))
+        else:
+            estimate = moments.estimate(task, first)
+    estimate = replace(estimate, undetermined=estimate.undetermined | needs_speed(task, estimate.theta))
     return Fit.of(estimate, task, sde, data, budget, why, time.perf_counter() - began)
 
 
@@ -87,17 +88,14 @@ def find_device(name: str) -> torch.device:
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def _choose(method: str | Method, sde: SDE, budget: str) -> tuple[Method, str]:
+def _choose(method: str | Method, sde: SDE, budget: str, points: float) -> tuple[Method, str]:
     """The method, and the reason if the choice was ours."""
     if isinstance(method, Method):
         return method, ""
     if method not in ("auto", *METHODS):
         raise unknown("method", method, ("auto", *METHODS))
-    if method != "auto":
-        return preset(method, sde.parametric, budget), ""
-    return preset(
-        "moments", sde.parametric, budget
-    ), "it is the most accurate on independent snapshots, and it tests the model"
+    why = "it is the most accurate on independent snapshots, and it tests the model" if method == "auto" else ""
+    return preset("moments" if method == "auto" else method, sde.parametric, budget, points), why
 
 
 def _check(data: Snapshots, sde: SDE, method: Method, t0: float) -> None:

@@ -41,7 +41,7 @@ class Fit(Equation):
             initial = replace(initial, weights=initial.weights.cpu())
         values = Equation(task.dynamics, estimate.theta).values
         errors = [None] * len(values) if estimate.covariance is None else estimate.covariance.diag().sqrt().tolist()
-        known = zip(values.items(), errors, estimate.identified or [True] * len(values), strict=True)
+        parameters = {name: Parameter(values[name], error) for name, error in zip(values, errors, strict=True)}
         findings = Findings(
             method=task.method,
             why=why,
@@ -54,9 +54,7 @@ class Fit(Equation):
             steps=estimate.steps,
             time_step=estimate.step * frame.span,
             seconds=seconds,
-            parameters={
-                name: Parameter(value, error) if ok else Parameter(None, None) for (name, value), error, ok in known
-            },
+            parameters=parameters | dict.fromkeys(estimate.undetermined, Parameter(None, None)),
             test=estimate.test,
             warnings=estimate.warnings,
         )

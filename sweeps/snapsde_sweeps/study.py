@@ -135,15 +135,13 @@ def _trial(fields: Mapping[str, Any], budget: str) -> Trial:
         raise unknown("device", fields["device"], DEVICES)
     truth = problem(str(fields["problem"]), fields["dim"])
     sde = snapsde.SDE(str(fields["drift"]), str(fields["diffusion"]))
+    n, seed = whole("n", fields["n"], MIN_POINTS, truth.most_points), whole("seed", fields["seed"], 0)
     method = replace(
-        snapsde.preset(fields["method"], sde.parametric, budget),
+        snapsde.preset(fields["method"], sde.parametric, budget, n),
         **{name: fields[name] for name in SETTINGS if name in fields},
     )
     method.check(sde.parametric)
-    sde.build(
-        Frame.identity(truth.columns, torch.device("cpu")), method.architecture
-    )  # Refuses a formula that does not suit.
-    n, seed = whole("n", fields["n"], MIN_POINTS, truth.most_points), whole("seed", fields["seed"], 0)
+    sde.build(Frame.identity(truth.columns, torch.device("cpu")), method.architecture)  # Refuses unsuitable formulas.
     return Trial(
         fields["problem"], truth.dim, n, str(sde.drift), str(sde.diffusion), seed, budget, fields["device"], method
     )

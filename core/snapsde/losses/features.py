@@ -1,8 +1,10 @@
 """The distance between clouds' means of bounded features, weighted by the inverse of its sampling covariance."""
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from itertools import combinations
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -130,6 +132,14 @@ class FeatureLoss:
         ]
         self.data_covariance = self.sampling_covariance(torch.block_diag(*spreads))
         self.white = whitener(self.data_covariance)
+        self.unit = sum(self.counts) / len(data)
+        """About the loss of a cloud that is off by its own size."""
+
+    def shifted(self, change: Tensor) -> Self:
+        """The loss for a simulation whose means fall short by `change`."""
+        loss = copy.copy(self)
+        loss.target = self.target - change
+        return loss
 
     def sampling_covariance(self, spread: Tensor) -> Tensor:
         """The covariance of the data's means if one point's features have covariance `spread`. Snapshots are independent."""

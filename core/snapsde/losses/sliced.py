@@ -20,6 +20,8 @@ def sliced_wasserstein(x: Tensor, y: Tensor, directions: Tensor) -> Tensor:
 class SlicedLoss:
     """Eq. 7: the sum over snapshots, on a fresh batch of data and fresh directions at each call."""
 
+    unit = 1.0
+
     def __init__(self, data: Sequence[Tensor], projections: int) -> None:
         self.data = data
         self.projections = projections if len(data[0]) > 1 else 1  # In 1D, every direction gives the same value.

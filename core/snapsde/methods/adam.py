@@ -1,7 +1,7 @@
 """Adam on fresh batches of simulated particles: Yang et al., section 3, with any loss."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -9,106 +9,125 @@ from torch import Tensor
 
 from snapsde.losses.features import FeatureLoss
 from snapsde.losses.sliced import SlicedLoss
+from snapsde.methods import simplicity
 from snapsde.methods.ensemble import Ensemble, forecast
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.starting import with_positive_signs
 from snapsde.methods.task import Estimate, GoodnessOfFit, Task
-from snapsde.model.initial import Empirical, Generative, InitialLaw
+from snapsde.model.initial import Empirical, Generative, InitialLaw, resample
 from snapsde.model.stepping import generator
 
-Loss = Callable[[Sequence[Tensor], torch.Generator], Tensor]
-
 REPORTS = 200
-STEP_CHECKS = 20
+STAGES = 20
+"""Each begins by checking the time step and whitening the network again."""
+GUIDED_STAGES = 5
+"""These use the sliced loss, whatever the method's: bounded features cannot see where a distant cloud should go."""
+CORRECTED_STAGES = (8, 12, 16)
+"""These also measure the error that the time step leaves in the features, and take it out of the loss."""
 WARM_UP = 0.1
+MEMORY = 0.99
+"""Adam's β₂. The usual 0.999 remembers the first, huge gradients for most of a short run."""
+OUTLIER = 3.0
+"""A gradient is cut to this many times the typical one, as when a path nearly explodes."""
+PATHS_PER_POINT = 100
+"""Training on this many paths leaves about as much chance in the weights as one data point does."""
 TEST_PATHS = 2**17
-import os
 
-X = lambda k, d: float(os.environ.get(k, d))
+
+class _Variables:
+    """θ as Adam sees it. Adam steps every variable alike, so it is given moves of about equal effect on the fields."""
+
+    def __init__(self, task: Task, first: Tensor) -> None:
+        self.task, self.p, self.first = task, len(task.dynamics.names), first
+        self.moves = torch.eye(self.p).to(first) if task.method.published else Geometry(task).basis(first).moves
+        self.named = first.new_zeros(self.moves.shape[1]).requires_grad_()
+        self.anchor, self.change = first[self.p :], torch.zeros_like(first[self.p :]).requires_grad_()
+        self.unwhiten: Callable[[Tensor], Tensor] = lambda change: change
+
+    def theta(self) -> Tensor:
+        return torch.cat([self.first[: self.p] + self.moves @ self.named, self.anchor + self.unwhiten(self.change)])
+
+    @torch.no_grad()
+    def whiten(self) -> None:
+        """Leaves θ as it is."""
+        if self.task.dynamics.has_weights and not self.task.method.published:
+            theta = self.theta()
+            self.anchor, self.unwhiten = theta[self.p :], self.task.dynamics.whitening(theta, self.task.pooled(3072))
+            self.change.zero_()
 
 
 def estimate(task: Task, first: Tensor, t0: float) -> Estimate:
     """Trains from the parameters `first`. A learned initial law sits at `t0`, in the frame."""
-    method, dynamics, device = task.method, task.dynamics, first.device
-    rng, p = generator(task.stream(4), device), len(dynamics.names)
+    method, dynamics, rng = task.method, task.dynamics, generator(task.stream(4), first.device)
     data = task.clouds[method.start == "first" :]
-    loss: Loss = FeatureLoss(data, method.order) if method.loss == "features" else SlicedLoss(data, method.projections)
-
-    # Adam steps every variable alike, so named parameters are given to it as moves of equal effect.
-    moves = torch.eye(p).to(first) if method.published else Geometry(task).basis(first).moves
-    named, weights = first.new_zeros(moves.shape[1]).requires_grad_(), first[p:].clone().requires_grad_()
-    variables = [named, weights]
+    loss: FeatureLoss | SlicedLoss = SlicedLoss(data, method.projections)
+    exact, variables = FeatureLoss(data, method.order) if method.loss == "features" else loss, _Variables(task, first)
+    leaves = [variables.named, variables.change]
     initial: InitialLaw = Empirical(task.times[0], task.clouds[0])
     if method.start == "learned":
-        initial = Generative.untrained(
-            t0, dynamics.frame.dim, method.architecture, generator(task.stream(5), torch.device("cpu")), device
-        )
-        variables.append(initial.weights.requires_grad_())
+        initial = Generative.untrained(t0, dynamics.frame.dim, method.architecture, task.stream(5), first.device)
+        leaves.append(initial.weights.requires_grad_())
+    optimiser = torch.optim.Adam(leaves, betas=(0.9, 0.999 if method.published else MEMORY), fused=True)
 
-    def current() -> Tensor:
-        return torch.cat([first[:p] + moves @ named, anchor + white(weights)])
-
-    anchor, white = 0, lambda w: w
-
-    optimiser = torch.optim.Adam(
-        [{"params": [v]} for v in variables], betas=(0.9, 0.999 if method.published else X("B2", 0.99)), fused=True
-    )
     losses, typical, reported = first.new_empty(method.steps), first.new_full((), math.inf), 0
+    probes, middle = task.pooled(16 * simplicity.POINTS), task.clouds[0].new_tensor(task.times).mean()
+    chance = (
+        len(data) / sum(cloud.shape[1] for cloud in data) + PATHS_PER_POINT / (method.batch * method.steps)
+    ) ** 0.5
+    per_stage = math.ceil(method.steps / STAGES)
     for step in range(method.steps):
-        if step % math.ceil(method.steps / STEP_CHECKS) == 0 and X("R", 0):
-            anchor = current()[p:].detach()
-            weights.data.zero_()
-            white = dynamics.drift.whitening(anchor, torch.cat([c[:, :1024] for c in task.clouds], 1), X("R", 0))
-        theta = current()
-        if step % math.ceil(method.steps / STEP_CHECKS) == 0:
-            grid = task.grid(theta.detach(), initial)
+        if step % per_stage == 0:
+            variables.whiten()
+            if step // per_stage == GUIDED_STAGES and loss is not exact:
+                loss, typical = exact, typical + math.inf
+                optimiser.state.clear()
+            with torch.no_grad():
+                grid = task.grid(variables.theta(), initial)
+                if isinstance(exact, FeatureLoss) and step // per_stage in CORRECTED_STAGES:
+                    white = exact.white / _misfit(losses[:step], exact) ** 0.5
+                    ensemble = Ensemble(task, exact, initial.draw(TEST_PATHS, rng), TEST_PATHS, task.stream(6, step))
+                    loss = exact.shifted(ensemble.correction(variables.theta(), grid, white).change)
+        theta = variables.theta()
         clouds = [cloud[0] for cloud in task.stepper.march(theta[None], initial.draw(method.batch, rng), grid, rng)]
-        value = loss(clouds, rng)
+        objective = loss(clouds, rng)
+        losses[step] = objective.detach() * (exact.unit / loss.unit)
+        if method.simplicity and dynamics.frame.dim > 1:
+            curl = simplicity.circulation(dynamics, theta, resample(probes, simplicity.POINTS, rng), middle, rng)
+            objective = objective + method.simplicity * loss.unit * chance * simplicity.penalty(
+                curl, step / method.steps
+            )
         optimiser.zero_grad()
-        pen = 0
-        if method.simplicity:
-            z = torch.cat([c[:, :128] for c in clouds], 1).detach()[None]
-            f = dynamics.bind(theta[None], z.dtype)[0]
-            e = torch.randn(z.shape, generator=rng) * X("H", 0.3)
-            f0, fa, fb = f(torch.cat([z, z + e, z - e], 2), z.new_zeros(())).chunk(3, 2)
-            pen = (
-                X("K", 1) * f0.square().sum(1).mean()
-                + X("C", 0) * ((fa + fb - 2 * f0) / X("H", 0.3) ** 2).square().sum(1).mean()
-                + X("WD", 0) * weights.square().sum()
-                + X("G", 0) * ((fa - fb) / 2 / X("H", 0.3)).square().sum(1).mean()
-            )
-        (value + method.simplicity * pen).backward()
-        typical = _clip(variables, typical, 3.0 if not method.published else math.inf)
-        for g, m in zip(optimiser.param_groups, (X("LN", 1), 1, X("LG", 1))):
-            g["lr"] = (
-                m * method.learning_rate * (_one_cycle(step / method.steps) if method.schedule == "one-cycle" else 1)
-            )
+        objective.backward()
+        typical = _clip(leaves, typical, math.inf if method.published else OUTLIER)
+        rate = _one_cycle(step / method.steps) if method.schedule == "one-cycle" else 1
+        optimiser.param_groups[0]["lr"] = method.learning_rate * rate
         optimiser.step()
-        losses[step] = value.detach()
         if (step + 1) % math.ceil(method.steps / REPORTS) == 0 or step + 1 == method.steps:
-            task.report(step + 1, float(losses[reported : step + 1].nanmean()), current().detach())
+            task.report(step + 1, float(losses[reported : step + 1].nanmean()), variables.theta().detach())
             reported = step + 1
 
-    theta = with_positive_signs(task, current().detach())
-    test = None
+    theta, test = with_positive_signs(task, variables.theta().detach()), None
     if isinstance(initial, Generative):
         initial = replace(initial, weights=initial.weights.detach())
-    elif isinstance(loss, FeatureLoss):
-        with torch.no_grad():
-            ahead = forecast(
-                Ensemble(task, loss, initial.points, TEST_PATHS, task.stream(3)), theta, grid, misfit=1.001
-            )
-        test = GoodnessOfFit(ahead.chi2(loss), len(ahead.white))
+    elif isinstance(exact, FeatureLoss):
+        ensemble = Ensemble(task, exact, initial.points, TEST_PATHS, task.stream(3))
+        ahead = forecast(ensemble, theta, grid, _misfit(losses, exact))
+        test = GoodnessOfFit(ahead.chi2(exact), len(ahead.white))
     return Estimate(theta, initial, _levelled(losses), method.steps, grid.longest, test)
+
+
+def _misfit(losses: Tensor, loss: FeatureLoss) -> float:
+    """The recent χ² per feature, and at least 1."""
+    return max(1.0, float(losses[-1 - len(losses) // 10 :].nanmedian()) / len(loss.white))
 
 
 def _one_cycle(progress: float) -> float:
     return min(0.02 + progress / WARM_UP, (1 - progress) / (1 - WARM_UP), 1)
 
 
-def _clip(variables: Sequence[Tensor], typical: Tensor, most: float) -> Tensor:
-    """Shrinks a gradient that is over `most` times the typical one, as when a path nearly explodes. Returns the new typical norm."""
-    gradients = [variable.grad.nan_to_num_(0, 0, 0) for variable in variables if variable.grad is not None]
+def _clip(leaves: list[Tensor], typical: Tensor, most: float) -> Tensor:
+    """Shrinks a gradient that is over `most` times the typical one. Returns the new typical norm."""
+    gradients = [leaf.grad.nan_to_num_(0, 0, 0) for leaf in leaves if leaf.grad is not None]
     norm = torch.cat(gradients).norm() + 1e-300
     kept = norm.minimum(most * typical)
     for gradient in gradients:

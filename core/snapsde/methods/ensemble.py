@@ -21,6 +21,16 @@ MOST_LEVELS = 6
 
 
 @dataclass(frozen=True, eq=False)
+class Correction:
+    """What shorter steps add to the feature means, that estimate's covariance, and the finest grid used."""
+
+    change: Tensor
+    covariance: Tensor
+    grid: Grid
+    resolved: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Ensemble:
     """At least `paths` paths, shared equally among as many of `starts` (d, n) as that allows."""
 
@@ -65,18 +75,15 @@ class Ensemble:
         Each start's mean over its paths is an independent draw, so the first counts both the sample of starts and the
         simulation, and it correlates the times.
         """
-        fewer = replace(
-            self,
-            starts=self.starts[:, : max(COVARIANCE_PATHS // self.repeats, 2)],
-            paths=min(self.used, max(COVARIANCE_PATHS // self.repeats, 2)) * self.repeats,
-        )
+        fewer = replace(self, paths=min(self.used, max(COVARIANCE_PATHS // self.repeats, 2)) * self.repeats)
+        fewer = replace(fewer, starts=self.starts[:, : fewer.paths // self.repeats])
         per_start, per_path = Covariance(), Covariance()
         for values in fewer._values(theta, grid):
             per_start.add(values.unflatten(1, (self.repeats, -1)).mean(1))
             per_path.add(values)
         return per_start.value / self.used, per_path.value
 
-    def correction(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
+    def _halving(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
         """What halving the step adds to the means, and that estimate's covariance.
 
         The two grids share their Brownian paths, so few paths suffice (multilevel Monte Carlo, after Giles 2008).
@@ -90,6 +97,19 @@ class Ensemble:
             return change.mean, change.value / LEVEL_PILOT
         enough = replace(self, paths=math.ceil(min(needed, self.paths / 8)))
         return (enough.means(theta[None], fine) - enough.means(theta[None], coarse))[0], change.value / enough.paths
+
+    def correction(self, theta: Tensor, grid: Grid, white: Tensor) -> Correction:
+        """Halves the step until that changes nothing that `white` could detect, unless the method fixes the step."""
+        total, omega = torch.zeros_like(self.loss.target), torch.zeros_like(self.loss.data_covariance)
+        resolved = self.task.method.step is not None
+        for level in range(MOST_LEVELS):
+            if resolved:
+                break
+            change, noise = replace(self, seed=self.task.stream(1, self.seed, level))._halving(theta, grid, white)
+            total, omega, grid = total + change, omega + noise, grid.halved()
+            chance = white @ noise @ white.T
+            resolved = bool((white @ change).square().sum() < LEVEL_NEGLIGIBLE + chance.trace() + 4 * chance.norm())
+        return Correction(total, omega, grid, resolved)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,24 +125,15 @@ class Forecast:
         return float((self.white @ (self.means - loss.target)).square().sum())
 
 
-def forecast(ensemble: Ensemble, theta: Tensor, grid: Grid, misfit: float) -> Forecast:
-    """Halves the step until that changes nothing that the data could detect, unless the method fixes the step.
+def forecast(ensemble: Ensemble, theta: Tensor, grid: Grid, misfit: float | None) -> Forecast:
+    """The means with the step's error taken out. `misfit` is the χ² per degree of freedom of a model that is wrong.
 
-    Where the model is about right, it gives the data's covariance better than the data do, and independently of
-    their means. Where it is wrong by the factor `misfit`, the data's own is used, and less precision is needed.
+    Without it, the model gives the data's covariance: better than the data do, and independently of their means. With
+    it, the data's own is used, and less precision is needed.
     """
-    loss, task = ensemble.loss, ensemble.task
-    means = ensemble.means(theta[None], grid)[0]
+    loss = ensemble.loss
     omega, spread = ensemble.covariances(theta, grid)
-    omega = omega + (loss.data_covariance if misfit > 1 else loss.sampling_covariance(spread))
-    white, resolved = whitener(omega), task.method.step is not None
-    for level in range(MOST_LEVELS):
-        if resolved:
-            break
-        change, noise = replace(ensemble, seed=task.stream(1, level)).correction(theta, grid, white / misfit**0.5)
-        means, omega, grid = means + change, omega + noise, grid.halved()
-        chance = white @ noise @ white.T
-        resolved = bool(
-            (white @ change).square().sum() < LEVEL_NEGLIGIBLE * misfit + chance.trace() + 4 * chance.norm()
-        )
-    return Forecast(means, whitener(omega), grid, resolved)
+    omega = omega + (loss.data_covariance if misfit else loss.sampling_covariance(spread))
+    finer = ensemble.correction(theta, grid, whitener(omega) / (misfit or 1) ** 0.5)
+    means = ensemble.means(theta[None], grid)[0] + finer.change
+    return Forecast(means, whitener(omega + finer.covariance), finer.grid, finer.resolved)

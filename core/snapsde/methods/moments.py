@@ -7,6 +7,7 @@ of parameters and iterations.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ TOGETHER = 12
 WRONG = 3.0
 """Above this χ² per degree of freedom, the model is too wrong to supply the data's covariance."""
 MOST_ROUNDS = 12
+UNRESOLVED = "The shortest time step tried still changes the answer: the equation may be stiff or explosive."
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +122,9 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
     loss, p = run.loss, dynamics.size
     if p > len(loss.target):
         reason = f"The model has {p} parameters, and these data support only {len(loss.target)} features."
-        return Estimate(starts[0], run.initial, False, 0, 0.0, identified=(False,) * p, warnings=(reason,))
+        return Estimate(
+            starts[0], run.initial, False, 0, 0.0, undetermined=frozenset(dynamics.names), warnings=(reason,)
+        )
 
     misfit, theta = min(map(run.search, starts), key=lambda found: found[0])
     theta = with_positive_signs(task, theta)
@@ -136,18 +140,14 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
         if sketch is None or grid.halved().steps > sketch.grid.steps:
             sketch = _Sketch(task, loss, grid.halved(), sketch_paths)  # The error bars come from its Jacobian.
         ensemble = Ensemble(task, loss, first, paths[min(turn, len(paths) - 1)], task.stream(3))
-        ahead = forecast(ensemble, theta, grid, max(misfit, WRONG) if wrong else 1)
+        ahead = forecast(ensemble, theta, grid, max(misfit, WRONG) if wrong else None)
         white, target = ahead.white, loss.target + sketch(theta) - ahead.means
-        dof = max(len(white) - p, 1)
-        theta = run.minimise(sketch, theta, target, white, lambda chi2, dof=dof: 0.01 * p * max(1, chi2 / dof))  # type: ignore[misc]
+        theta = run.minimise(sketch, theta, target, white, lambda chi2: 0.01 * p * max(1, chi2 / len(loss.target)))
         chi2 = float((white @ (sketch(theta) - target)).square().sum())
-        misfit = chi2 / dof
+        misfit = chi2 / max(len(white) - p, 1)
         # The offset holds, to a small share of a standard error, over a move of three in each direction.
-        settled = (
-            ensemble.paths == most
-            and ahead.chi2(loss) - chi2 < 9 * p * max(1, misfit)
-            and (wrong or misfit <= WRONG) + (p == 0) > 0
-        )
+        near = ahead.chi2(loss) - chi2 < 9 * p * max(1, misfit)
+        settled = near and ensemble.paths == most and (wrong or misfit <= WRONG)
         if settled or run.exhausted:
             break
 
@@ -166,8 +166,6 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
         step=ahead.grid.longest,
         test=test,
         covariance=covariance * test.misfit,
-        identified=tuple((determined & ~slopes.basis.redundant).tolist()),
-        warnings=()
-        if ahead.resolved
-        else ("The shortest time step tried still changes the answer: the equation may be stiff or explosive.",),
+        undetermined=frozenset(compress(dynamics.names, ~determined | slopes.basis.redundant)),
+        warnings=() if ahead.resolved else (UNRESOLVED,),
     )

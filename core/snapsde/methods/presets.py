@@ -98,18 +98,27 @@ _AS_PUBLISHED = replace(
 )
 
 
-def preset(name: str, parametric: bool, budget: str = "standard") -> Method:
-    """The settings of method `name` for a model with named parameters only, or for one with a network."""
+def preset(name: str, parametric: bool, budget: str = "standard", points: float = 1e5) -> Method:
+    """The settings of method `name` for a model with named parameters only, or for one with a network.
+
+    `points` is the size of a snapshot. More data repay more training, up to 10⁷ points.
+    """
     if name not in METHODS:
         raise unknown("method", name, METHODS)
     if budget not in BUDGETS:
         raise unknown("budget", budget, BUDGETS)
     if name == "sliced" and budget == "paper":
         return _AS_PUBLISHED
-    if name == "sliced":
-        method = replace(_SLICED, steps=3000, batch=2048, projections=8, learning_rate=0.03 if parametric else 0.01)
-    elif parametric:
+    if name == "moments" and parametric:
         return Method("moments")
+    more = (min(max(points, 1e4), 1e7) / 1e5) ** 0.15
+    if name == "sliced":
+        method, steps = replace(_SLICED, projections=8, learning_rate=0.03), 2000 * more
     else:
-        method = Method("moments", optimiser="adam", steps=3000, batch=2048, learning_rate=0.01, simplicity=1.0)
-    return replace(method, steps={"quick": 300, "standard": method.steps, "paper": 10 * method.steps}[budget])
+        method, steps = Method("moments", optimiser="adam", learning_rate=0.03, simplicity=2), 1500 * more**2
+        method = replace(
+            method, order=6 + 2 * (points >= 5e5) + 2 * (points >= 5e6)
+        )  # Only much data resolve the tails.
+    if budget == "quick":
+        return replace(method, steps=300, batch=1024)
+    return replace(method, steps=int(round(steps, -1)) * (10 if budget == "paper" else 1), batch=128 * round(16 * more))

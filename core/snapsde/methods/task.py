@@ -48,6 +48,11 @@ class Task:
         """A seed for the purpose that `path` numbers, independent of those for all others."""
         return int(np.random.SeedSequence(self.seed, spawn_key=path).generate_state(1)[0])
 
+    def pooled(self, n: int) -> Tensor:
+        """About n points (d, n), from each snapshot in turn."""
+        share = min(n // len(self.clouds) + 1, *(cloud.shape[1] for cloud in self.clouds))
+        return torch.stack([cloud[:, :share] for cloud in self.clouds], 2).flatten(1)
+
     def grid(self, theta: Tensor, initial: InitialLaw) -> Grid:
         """Steps from `initial` through each later snapshot: the method's own, or the longest that resolve `theta`."""
         times = [initial.time, *self.times[self.method.start == "first" :]]
@@ -108,7 +113,7 @@ class GoodnessOfFit:
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """`covariance` and `identified` are over the named parameters, in the data's units. `step` is in the frame."""
+    """`covariance` is over the named parameters, in the data's units. `step` is in the frame."""
 
     theta: Tensor
     initial: InitialLaw
@@ -117,5 +122,5 @@ class Estimate:
     step: float
     test: GoodnessOfFit | None = None
     covariance: Tensor | None = None
-    identified: tuple[bool, ...] | None = None
+    undetermined: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()

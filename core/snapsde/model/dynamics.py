@@ -1,5 +1,7 @@
 """A drift and a diffusion in one frame, over one vector of parameters."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -41,6 +43,12 @@ class Dynamics:
         """The drift and the diffusion at parameters `theta`, (B, size)."""
         f, g = (term.bind(theta[:, slots], dtype) for term, slots in self.terms)
         return f, g
+
+    def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
+        """Each term's `whitening`, over all the weights."""
+        networks = [(term, slots) for term, slots in self.terms if not term.names]
+        maps, sizes = [term.whitening(theta[slots], z) for term, slots in networks], [len(s) for _, s in networks]
+        return lambda change: torch.cat([to(part) for to, part in zip(maps, change.split(sizes), strict=True)])
 
     def report(self, theta: Tensor) -> Tensor:
         """The named parameters in the data's units."""

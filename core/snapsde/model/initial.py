@@ -1,6 +1,7 @@
 """Where particles start."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -36,11 +37,9 @@ class Generative:
         return (points if self.network.architecture.published else points + 0.3 * noise)[0]
 
     @classmethod
-    def untrained(
-        cls, time: float, dim: int, architecture: Architecture, rng: torch.Generator, device: torch.device
-    ) -> "Generative":
+    def untrained(cls, time: float, dim: int, architecture: Architecture, seed: int, device: torch.device) -> Self:
         network = Perceptron(dim, architecture)
-        return cls(time, network, network.start(rng).to(device))
+        return cls(time, network, network.start(torch.Generator().manual_seed(seed)).to(device))
 
 
 InitialLaw = Empirical | Generative

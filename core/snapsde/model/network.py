@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -13,6 +14,8 @@ from snapsde.model.frame import Frame
 from snapsde.model.term import Field, Term
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": torch.nn.functional.silu, "tanh": torch.tanh}
+RIDGE = 0.003
+"""In whitening, as a share of the mean variance: combinations of units with less than this are not magnified."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,12 @@ class Perceptron(Term):
 
         return field
 
-    def whitening(self, theta: Tensor, z: Tensor, ridge: float) -> Callable[[Tensor], Tensor]:
-        """A linear map onto changes of the weights, under which each layer's inputs at the points z (d, n) are white."""
+    def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
+        """Decorrelates each layer's inputs. Hidden units of so few inputs are nearly collinear, which stalls Adam."""
         maps = []
         for part, shape in zip(theta.split(self.sizes), self.shapes, strict=True):
             inputs = torch.cat([torch.ones_like(z[:1]), z]).to(theta)
-            squares, axes = torch.linalg.eigh(inputs @ inputs.T / z.shape[1])
-            maps.append(axes / (squares + ridge * squares.mean()).sqrt() @ axes.T / shape[1] ** 0.5)
+            maps.append(_decorrelation(inputs))
             z = ACTIVATIONS[self.architecture.activation](part.view(shape) @ inputs)
         return lambda change: torch.cat(
             [(part.view(-1, len(to)) @ to).flatten() for part, to in zip(change.split(self.sizes), maps, strict=True)]
@@ -77,6 +79,13 @@ class Perceptron(Term):
 
     def text(self, values: Sequence[str]) -> list[str]:
         return [f"network{i + 1}(x)" for i in range(self.dim)]
+
+
+def _decorrelation(inputs: Tensor) -> Tensor:
+    """The inverse root of the second moments of a layer's inputs (k, n), over √k so that wide layers move no faster."""
+    squares, axes = torch.linalg.eigh(inputs @ inputs.T / inputs.shape[1])
+    root: Tensor = axes / (squares + RIDGE * squares.mean()).sqrt() @ axes.T / len(inputs) ** 0.5
+    return root
 
 
 class UserModule(Term):
@@ -114,6 +123,33 @@ class UserModule(Term):
             return (out.movedim(0, -1) / (unit if out.ndim == 2 else unit[..., None])).to(dtype)
 
         return lambda z, t: torch.stack([one(flat, points) for flat, points in zip(theta, z, strict=True)])
+
+    def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
+        """As for the perceptron, in each `Linear` layer that has a bias."""
+        index = torch.arange(self.size, device=theta.device).split(self.sizes)
+        slots = {id(weight): part.view_as(weight) for weight, part in zip(self.weights.values(), index, strict=True)}
+        layers = {
+            layer: torch.column_stack([slots[id(layer.bias)], slots[id(layer.weight)]])
+            for layer in self.module.modules()
+            if isinstance(layer, torch.nn.Linear) and {id(layer.bias), id(layer.weight)} <= slots.keys()
+        }
+        maps = {}
+
+        def record(layer: torch.nn.Linear, arguments: tuple[Tensor, ...]) -> None:
+            inputs = arguments[0].reshape(-1, layer.in_features).T.to(theta)
+            maps[layer] = _decorrelation(torch.cat([torch.ones_like(inputs[:1]), inputs]))
+
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(record))
+            self.bind(theta[None], z.dtype)(z[None], z.new_zeros(()))
+
+        def unwhiten(change: Tensor) -> Tensor:
+            for layer, to in maps.items():
+                change = change.index_put((layers[layer],), change[layers[layer]] @ to)
+            return change
+
+        return unwhiten
 
     def text(self, values: Sequence[str]) -> list[str]:
         return [f"module{i + 1}(x)" + " dB" * self.noise for i in range(self.frame.dim)]

@@ -37,6 +37,10 @@ class Term(ABC):
         """The named parameters in the data's units: (size,) -> (len(names),)."""
         return theta[: len(self.names)]
 
+    def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
+        """A linear map onto changes of the weights, whose inputs each alter the field at points z (d, n) about alike."""
+        return lambda change: change
+
     @abstractmethod
     def text(self, values: Sequence[str]) -> list[str]:
         """A formula for each coordinate, with `values` in place of the named parameters."""

@@ -1,0 +1,49 @@
+# Every target creates .venv on first use. It needs Python 3.11 or later.
+PYTHON ?= python3
+BUDGET ?= standard
+OUT ?= runs
+PORT ?= 5000
+# Further overrides for a study, as in ARGS='grid.seed=[0,1] trial.device=cpu'.
+ARGS ?=
+
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: help install test lint reproduce-appendix-c reproduce ui bench
+
+help:
+	@echo "make install               create .venv, with the snapsde command in .venv/bin"
+	@echo "make reproduce-appendix-c  run Appendix C (BUDGET=quick|standard|paper, OUT=runs)"
+	@echo "make reproduce             run every study"
+	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
+	@echo "make test                  run the linters and the tests"
+	@echo "make bench                 measure speed and the error bars' coverage"
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "snapsde needs Python 3.11 or later. Name one with PYTHON=.")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+install: $(READY)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/python -m pytest
+
+reproduce-appendix-c: $(READY)
+	$(BIN)/snapsde sweep appendix-c budget=$(BUDGET) 'out=$(OUT)' $(ARGS)
+
+reproduce: reproduce-appendix-c
+
+ui: $(READY)
+	$(BIN)/snapsde ui --out '$(OUT)' --port $(PORT)
+
+bench: $(READY)
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/intervals.py

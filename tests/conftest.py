@@ -1,0 +1,69 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+import snapsde
+import snapsde_dashboards  # noqa: F401 (it silences MLflow before any test imports that)
+from snapsde.equation import Equation
+from snapsde.model.frame import Frame
+from snapsde.model.network import Architecture
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
+
+
+def equation(drift, diffusion, columns=("x",), theta=()):
+    """A known equation, in its own units."""
+    dynamics = snapsde.SDE(drift, diffusion).build(Frame.identity(columns, CPU), Architecture())
+    return Equation(dynamics, torch.tensor(theta, dtype=torch.float64))
+
+
+def ornstein_uhlenbeck(n, seed, times=(0, 0.4, 1), k=1.5, m=1.0, s=0.6):
+    """Exact, independent snapshots of dx = k (m - x) dt + s dB, from N(3, 0.2²)."""
+    rng, decay = np.random.default_rng(seed), np.exp(-k * np.array(times))
+    means, variances = m + (3 - m) * decay, 0.04 * decay**2 + s**2 / (2 * k) * (1 - decay**2)
+    return snapsde.Snapshots(times, [rng.normal(a, b**0.5, n) for a, b in zip(means, variances, strict=True)], ["x"])
+
+
+def user_environment(**extra):
+    """Without the variables by which MLflow silences itself in tests, and without those that snapsde must set itself."""
+    hidden = ("PYTEST", "CI", "GITHUB", "GITLAB", "MLFLOW", "RAY", "DO_NOT_TRACK")
+    return {name: value for name, value in os.environ.items() if not name.startswith(hidden)} | extra
+
+
+def command(*arguments, cwd, before=(), **extra):
+    return subprocess.run(
+        [*before, sys.executable, "-m", "snapsde_cli", *map(str, arguments)],
+        cwd=cwd,
+        env=user_environment(**extra),
+        capture_output=True,
+        text=True,
+        timeout=400,
+        check=False,
+    )
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public data set {name} is not beside this checkout")
+    return path
+
+
+@pytest.fixture(scope="session")
+def relaxing():
+    return ornstein_uhlenbeck(4000, seed=0)
+
+
+@pytest.fixture(scope="session")
+def relaxing_fit(relaxing):
+    return snapsde.fit(relaxing, snapsde.SDE("k*(m - x)", "s"))

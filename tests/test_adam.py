@@ -1,0 +1,76 @@
+"""Networks, and the sliced Wasserstein method."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from conftest import ornstein_uhlenbeck
+from scipy.linalg import expm
+
+import snapsde
+from snapsde import SDE, Snapshots
+from snapsde.problems import problem
+from snapsde.problems.scores import pooled, scores
+
+WELL = problem("double-well", 2)
+
+
+def test_a_network_learns_the_double_well():
+    data = WELL.observe(30_000, 11)
+    fit = snapsde.fit(data, method=replace(snapsde.preset("moments", False), steps=600, batch=1024))
+    assert scores(fit, WELL, pooled(data))["drift_rel_mse_data"] < 0.08
+    assert fit.p_value > 1e-4
+    assert fit.stderr == {"sigma_x1": None, "sigma_x2": None}
+
+
+def test_a_network_keeps_circulation_that_the_data_show():
+    """An elongated cloud turns about its own centre, which no gradient can do."""
+    a, times, rng = np.array([[-0.2, -1], [1, -0.2]]), [0, 0.4, 0.8, 1.2], np.random.default_rng(0)
+    steady, first = 0.09 / 0.4 * np.eye(2), np.diag([1, 0.05])
+    laws = [steady + expm(a * t) @ (first - steady) @ expm(a * t).T for t in times]
+    data = Snapshots(times, [rng.multivariate_normal([0, 0], law, 5000) for law in laws])
+    fit, x = snapsde.fit(data, steps=400), pooled(data)
+    assert np.sum((fit.drift(x) - x @ a.T) ** 2) / np.sum((x @ a.T) ** 2) < 0.1
+
+
+def test_sliced_learns_the_cubic_and_the_initial_law():
+    data = WELL.observe(30_000, 12)
+    fit = snapsde.fit(data, SDE("cubic"), method="sliced", steps=1000, t0=0)
+    assert scores(fit, WELL, pooled(data))["drift_rel_ise"] < 0.04
+    assert fit.sample(0, 5000).std() == pytest.approx(0.2, abs=0.1)
+    assert fit.sample(1, 20_000).std() == pytest.approx(data.clouds[2].std(), rel=0.03)
+
+
+def test_the_paper_budget_is_the_published_recipe():
+    method = snapsde.preset("sliced", True, "paper")
+    assert (method.steps, method.batch, method.projections, method.learning_rate) == (200_000, 1000, 1000, 1e-4)
+    fit = snapsde.fit(WELL.observe(1000, 0), SDE("cubic"), method="sliced", budget="paper", steps=2, t0=0)
+    assert fit.findings.time_step == pytest.approx(0.01)
+    assert fit.params["a3_x1"] == pytest.approx(-0.5, abs=3e-4)
+    assert fit.params["sigma_x1"] == pytest.approx(np.log(2), abs=3e-4)
+    assert not fit.converged
+
+
+def test_a_users_module_is_trained_as_a_copy(relaxing, tmp_path):
+    module = torch.nn.Linear(1, 1)
+    torch.nn.init.zeros_(module.weight), torch.nn.init.zeros_(module.bias)
+    fit = snapsde.fit(relaxing, SDE(module, "s"))
+    assert fit.drift([1.5, 3.0]).ravel() == pytest.approx([-0.75, -3], abs=0.15)
+    assert not module.weight.any()
+    fit.save(tmp_path)
+    with pytest.raises(snapsde.InputError, match="your own module"):
+        snapsde.load(tmp_path)
+    assert snapsde.load(tmp_path, drift=torch.nn.Linear(1, 1)).drift([2.0]) == fit.drift([2.0])
+
+
+def test_a_seed_decides_the_fit_and_global_state_does_not(relaxing):
+    def drift(seed, other):
+        torch.manual_seed(other)
+        return snapsde.fit(relaxing, method="sliced", steps=5, seed=seed).drift([2.0])
+
+    assert drift(0, 1) == drift(0, 2) != drift(1, 1)
+
+
+def test_a_stationary_population_gives_a_network_no_noise_level():
+    assert snapsde.fit(ornstein_uhlenbeck(1000, 0, times=(20, 21)), steps=20).params == {"sigma_x": None}

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import torch
+from conftest import CPU, equation
+from hypothesis import given
+from hypothesis import strategies as st
+
+from snapsde import SDE, InputError
+from snapsde.equation import Equation
+from snapsde.methods.simplicity import circulation
+from snapsde.model.frame import Frame
+from snapsde.model.network import Architecture
+from snapsde.model.stepping import generator
+
+
+def in_odd_units(sde, seed):
+    rng = np.random.default_rng(seed)
+    centre, scale = torch.tensor(rng.uniform(0.3, 4, (2, 2, 1)))
+    dynamics = sde.build(Frame(("x", "y"), centre, scale, 2.0, 7.0), Architecture())
+    return Equation(dynamics, torch.tensor(rng.normal(size=dynamics.size))), rng.normal(size=(6, 2))
+
+
+@given(st.integers(0, 1000), st.integers(1, 4))
+def test_reported_polynomials_are_the_drift_in_the_datas_units(seed, degree):
+    fitted, points = in_odd_units(SDE(f"poly:{degree}"), seed)
+    expected = np.zeros_like(points)
+    for name, value in fitted.values.items():
+        if name.startswith("f_"):
+            factors = [(*factor.split("^"), 1)[:2] for factor in name[4:-1].split("*") if factor != "1"]
+            monomial = np.prod([points[:, "xy".index(c)] ** int(power) for c, power in factors], axis=0)
+            expected[:, "xy".index(name[2])] += value * monomial
+    np.testing.assert_allclose(fitted.drift(points), expected, rtol=1e-7, atol=1e-9)
+
+
+@given(st.integers(0, 1000))
+def test_reported_cubics_and_noise_levels_are_in_the_datas_units(seed):
+    fitted, points = in_odd_units(SDE("cubic", "scalar"), seed)
+    y = np.polyval([fitted.values[f"a{power}_y"] for power in (3, 2, 1, 0)], points[:, 1])
+    np.testing.assert_allclose(fitted.drift(points)[:, 1], y, rtol=1e-7, atol=1e-9)
+    np.testing.assert_allclose(fitted.diffusion(points)[3], fitted.values["sigma"] * np.eye(2))
+
+
+@given(st.integers(0, 1000))
+def test_formulas_mean_what_they_say(seed):
+    fitted, points = in_odd_units(SDE("e*x - y^3/2 + sin(pi*t); -x**2*exp(-e)", "[[s, 0], [e*x, 2]]"), seed)
+    (x, y), e, s = points.T, fitted.values["e"], fitted.values["s"]
+    np.testing.assert_allclose(fitted.drift(points, t=0.5).T, [e * x - y**3 / 2 + 1, -(x**2) * np.exp(-e)])
+    np.testing.assert_allclose(fitted.diffusion(points)[0], [[s, 0], [e * x[0], 2]])
+
+
+@pytest.mark.parametrize(
+    ("drift", "cause"),
+    [
+        ("__import__('os').getcwd()", "not allowed"),
+        ("x.real", "not allowed"),
+        ("x if a else b", "not allowed"),
+        ("a x", r"products with \*"),
+        ("a*x # - b", "Cannot read"),
+        ("", "Cannot read"),
+        ("sinn(x)", "Did you mean 'sin'"),
+        ("a*x; b*x", "2 formula"),
+        ("a*X", "the column is 'x'"),
+        ("poly:0", "degree"),
+        ("Cubic", "Did you mean 'cubic'"),
+        ("x+" * 20_000, "limit"),
+        ("sigma_x*x", "built-in term"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_bad_formulas_name_their_cause(drift, cause):
+    with pytest.raises(InputError, match=cause):
+        equation(drift, "diagonal")
+
+
+@given(st.text("xab12.+-*/^()[],; e_'", max_size=14))
+def test_any_text_is_a_formula_or_bad_input(text):
+    try:
+        dynamics = equation(text, "1").dynamics
+    except InputError:
+        return
+    assert Equation(dynamics, torch.ones(dynamics.size, dtype=torch.float64)).drift([1.5, 2.0]).shape == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("drift", "diffusion", "curl"),
+    [("-x + y/2; -y + x/2", "1", 0), ("-x + 2*y; -y + x/2", "2; 1", 0), ("-y; x", "1", 2)],
+)
+def test_circulation_vanishes_in_detailed_balance_alone(drift, diffusion, curl):
+    known, z = equation(drift, diffusion, ("x", "y")), torch.zeros(2, 20_000)
+    found = circulation(known.dynamics, known.theta, z, z.new_zeros(()), generator(0, CPU))
+    assert float(found) == pytest.approx(curl * 2**0.5, rel=0.04, abs=0.011)

@@ -1,0 +1,143 @@
+"""Gauss-Newton fits of data drawn from exact laws."""
+
+import numpy as np
+import pytest
+from conftest import ornstein_uhlenbeck
+from scipy.linalg import expm, solve_continuous_lyapunov
+
+import snapsde
+from snapsde import SDE, InputError, Snapshots
+from snapsde.problems import problem
+
+
+def assert_recovers(fit, **truth):
+    assert fit.converged
+    for name, value in truth.items():
+        assert abs(fit.params[name] - value) < 3.5 * fit.stderr[name] < 0.5 * max(abs(value), 1), fit.summary()
+
+
+def test_ornstein_uhlenbeck(relaxing_fit):
+    assert_recovers(relaxing_fit, k=1.5, m=1.0, s=0.6)
+    assert relaxing_fit.p_value > 0.001
+    later = relaxing_fit.sample(5, 20_000)
+    assert (later.mean(), later.var()) == pytest.approx((1, 0.12), abs=0.04)
+
+
+def test_error_bars_of_brownian_motion_equal_the_closed_form():
+    """The velocity is a difference of two means, and s² a difference of two variances."""
+    rng, n = np.random.default_rng(1), 20_000
+    fit = snapsde.fit(Snapshots([0, 1], [rng.normal(0, 1, n), rng.normal(2, 2, n)]), SDE("v", "s"))
+    assert_recovers(fit, v=2, s=3**0.5)
+    assert fit.stderr["v"] == pytest.approx((5 / n) ** 0.5, rel=0.07)
+    assert fit.stderr["s"] == pytest.approx((34 / n) ** 0.5 / (2 * 3**0.5), rel=0.1)
+
+
+def test_double_well_error_bars_are_near_the_cramer_rao_bound():
+    truth, sde, n = problem("double-well", 2), SDE("cubic"), 100_000
+    fit = snapsde.fit(truth.observe(n, 7), sde)
+    assert_recovers(fit, **truth.parameters(sde))
+    found = [fit.stderr[f"{name}_x1"] * n**0.5 for name in ("a0", "a1", "a2", "a3", "sigma")]
+    assert found == pytest.approx(1.08 * np.array([1.89, 3.27, 2.06, 4.66, 2.96]), rel=0.1)
+
+
+def test_state_dependent_noise_is_read_as_ito():
+    """Read as Stratonovich, mu would be lower by 0.125."""
+    rng, times = np.random.default_rng(2), [0, 0.5, 1]
+    data = Snapshots(times, [rng.lognormal((0.4 - 0.125) * t, (0.01 + 0.25 * t) ** 0.5, 10_000) for t in times], ["x"])
+    fit = snapsde.fit(data, SDE("mu*x", "s*x"))
+    assert_recovers(fit, mu=0.4, s=0.5)
+    assert fit.stderr["mu"] < 0.01
+
+
+def test_coupled_linear_drift_with_correlated_noise():
+    a, g, rng = np.array([[-1, 1.5], [-1, -0.5]]), np.array([[0.5, 0], [-0.3, 0.4]]), np.random.default_rng(3)
+    steady, times = solve_continuous_lyapunov(a, -g @ g.T), [0, 0.3, 0.7, 1.2]
+    flows = [expm(a * t) for t in times]
+    clouds = [rng.multivariate_normal(f @ [2, 1], steady + f @ (0.05 * np.eye(2) - steady) @ f.T, 5000) for f in flows]
+    fit = snapsde.fit(Snapshots(times, clouds), SDE("linear", "[[s0, 0], [s1, s2]]"))
+    assert_recovers(fit, s0=0.5, s1=-0.3, s2=0.4, **{"f_x1[x2]": 1.5, "f_x2[x1]": -1, "f_x2[1]": 0})
+
+
+@pytest.mark.parametrize(("length", "duration"), [(1e-6, 1e-3), (1e4, 3600)])
+def test_the_answer_does_not_depend_on_units(relaxing, relaxing_fit, length, duration):
+    data = Snapshots(duration * (np.array(relaxing.times) + 50), [length * (x + 100) for x in relaxing.clouds], ["x"])
+    k, m, s = snapsde.fit(data, relaxing_fit.sde).params.values()
+    back = {"k": k * duration, "m": m / length - 100, "s": s / length * duration**0.5}
+    for name, value in back.items():
+        assert value == pytest.approx(relaxing_fit.params[name], abs=0.2 * relaxing_fit.stderr[name])
+
+
+def test_the_answer_does_not_depend_on_the_order_of_rows(relaxing, relaxing_fit):
+    data = Snapshots(relaxing.times[::-1], [np.sort(x, 0) for x in relaxing.clouds[::-1]], ["x"])
+    assert snapsde.fit(data, relaxing_fit.sde).params == pytest.approx(relaxing_fit.params, rel=1e-9)
+
+
+def test_a_wrong_model_is_rejected_first_of_all(relaxing):
+    fit = snapsde.fit(relaxing, SDE("v", "s"))
+    assert fit.converged
+    assert fit.p_value < 1e-10
+    assert fit.summary().startswith("The model does not fit")
+
+
+def test_redundant_parameters_get_no_number(relaxing):
+    fit = snapsde.fit(relaxing, SDE("a*b*(m - x)", "s"))
+    assert (fit.params["a"], fit.params["b"], fit.stderr["a"]) == (None, None, None)
+    assert_recovers(fit, m=1.0, s=0.6)
+    assert "cannot determine a, b" in fit.summary()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stationary_population_does_not_give_its_speed(seed):
+    fit = snapsde.fit(ornstein_uhlenbeck(3000, seed, times=(20, 20.5, 21)), SDE("k*(m - x)", "s"))
+    assert (fit.params["k"], fit.params["s"]) == (None, None), fit.summary()
+
+
+def test_running_out_of_steps_is_reported(relaxing):
+    fit = snapsde.fit(relaxing, SDE("k*(m - x)", "s"), steps=1)
+    assert not fit.converged
+    assert "did not converge" in fit.summary()
+
+
+def test_starting_values_choose_among_equal_answers(relaxing):
+    assert snapsde.fit(relaxing, SDE("1.5*((c - 4)^2 - x)", "s"), init={"c": 6}).params["c"] == pytest.approx(
+        5, abs=0.05
+    )
+    assert snapsde.fit(relaxing, SDE("1.5*((c - 4)^2 - x)", "s"), init={"c": 2}).params["c"] == pytest.approx(
+        3, abs=0.05
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"method": "slised"}, "Did you mean 'sliced'"),
+        ({"budget": "fast"}, "Unknown budget"),
+        ({"steps": 0}, "steps must be"),
+        ({"seed": -1}, "seed must be"),
+        ({"device": "tpu"}, "Unknown device"),
+        ({"t0": 0.5}, "after the first snapshot"),
+        ({"t0": -1}, "use sliced"),
+        ({"init": {"z": 1}}, "Unknown parameter"),
+    ],
+)
+def test_bad_options_name_their_cause(relaxing, options, cause):
+    with pytest.raises(InputError, match=cause):
+        snapsde.fit(relaxing, SDE("-k*x", "s"), **options)
+
+
+def test_one_snapshot_is_refused(relaxing):
+    with pytest.raises(InputError, match="at least two"):
+        snapsde.fit(Snapshots([0], relaxing.clouds[:1]))
+
+
+def test_known_noise_gives_a_stationary_population_its_speed():
+    fit = snapsde.fit(ornstein_uhlenbeck(3000, 0, times=(20, 20.5, 21)), SDE("k*(m - x)", "0.6"))
+    assert_recovers(fit, k=1.5, m=1)
+
+
+def test_only_the_coordinate_at_rest_is_undetermined(relaxing):
+    resting = ornstein_uhlenbeck(4000, 1, times=(20, 20.4, 21))
+    data = Snapshots(relaxing.times, list(map(np.hstack, zip(relaxing.clouds, resting.clouds, strict=True))), "xy")
+    fit = snapsde.fit(data, SDE("k*(1 - x); c*(1 - y)", "s; r"))
+    assert fit.findings.undetermined == ["c", "r"]
+    assert_recovers(fit, k=1.5, s=0.6)
