@@ -141,3 +141,13 @@ def test_only_the_coordinate_at_rest_is_undetermined(relaxing):
     fit = snapsde.fit(data, SDE("k*(1 - x); c*(1 - y)", "s; r"))
     assert fit.findings.undetermined == ["c", "r"]
     assert_recovers(fit, k=1.5, s=0.6)
+
+
+@pytest.mark.parametrize("diffusion", ["s", "diagonal"])
+def test_a_noise_level_of_zero_is_an_answer(diffusion):
+    """The cloud narrows a little faster than its drift allows, so the best level is the boundary."""
+    rng = np.random.default_rng(0)
+    data = Snapshots([0, 1], [rng.normal(1, 1, 5000), rng.normal(0.5, 0.49, 5000)], ["x"])
+    fit = snapsde.fit(data, SDE("-k*x", diffusion))
+    _, (level, error) = zip(fit.params.values(), fit.stderr.values(), strict=True)
+    assert 0 <= level < 1.96 * error < 0.35, fit.summary()

@@ -40,7 +40,7 @@ class Fit(Equation):
         else:
             initial = replace(initial, weights=initial.weights.cpu())
         values = Equation(task.dynamics, estimate.theta).values
-        errors = [None] * len(values) if estimate.covariance is None else estimate.covariance.diag().sqrt().tolist()
+        errors = [None] * len(values) if estimate.errors is None else estimate.errors.tolist()
         parameters = {name: Parameter(values[name], error) for name, error in zip(values, errors, strict=True)}
         findings = Findings(
             method=task.method,

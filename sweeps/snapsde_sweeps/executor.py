@@ -64,10 +64,8 @@ class _Relay(tune.Callback):
         self.listener = listener
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return (
-            tune.Callback,
-            (),
-        )  # Tune pickles its callbacks for a restore that is never used, and a listener holds connections.
+        """Tune pickles its callbacks for a restore that is never used, and a listener holds connections."""
+        return tune.Callback, ()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self.listener.started(trial.config["trial"])

@@ -47,11 +47,10 @@ class Trial:
         """Rough seconds on one core. It orders the trials, and the time remaining rescales it by those that finish."""
         method, points = self.method, self.n * self.dim
         if method.optimiser == "gauss-newton":
-            return self.dim**2 / 2 + 3e-7 * points * method.paths
+            return self.dim**2 / 2 + 6e-7 * points * method.paths
         network = 2e-3 * method.depth * method.width * (1 + method.width / 64) * (self.drift == "neural")
-        per_point = (0.8 / (method.step or 0.1)) * (0.2 + 5 * network) + 0.12 * method.projections * (
-            method.loss == "sliced"
-        )
+        sorting = 0.12 * method.projections * (method.loss == "sliced")
+        per_point = 0.8 / (method.step or 0.1) * (0.5 + 7.5 * network) + sorting
         return 1e-6 * (points + method.steps * (2000 + method.batch * per_point))
 
 

@@ -12,18 +12,20 @@ from snapsde.losses.sliced import SlicedLoss
 from snapsde.methods import simplicity
 from snapsde.methods.ensemble import Ensemble, forecast
 from snapsde.methods.geometry import Geometry
-from snapsde.methods.starting import with_positive_signs
+from snapsde.methods.signs import with_positive_signs
 from snapsde.methods.task import Estimate, GoodnessOfFit, Task
 from snapsde.model.initial import Empirical, Generative, InitialLaw, resample
-from snapsde.model.stepping import generator
+from snapsde.model.stepping import Grid, generator
 
 REPORTS = 200
 STAGES = 20
 """Each begins by checking the time step and whitening the network again."""
-GUIDED_STAGES = 5
+GUIDED_STAGES = 3
 """These use the sliced loss, whatever the method's: bounded features cannot see where a distant cloud should go."""
-CORRECTED_STAGES = (8, 12, 16)
+CORRECTED_STAGES = (5, 10, 15)
 """These also measure the error that the time step leaves in the features, and take it out of the loss."""
+COOLING_STAGES = 2
+"""A network that reaches the noise level stops after these, over which the learning rate falls to zero."""
 WARM_UP = 0.1
 MEMORY = 0.99
 """Adam's β₂. The usual 0.999 remembers the first, huge gradients for most of a short run."""
@@ -56,12 +58,47 @@ class _Variables:
             self.change.zero_()
 
 
+class _Objective:
+    """The method's loss, as it changes from stage to stage, and the penalty on circulation."""
+
+    def __init__(self, task: Task, rng: torch.Generator) -> None:
+        self.task, self.rng, method = task, rng, task.method
+        data = task.clouds[method.start == "first" :]
+        self.loss: FeatureLoss | SlicedLoss = SlicedLoss(data, method.projections)
+        self.exact = FeatureLoss(data, method.order) if method.loss == "features" else self.loss
+        self.probes, self.middle = task.pooled(16 * simplicity.POINTS), data[0].new_tensor(task.times).mean()
+        points = sum(cloud.shape[1] for cloud in data) / len(data)
+        self.chance = (1 / points + PATHS_PER_POINT / (method.batch * method.steps)) ** 0.5
+        self.history = data[0].new_zeros(method.steps, dtype=torch.float64)
+
+    def __call__(self, theta: Tensor, clouds: list[Tensor], step: int) -> Tensor:
+        value, task = self.loss(clouds, self.rng), self.task
+        self.history[step] = value.detach() * (self.exact.unit / self.loss.unit)
+        if not task.method.simplicity or task.dynamics.frame.dim == 1:
+            return value
+        z = resample(self.probes, simplicity.POINTS, self.rng)
+        curl = simplicity.circulation(task.dynamics, theta, z, self.middle, self.rng)
+        weight = task.method.simplicity * self.loss.unit * self.chance
+        return value + weight * simplicity.penalty(curl, step / task.method.steps)
+
+    def correct(self, theta: Tensor, initial: InitialLaw, grid: Grid, step: int) -> None:
+        if isinstance(exact := self.exact, FeatureLoss):
+            starts, seed = initial.draw(TEST_PATHS, self.rng), self.task.stream(6, step)
+            white = exact.white / _misfit(self.history[:step], exact) ** 0.5
+            correction = Ensemble(self.task, exact, starts, TEST_PATHS, seed).correction(theta, grid, white)
+            self.loss = exact.shifted(correction.change)
+
+    def at_noise_level(self, recent: slice) -> bool:
+        """Whether χ² is already below what the true equation would give, so that more training would fit chance."""
+        if not isinstance(self.loss, FeatureLoss) or len(values := self.history[recent]) < 10:
+            return False
+        return bool(values.mean() + 2 * values.std() / len(values) ** 0.5 < len(self.loss.white))
+
+
 def estimate(task: Task, first: Tensor, t0: float) -> Estimate:
     """Trains from the parameters `first`. A learned initial law sits at `t0`, in the frame."""
     method, dynamics, rng = task.method, task.dynamics, generator(task.stream(4), first.device)
-    data = task.clouds[method.start == "first" :]
-    loss: FeatureLoss | SlicedLoss = SlicedLoss(data, method.projections)
-    exact, variables = FeatureLoss(data, method.order) if method.loss == "features" else loss, _Variables(task, first)
+    objective, variables = _Objective(task, rng), _Variables(task, first)
     leaves = [variables.named, variables.change]
     initial: InitialLaw = Empirical(task.times[0], task.clouds[0])
     if method.start == "learned":
@@ -69,51 +106,44 @@ def estimate(task: Task, first: Tensor, t0: float) -> Estimate:
         leaves.append(initial.weights.requires_grad_())
     optimiser = torch.optim.Adam(leaves, betas=(0.9, 0.999 if method.published else MEMORY), fused=True)
 
-    losses, typical, reported = first.new_empty(method.steps), first.new_full((), math.inf), 0
-    probes, middle = task.pooled(16 * simplicity.POINTS), task.clouds[0].new_tensor(task.times).mean()
-    chance = (
-        len(data) / sum(cloud.shape[1] for cloud in data) + PATHS_PER_POINT / (method.batch * method.steps)
-    ) ** 0.5
-    per_stage = math.ceil(method.steps / STAGES)
-    for step in range(method.steps):
-        if step % per_stage == 0:
+    per_stage, typical = math.ceil(method.steps / STAGES), first.new_full((), math.inf)
+    step, end, reported = 0, method.steps, 0
+    while step < end:
+        stage, within = divmod(step, per_stage)
+        if not within:
             variables.whiten()
-            if step // per_stage == GUIDED_STAGES and loss is not exact:
-                loss, typical = exact, typical + math.inf
-                optimiser.state.clear()
             with torch.no_grad():
                 grid = task.grid(variables.theta(), initial)
-                if isinstance(exact, FeatureLoss) and step // per_stage in CORRECTED_STAGES:
-                    white = exact.white / _misfit(losses[:step], exact) ** 0.5
-                    ensemble = Ensemble(task, exact, initial.draw(TEST_PATHS, rng), TEST_PATHS, task.stream(6, step))
-                    loss = exact.shifted(ensemble.correction(variables.theta(), grid, white).change)
+                if dynamics.has_weights and objective.at_noise_level(slice(step - per_stage, step)):
+                    end = min(end, step + COOLING_STAGES * per_stage)
+                if stage == GUIDED_STAGES and objective.loss is not objective.exact:
+                    objective.loss, typical = objective.exact, typical + math.inf
+                    optimiser.state.clear()
+                if stage in CORRECTED_STAGES:
+                    objective.correct(variables.theta(), initial, grid, step)
         theta = variables.theta()
         clouds = [cloud[0] for cloud in task.stepper.march(theta[None], initial.draw(method.batch, rng), grid, rng)]
-        objective = loss(clouds, rng)
-        losses[step] = objective.detach() * (exact.unit / loss.unit)
-        if method.simplicity and dynamics.frame.dim > 1:
-            curl = simplicity.circulation(dynamics, theta, resample(probes, simplicity.POINTS, rng), middle, rng)
-            objective = objective + method.simplicity * loss.unit * chance * simplicity.penalty(
-                curl, step / method.steps
-            )
         optimiser.zero_grad()
-        objective.backward()
+        objective(theta, clouds, step).backward()
         typical = _clip(leaves, typical, math.inf if method.published else OUTLIER)
         rate = _one_cycle(step / method.steps) if method.schedule == "one-cycle" else 1
-        optimiser.param_groups[0]["lr"] = method.learning_rate * rate
+        cooling = (end - step) / (COOLING_STAGES * per_stage) if end < method.steps else 1
+        optimiser.param_groups[0]["lr"] = method.learning_rate * rate * cooling
         optimiser.step()
-        if (step + 1) % math.ceil(method.steps / REPORTS) == 0 or step + 1 == method.steps:
-            task.report(step + 1, float(losses[reported : step + 1].nanmean()), variables.theta().detach())
-            reported = step + 1
+        step += 1
+        if step % math.ceil(method.steps / REPORTS) == 0 or step == end:
+            task.report(step, float(objective.history[reported:step].nanmean()), variables.theta().detach())
+            reported = step
 
-    theta, test = with_positive_signs(task, variables.theta().detach()), None
+    theta = with_positive_signs(Geometry(task), variables.theta().detach())
+    losses, test = objective.history[:end], None
     if isinstance(initial, Generative):
         initial = replace(initial, weights=initial.weights.detach())
-    elif isinstance(exact, FeatureLoss):
+    elif isinstance(exact := objective.exact, FeatureLoss):
         ensemble = Ensemble(task, exact, initial.points, TEST_PATHS, task.stream(3))
         ahead = forecast(ensemble, theta, grid, _misfit(losses, exact))
         test = GoodnessOfFit(ahead.chi2(exact), len(ahead.white))
-    return Estimate(theta, initial, _levelled(losses), method.steps, grid.longest, test)
+    return Estimate(theta, initial, end < method.steps or _levelled(losses), end, grid.longest, test)
 
 
 def _misfit(losses: Tensor, loss: FeatureLoss) -> float:

@@ -16,9 +16,9 @@ from snapsde.losses.features import FeatureLoss, whitener
 from snapsde.methods.ensemble import Ensemble, forecast
 from snapsde.methods.gauss_newton import descend
 from snapsde.methods.geometry import Basis, Geometry
-from snapsde.methods.starting import with_positive_signs
+from snapsde.methods.signs import lifted, with_positive_signs
 from snapsde.methods.task import Estimate, GoodnessOfFit, Task
-from snapsde.methods.uncertainty import error_covariance
+from snapsde.methods.uncertainty import standard_errors
 from snapsde.model.initial import Empirical
 from snapsde.model.stepping import Grid
 
@@ -76,6 +76,14 @@ class _Sketch:
             self._slopes = _Slopes(fields, basis, (means[:, 1:] - means[:, :1]).mT / NUDGE)
         return self._slopes
 
+    def errors(self, theta: Tensor, white: Tensor) -> tuple[Tensor, Tensor, int]:
+        """As `standard_errors`, at θ."""
+        slopes = self.slopes(theta)
+        to_reported = self.geometry.dynamics.report_jacobian(theta) @ slopes.basis.moves
+        vague = 3 * max(1, float(slopes.fields.norm()))
+        errors, determined, rank = standard_errors(white @ slopes.halves, to_reported, vague)
+        return errors, determined & ~slopes.basis.redundant, rank
+
 
 class _Run:
     """One fit: the loss, and the steps spent on it so far."""
@@ -83,6 +91,7 @@ class _Run:
     def __init__(self, task: Task) -> None:
         self.task, self.loss, self.steps = task, FeatureLoss(task.clouds[1:], task.method.order), 0
         self.initial = Empirical(task.times[0], task.clouds[0])
+        self.geometry = Geometry(task)
 
     @property
     def exhausted(self) -> bool:
@@ -127,7 +136,7 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
         )
 
     misfit, theta = min(map(run.search, starts), key=lambda found: found[0])
-    theta = with_positive_signs(task, theta)
+    theta = with_positive_signs(run.geometry, theta)
     sketch_paths = min(max(SKETCH_WORK // ((p + 1) * len(first)), SKETCH_PATHS[0]), SKETCH_PATHS[1])
     most = max(FEWEST_PATHS, task.method.paths * first.shape[1])
     paths = [most]
@@ -151,13 +160,16 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
         if settled or run.exhausted:
             break
 
-    theta = with_positive_signs(task, theta)
-    slopes = sketch.slopes(theta)
-    to_reported = dynamics.report_jacobian(theta) @ slopes.basis.moves
-    covariance, determined, rank = error_covariance(
-        white @ slopes.halves, to_reported, vague=3 * max(1, float(slopes.fields.norm()))
-    )
+    theta = with_positive_signs(run.geometry, theta)
+    errors, determined, rank = sketch.errors(theta, white)
+    if not (raised := lifted(run.geometry, theta, ~determined)).equal(theta):
+        errors, determined, rank = sketch.errors(raised, white)
     test = GoodnessOfFit(chi2, len(white) - rank)
+    errors = errors * test.misfit**0.5
+    # A level σ near zero has an error in σ², measured at the raised level. Its bar reaches the upper 95% limit.
+    level, higher = dynamics.report(theta), dynamics.report(raised)
+    upper = (level**2 + 1.96 * 2 * higher * errors).sqrt()
+    errors = torch.where(raised == theta, errors, (upper - level) / 1.96)
     return Estimate(
         theta,
         run.initial,
@@ -165,7 +177,7 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
         steps=run.steps,
         step=ahead.grid.longest,
         test=test,
-        covariance=covariance * test.misfit,
-        undetermined=frozenset(compress(dynamics.names, ~determined | slopes.basis.redundant)),
+        errors=errors,
+        undetermined=frozenset(compress(dynamics.names, ~determined)),
         warnings=() if ahead.resolved else (UNRESOLVED,),
     )

@@ -115,7 +115,7 @@ def preset(name: str, parametric: bool, budget: str = "standard", points: float 
     if name == "sliced":
         method, steps = replace(_SLICED, projections=8, learning_rate=0.03), 2000 * more
     else:
-        method, steps = Method("moments", optimiser="adam", learning_rate=0.03, simplicity=2), 1500 * more**2
+        method, steps = Method("moments", optimiser="adam", learning_rate=0.03, simplicity=2), 1500 * max(more, 1) ** 2
         method = replace(
             method, order=6 + 2 * (points >= 5e5) + 2 * (points >= 5e6)
         )  # Only much data resolve the tails.

@@ -14,7 +14,7 @@ REACH = 0.3
 """The size of the loops, in the frame."""
 SLIGHT = 0.2
 """A curl that turns a cloud by 4° over the whole span of the snapshots."""
-ONSET = 0.5
+ONSET = 0.25
 SMOOTHING = 1e-4
 """Keeps the root differentiable at zero."""
 

@@ -1,4 +1,4 @@
-"""Starting values, which come from the data's scales or from the user; and the choice between equivalent signs."""
+"""Starting values, which come from the data's scales or from the user."""
 
 from collections.abc import Mapping
 
@@ -84,21 +84,3 @@ def _nearest_to_gentle(geometry: Geometry, theta: Tensor, free: list[int]) -> Te
             )
             return at(found.x)
     raise InputError("The formulas are not finite at the data. Check them, or give starting values with init.")
-
-
-def with_positive_signs(task: Task, theta: Tensor) -> Tensor:
-    """θ, with each formula parameter whose sign changes neither f nor G Gᵀ made positive."""
-    dynamics, geometry = task.dynamics, Geometry(task)
-
-    def law(values: Tensor) -> Tensor:
-        f, g = (geometry.field(term, values[slots]) for term, slots in dynamics.terms)
-        g = g.view(len(g), dynamics.frame.dim, -1)
-        return torch.cat([f, (g @ g.mT if g.shape[2] > 1 else g**2).flatten(1)], 1)
-
-    for group in (group for term, _ in dynamics.terms if isinstance(term, Formulas) for group in term.sign_groups()):
-        slots = [dynamics.names.index(name) for name in group]
-        flipped = theta.clone()
-        flipped[slots] *= -1
-        if theta[slots[0]] < 0 and torch.allclose(law(flipped), law(theta), rtol=1e-12, atol=0):
-            theta = flipped
-    return theta

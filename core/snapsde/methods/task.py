@@ -113,7 +113,7 @@ class GoodnessOfFit:
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """`covariance` is over the named parameters, in the data's units. `step` is in the frame."""
+    """`errors` are the named parameters' standard errors, in the data's units. `step` is in the frame."""
 
     theta: Tensor
     initial: InitialLaw
@@ -121,6 +121,6 @@ class Estimate:
     steps: int
     step: float
     test: GoodnessOfFit | None = None
-    covariance: Tensor | None = None
+    errors: Tensor | None = None
     undetermined: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()

@@ -7,8 +7,8 @@ SIGNAL_TO_NOISE = 3.0
 """A direction is determined if its curvature is at least this many times what chance alone would give."""
 
 
-def error_covariance(halves: Tensor, to_reported: Tensor, vague: float) -> tuple[Tensor, Tensor, int]:
-    """The reported parameters' covariance (p, p), whether each is determined (p,), and the number of determined directions.
+def standard_errors(halves: Tensor, to_reported: Tensor, vague: float) -> tuple[Tensor, Tensor, int]:
+    """The reported parameters' errors (p,), whether each is determined (p,), and how many directions are.
 
     `halves` (2, K, q) are Jacobians from disjoint starts and independent noise. Chance gives any Jacobian full rank;
     their difference measures how much of JᵀJ is chance. `to_reported` is (p, q). A standard error of `vague` along a
@@ -22,4 +22,4 @@ def error_covariance(halves: Tensor, to_reported: Tensor, vague: float) -> tuple
     # Of the curvature `ratio`, 1 is chance: it adds to the estimate's scatter and not to the pull towards the truth.
     variance = torch.where(determined, ratio / (ratio - 1) ** 2, 1 / ratio)
     parts = to_reported @ unmix.T @ axes * variance.sqrt()
-    return parts @ parts.T, parts[:, ~determined].norm(dim=1) < parts[:, determined].norm(dim=1), int(determined.sum())
+    return parts.norm(dim=1), parts[:, ~determined].norm(dim=1) < parts[:, determined].norm(dim=1), int(determined.sum())
