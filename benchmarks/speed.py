@@ -15,7 +15,8 @@ def measure(n: int, device: str) -> str:
     truth, sde = problem("double-well", 2), snapsde.SDE("cubic")
     first, second = (snapsde.fit(truth.observe(n, seed), sde, seed=seed, device=device).findings for seed in (0, 1))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return f"N = {n:,} on {first.device}: first fit {first.seconds:.1f} s, second {second.seconds:.1f} s, {peak / 1e9:.2f} GB"
+    times = f"first fit {first.seconds:.1f} s, second {second.seconds:.1f} s"
+    return f"N = {n:,} on {first.device}: {times}, {peak / 1e9:.2f} GB"
 
 
 def main() -> None:

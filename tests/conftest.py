@@ -35,7 +35,7 @@ def ornstein_uhlenbeck(n, seed, times=(0, 0.4, 1), k=1.5, m=1.0, s=0.6):
 
 
 def user_environment(**extra):
-    """Without the variables by which MLflow silences itself in tests, and without those that snapsde must set itself."""
+    """Without the variables by which MLflow silences itself in tests, and those that snapsde must set itself."""
     hidden = ("PYTEST", "CI", "GITHUB", "GITLAB", "MLFLOW", "RAY", "DO_NOT_TRACK")
     return {name: value for name, value in os.environ.items() if not name.startswith(hidden)} | extra
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from conftest import ornstein_uhlenbeck
 from scipy.linalg import expm
 
 import snapsde
+from conftest import ornstein_uhlenbeck
 from snapsde import SDE, Snapshots
 from snapsde.problems import problem
 from snapsde.problems.scores import pooled, scores

@@ -2,11 +2,11 @@ import numpy as np
 import ot
 import pytest
 import torch
-from conftest import CPU
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from conftest import CPU
 from snapsde.losses.features import FeatureLoss, Features, whitener
 from snapsde.losses.sliced import sliced_wasserstein
 from snapsde.methods.task import GoodnessOfFit

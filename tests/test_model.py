@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from conftest import CPU, equation
 from hypothesis import given
 from hypothesis import strategies as st
 
+from conftest import CPU, equation
 from snapsde import SDE, InputError
 from snapsde.equation import Equation
 from snapsde.methods.simplicity import circulation

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from conftest import ornstein_uhlenbeck
 from scipy.linalg import expm, solve_continuous_lyapunov
 
 import snapsde
+from conftest import ornstein_uhlenbeck
 from snapsde import SDE, InputError, Snapshots
 from snapsde.problems import problem
 

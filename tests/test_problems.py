@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from conftest import equation
 from scipy import stats
 
+from conftest import equation
 from snapsde.problems import problem
 from snapsde.problems.fokker_planck import distributions
 from snapsde.problems.scores import scores

@@ -8,9 +8,9 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from conftest import CPU, equation, user_environment
 from scipy.linalg import expm
 
+from conftest import CPU, equation, user_environment
 from snapsde.model import schemes
 from snapsde.model.stepping import Grid, Stepper, generator
 

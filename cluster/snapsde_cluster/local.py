@@ -17,7 +17,8 @@ SETTINGS = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",
-    # MLflow is the record and the driver handles interrupts, so Tune keeps no logs and installs no handler.
+    # MLflow is the record and the driver handles interrupts, so Tune prints nothing, keeps no logs and has no handler.
+    "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     # Tune starts whichever waiting trial is ready first. With one waiting, they start in order.
@@ -44,9 +45,7 @@ class Cluster:
 def private_ray() -> Iterator[Cluster]:
     """Starts a Ray of our own, whatever others are running, and ends only that one. Ray must not be imported before."""
     if getattr(sys.modules.get("ray._private.ray_constants"), "ENABLE_RAY_CLUSTER", False):
-        raise RuntimeError(
-            "Ray was imported with its default settings, which listen on the network. Run the sweep before importing it."
-        )
+        raise RuntimeError("Ray is already imported, and set to listen on the network. Run the sweep first.")
     # Ray's socket paths have a length limit that a user's TMPDIR can exceed.
     with tempfile.TemporaryDirectory(prefix="sde", dir="/tmp", ignore_cleanup_errors=True) as folder:
         # Without this file in its HOME, Ray probes the metadata addresses of cloud providers.
@@ -60,6 +59,7 @@ def private_ray() -> Iterator[Cluster]:
                     address="local",
                     include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
+                    log_to_driver=False,
                     logging_level=logging.CRITICAL,
                 )
                 signal.signal(signal.SIGTERM, terminate)  # Ray puts in a handler of its own.

@@ -48,13 +48,13 @@ class Findings:
         if self.test and self.test.rejected:
             widened = any(parameter.stderr for parameter in self.parameters.values())
             found.append(
-                f"The model does not fit these data ({self.test}). The equation is the closest of its kind that was found."
-                + f" Its error bars are widened {self.test.misfit**0.5:.2g} times, and do not cover the model's own error."
+                f"The model does not fit these data ({self.test}). This is the closest one found."
+                + f" Its error bars are widened {self.test.misfit**0.5:.2g} times, and omit the model's own error."
                 * widened
             )
         if self.undetermined:
             found.append(
-                f"These data cannot determine {', '.join(self.undetermined)}. Use a model with fewer parameters, or add "
+                f"These data cannot determine {', '.join(self.undetermined)}. Use fewer parameters, or add "
                 "snapshots at times when the population is still changing."
             )
         if not self.converged and self.steps:

@@ -107,7 +107,5 @@ def _check(data: Snapshots, sde: SDE, method: Method, t0: float) -> None:
     if t0 > data.times[0]:
         raise InputError(f"t0 = {t0:g} is after the first snapshot, at t = {data.times[0]:g}.")
     if t0 < data.times[0] and method.start == "first":
-        raise InputError(
-            f"{method.name} starts from the first snapshot. For an earlier t0, use sliced, which learns the initial law."
-        )
+        raise InputError(f"{method.name} starts from the first snapshot. For an earlier t0, use sliced.")
     method.check(sde.parametric)

@@ -125,7 +125,8 @@ def _is_coordinate(name: str, values: pd.Series) -> bool:
     counting = pd.api.types.is_numeric_dtype(values) and (values.diff() == 1).mean() > 0.8
     if counting or _IDENTIFIER.fullmatch(name) or pd.to_numeric(values.head(1000), errors="coerce").isna().all():
         raise InputError(
-            f"Column {name!r} seems to hold labels or row numbers. Choose the coordinates with --columns (in Python, columns=)."
+            f"Column {name!r} seems to hold labels or row numbers. Choose the coordinates with --columns "
+            "(in Python, columns=)."
         )
     return True
 

@@ -41,7 +41,8 @@ def summary(dynamics: Dynamics, findings: Findings) -> str:
     ]
     if dynamics.has_weights:
         facts.append(
-            "A network is meaningful only where there are data, and snapshots do not determine motion that leaves the density unchanged."
+            "A network is meaningful only where there are data, and snapshots do not determine motion that "
+            "leaves the density unchanged."
         )
     blocks = [[verdict] for verdict in findings.verdicts] + [
         _equation(dynamics, findings),

@@ -100,7 +100,7 @@ class Fit(Equation):
         return self._carry(self.initial.draw(whole("n", n, 1), rng).double(), [begin, max(begin, end)], rng)[0]
 
     def save(self, folder: str | Path, figures: Mapping[str, bytes] | None = None) -> None:
-        """Writes result.json, model.safetensors and report.html. `figures` are PNG images for the report, by caption."""
+        """Writes result.json, model.safetensors and report.html. `figures` are the report's PNGs, by caption."""
         files = storage.encode(self.sde, self.dynamics, self.theta, self.initial, self.findings)
         storage.write(Path(folder), {**files, storage.REPORT: report.fit_page(self.summary(), figures or {}).encode()})
 

@@ -58,12 +58,13 @@ def publish(
         for key, error in zip(trials.key, trials.error, strict=True)
         if error
     )
-    body = f"<p>Trials: {counts}.</p>{failures}{report.image('Errors', png)}<h2>Means over seeds</h2>{_means(trials, axes).to_html(index=False, border=0)}"
+    means = _means(trials, axes).to_html(index=False, border=0)
+    body = f"<p>Trials: {counts}.</p>{failures}{report.image('Errors', png)}<h2>Means over seeds</h2>{means}"
     _replace(folder / "report.html", report.page(title, body).encode())
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would run a formula such as `-k*x` as its own. A leading space keeps it text, and the same drift."""
+    """A spreadsheet would run `-k*x` as its own formula. A leading space keeps it text, and the same drift."""
     return f" {cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
 
 

@@ -76,7 +76,7 @@ class Tracker:
         self.running[key] = self.client.create_run(
             self.experiment, tags={**tags, "trial_key": key}, run_name=name
         ).info.run_id
-        self.client.log_batch(self.running[key], params=[Param(field, str(value)) for field, value in config.items()])  # type: ignore[no-untyped-call]
+        self.client.log_batch(self.running[key], params=[Param(field, str(value)) for field, value in config.items()])
 
     def log(self, key: str, points: Iterable[tuple[int, float, Mapping[str, float]]]) -> None:
         """Each point is a step, a Unix time and values by name."""

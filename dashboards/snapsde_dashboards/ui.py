@@ -36,7 +36,7 @@ def serve(out: Path, port: int, browser: bool, announce: Callable[[str], None]) 
     from mlflow.server.fastapi_app import create_fastapi_app  # It reads those settings as it is imported.
     from starlette.responses import PlainTextResponse
 
-    server = create_fastapi_app()  # type: ignore[no-untyped-call]
+    server = create_fastapi_app()
 
     async def app(scope: Any, receive: Any, send: Any) -> None:
         closed = any(part in scope.get("path", "") for part in CLOSED)

@@ -29,8 +29,8 @@ def execute(trials: Sequence[Trial], cache: Path, scratch: Path, listener: Liste
     if not gpus and any(trial.device == "cuda" for trial in trials):
         raise InputError("The study asks for device=cuda, and Ray finds no GPU here. Use auto or cpu.")
 
-    def share(config: dict[str, Any]) -> dict[str, float]:
-        return {"cpu": 1, "gpu": int(gpus > 0 and config["trial"].device != "cpu")}
+    def share(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        return tune.PlacementGroupFactory([{"CPU": 1, "GPU": int(gpus > 0 and config["trial"].device != "cpu")}])
 
     tune.Tuner(
         tune.with_resources(_work, share),

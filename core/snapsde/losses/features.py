@@ -113,8 +113,7 @@ def whitener(omega: Tensor) -> Tensor:
     """W with |W r|² = rᵀ Ω⁻¹ r. Combinations with no variance to speak of, as discrete data have, are left out."""
     variances, axes = torch.linalg.eigh(omega)
     keep = variances > 1e-11 * variances[-1]
-    white: Tensor = (axes[:, keep] / variances[keep].sqrt()).T
-    return white
+    return (axes[:, keep] / variances[keep].sqrt()).T
 
 
 class FeatureLoss:
@@ -142,7 +141,7 @@ class FeatureLoss:
         return loss
 
     def sampling_covariance(self, spread: Tensor) -> Tensor:
-        """The covariance of the data's means if one point's features have covariance `spread`. Snapshots are independent."""
+        """The covariance of independent snapshots' means, if one point's features have covariance `spread`."""
         blocks, first = [], 0
         for phi, count in zip(self.features, self.counts, strict=True):
             blocks.append(spread[first : first + phi.size, first : first + phi.size] / count)
@@ -156,7 +155,7 @@ class FeatureLoss:
         return torch.cat([phi.sums(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -1)
 
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
-        """χ² under the data's covariance. The product of two independent halves is unbiased, as a square would not be."""
+        """χ² under the data's covariance. The product of two independent halves is unbiased, unlike a square."""
         half = clouds[0].shape[1] // 2
         means = self.sums(torch.stack([cloud[:, :half], cloud[:, half : 2 * half]]) for cloud in clouds) / half
         first, second = (means - self.target) @ self.white.T

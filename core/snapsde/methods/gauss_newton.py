@@ -45,5 +45,4 @@ def _within(jacobian: Tensor, r: Tensor, radius: float) -> Tensor:
     pull = s * (u.T @ r)
     damping = (pull.norm() / radius + 1e-300) * torch.logspace(-14, 0.01, 141, dtype=r.dtype, device=r.device)[:, None]
     steps = -pull / (s * s + damping)
-    step: Tensor = steps[(steps.norm(dim=1) <= radius).int().argmax()] @ vt
-    return step
+    return steps[(steps.norm(dim=1) <= radius).int().argmax()] @ vt

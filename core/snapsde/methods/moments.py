@@ -142,12 +142,13 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
     paths = [most]
     while paths[0] > FEWEST_PATHS * 2:
         paths.insert(0, paths[0] // GROWTH)
-    sketch, wrong = None, False
+    # The error bars come from the Jacobian of the sketch, which needs a finer grid than the search did.
+    sketch, wrong = _Sketch(task, loss, task.grid(theta, run.initial).halved(), sketch_paths), False
     for turn in range(MOST_ROUNDS):
         wrong = wrong or misfit > WRONG
         grid = task.grid(theta, run.initial)
-        if sketch is None or grid.halved().steps > sketch.grid.steps:
-            sketch = _Sketch(task, loss, grid.halved(), sketch_paths)  # The error bars come from its Jacobian.
+        if grid.halved().steps > sketch.grid.steps:
+            sketch = _Sketch(task, loss, grid.halved(), sketch_paths)
         ensemble = Ensemble(task, loss, first, paths[min(turn, len(paths) - 1)], task.stream(3))
         ahead = forecast(ensemble, theta, grid, max(misfit, WRONG) if wrong else None)
         white, target = ahead.white, loss.target + sketch(theta) - ahead.means

@@ -16,7 +16,7 @@ from snapsde.model.term import START_NOISE
 from snapsde.snapshots import Array, numbers
 
 PULL = 0.5
-"""Formulas start as near as they can to the drift -PULL z. A drift of zero would hide parameters such as m in k*(m - x)."""
+"""Formulas start as near as they can to the drift -PULL z. A drift of zero would hide m in k*(m - x)."""
 PLAUSIBLE = 30
 """The largest field, in the frame, with which a formula's plain start is worth a try."""
 

@@ -36,7 +36,7 @@ def still(task: Task) -> Tensor:
 
 
 def needs_speed(task: Task, theta: Tensor) -> set[str]:
-    """The named parameters that move when still coordinates speed up, f -> c f and G -> √c G, if the model allows that."""
+    """The named parameters that move as still coordinates speed up (f -> c f, G -> √c G), if the model allows it."""
     dynamics, resting = task.dynamics, still(task)
     if not (resting.any() and dynamics.names and dynamics.drift.size and dynamics.diffusion.size):
         return set()

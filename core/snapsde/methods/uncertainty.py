@@ -22,4 +22,8 @@ def standard_errors(halves: Tensor, to_reported: Tensor, vague: float) -> tuple[
     # Of the curvature `ratio`, 1 is chance: it adds to the estimate's scatter and not to the pull towards the truth.
     variance = torch.where(determined, ratio / (ratio - 1) ** 2, 1 / ratio)
     parts = to_reported @ unmix.T @ axes * variance.sqrt()
-    return parts.norm(dim=1), parts[:, ~determined].norm(dim=1) < parts[:, determined].norm(dim=1), int(determined.sum())
+    return (
+        parts.norm(dim=1),
+        parts[:, ~determined].norm(dim=1) < parts[:, determined].norm(dim=1),
+        int(determined.sum()),
+    )

@@ -61,10 +61,7 @@ class Dynamics:
     def report_jacobian(self, theta: Tensor) -> Tensor:
         """Of `report`, by the named part of θ."""
         p = len(self.names)
-        jacobian: Tensor = torch.autograd.functional.jacobian(
-            lambda named: self.report(torch.cat([named, theta[p:]])), theta[:p]
-        )  # type: ignore[no-untyped-call]
-        return jacobian
+        return torch.autograd.functional.jacobian(lambda named: self.report(torch.cat([named, theta[p:]])), theta[:p])
 
 
 def as_matrix(g: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class Formulas(Term):
         role, d, columns = "diffusion" if self.noise else "drift", self.frame.dim, ", ".join(self.frame.columns)
         if len(self.rows) != d:
             raise InputError(
-                f"The {role} has {len(self.rows)} formula(s) for {d} column(s) ({columns}). Give one each, split by ';'."
+                f"The {role} has {len(self.rows)} formula(s) for {d} column(s) ({columns}). Give one each, with ';'."
             )
         if self.matrix and not (self.noise and all(len(row) == d for row in self.rows)):
             raise InputError(f"Only the diffusion may be a matrix, and it must be {d} by {d}.")
@@ -83,7 +83,7 @@ class Formulas(Term):
         ]
 
     def sign_groups(self) -> list[list[str]]:
-        """Sets of parameters whose joint sign may not matter: each alone, and each column of a matrix, diagonal first."""
+        """Parameters whose joint sign may not matter: each alone, and each column of a matrix, diagonal first."""
         groups = [[name] for name in self.names]
         for j in range(self.frame.dim if self.matrix else 0):
             column = [

@@ -84,8 +84,7 @@ class Perceptron(Term):
 def _decorrelation(inputs: Tensor) -> Tensor:
     """The inverse root of the second moments of a layer's inputs (k, n), over √k so that wide layers move no faster."""
     squares, axes = torch.linalg.eigh(inputs @ inputs.T / inputs.shape[1])
-    root: Tensor = axes / (squares + RIDGE * squares.mean()).sqrt() @ axes.T / len(inputs) ** 0.5
-    return root
+    return axes / (squares + RIDGE * squares.mean()).sqrt() @ axes.T / len(inputs) ** 0.5
 
 
 class UserModule(Term):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -131,7 +131,7 @@ def _compiled_step() -> Callable[..., Tensor]:
     """`_step` as one fused kernel; or, from the moment that compiling fails, as it stands."""
     step: Callable[..., Tensor] = torch.compile(_step, dynamic=False)
 
-    def guarded(*arguments: object) -> Tensor:
+    def guarded(*arguments: Any) -> Tensor:
         nonlocal step
         try:
             return step(*arguments)

@@ -38,7 +38,7 @@ class Term(ABC):
         return theta[: len(self.names)]
 
     def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
-        """A linear map onto changes of the weights, whose inputs each alter the field at points z (d, n) about alike."""
+        """A linear map onto changes of the weights, whose inputs alter the field at points z (d, n) about alike."""
         return lambda change: change
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from functools import cache
 
 import numpy as np
+from torch.quasirandom import SobolEngine
 
 from snapsde.equation import Equation
 from snapsde.problems.problem import Problem
@@ -47,9 +48,7 @@ def scores(equation: Equation, truth: Problem, points: Array) -> dict[str, float
 def _cube(dim: int) -> tuple[Array, Array]:
     """Nodes and weights on [-1, 1]ᵈ: Gauss-Legendre's up to 3D, and a Sobol sequence beyond."""
     if dim > 3:
-        from torch.quasirandom import SobolEngine
-
-        return 2 * SobolEngine(dim, scramble=True, seed=0).draw(NODES).double().numpy() - 1, np.ones(NODES)  # type: ignore[no-untyped-call]
+        return 2 * SobolEngine(dim, scramble=True, seed=0).draw(NODES).double().numpy() - 1, np.ones(NODES)
     x, w = np.polynomial.legendre.leggauss(min(64, round(NODES ** (1 / dim))))
     index = np.indices([len(x)] * dim).reshape(dim, -1).T
     return x[index], w[index].prod(1)

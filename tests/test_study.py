@@ -1,0 +1,78 @@
+"""Studies and trials, without Ray."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from snapsde import InputError, Snapshots
+from snapsde_sweeps.cache import cached
+from snapsde_sweeps.study import load
+
+
+def test_appendix_c_has_sixty_trials_on_fifteen_data_sets():
+    trials = load("appendix-c").trials
+    assert len({trial.key for trial in trials}) == 60
+    assert Counter((trial.n, trial.seed) for trial in trials) == {(10**k, s): 4 for k in range(3, 8) for s in range(3)}
+
+
+def test_overrides_beat_the_budget():
+    assert {(trial.n, trial.seed) for trial in load("appendix-c", ["budget=quick"]).trials} == {
+        (10**k, 0) for k in (3, 4, 5)
+    }
+    trials = load("appendix-c", ["budget=quick", "grid.seed=[4]", "trial.steps=1e2", "trial.n=500"]).trials
+    assert [(trial.seed, trial.method.steps, trial.n) for trial in trials] == [(4, 100, 500)] * 4
+
+
+def test_a_key_depends_on_the_config_and_not_on_its_spelling():
+    def key(*overrides):
+        return load("appendix-c", ["trial.drift=cubic", "trial.method=sliced", *overrides]).trials[0].key
+
+    assert key("grid.n=[1e3]") == key("trial.n=1000", "out=elsewhere") != key("trial.n=1000", "trial.batch=64")
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("grid.n=[1500.5]", "whole number"),
+        ("grid.n=[1e12]", "whole number from"),
+        ("grid.n=[]", "0 trials"),
+        ("budget=fast", "Unknown budget"),
+        ("gird.n=[1e3]", "Did you mean 'grid'"),
+        ("trial.optimiser=gauss-newton", "Gauss-Newton"),
+        ("trial.drift=${oc.env:HOME}", r"\$\{oc.env:HOME\}"),
+        ("name=../up", "folder's"),
+        ("quick", "key=value"),
+    ],
+)
+def test_bad_studies_name_their_cause(override, cause):
+    with pytest.raises(InputError, match=cause):
+        load("appendix-c", [override])
+
+
+def test_the_cache_makes_data_once_and_drops_the_least_recently_used(tmp_path):
+    made = []
+
+    def get(name):
+        return cached(tmp_path, name, lambda: made.append(name) or Snapshots([0], [np.arange(1000.0)]), limit=20_000)
+
+    for name in "abacab":
+        np.testing.assert_array_equal(get(name).clouds[0][:, 0], np.arange(1000))
+    assert made == list("abcb")
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 20_000
+
+
+def test_a_trial_runs_without_the_platform_and_without_compiling():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["ray", "mlflow", "omegaconf", "matplotlib", "ot", "torch._inductor.compile_fx"]))
+from snapsde import preset
+from snapsde_sweeps.trial import Trial, run
+trial = Trial("double-well", 2, 10_000, "cubic", "diagonal", 0, "standard", "cpu", preset("moments", True))
+print(run(trial).scores["drift_rel_ise"])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert not done.stderr
+    assert float(done.stdout) < 0.03
