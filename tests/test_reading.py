@@ -19,6 +19,8 @@ SAME = {
     "empty rows": CLEAN.replace("\n1,", "\n\n,,\n1,") + "\n\n",
     "empty column": CLEAN.replace("\n", ",\n"),
     "quotes and capitals": CLEAN.replace("time,a", '"Time","a"').replace("1.5", '"1.5"'),
+    "remarks": CLEAN.replace("b\n", "b,remarks\n").replace("4\n", "4,plate 2\n"),
+    "typeset minus": CLEAN.replace("-", "−"),
     "pandas index": ",time,a,b\n0,0,1.5,-2\n1,1,0.25,4\n2,0,7,0.5\n",
 }
 
@@ -41,12 +43,15 @@ def test_files_as_people_save_them(kind, tmp_path):
         ("", "not a table"),
         ("time,a\n", "no rows"),
         (CLEAN.replace("time", "day"), "--time"),
-        (CLEAN.replace("0.25", ""), "'a', line 3, is empty"),
+        (CLEAN.replace("0.25", ""), "'a', line 3, has no value"),
         (CLEAN.replace("0.25", "low"), "'a', line 3, has 'low'"),
         (CLEAN.replace("0.25", "inf"), "not a finite number"),
         (CLEAN.replace("0.25", "0,25"), "do not match its header"),
         (CLEAN.replace("b", "cell_id"), "labels or row numbers"),
         (CLEAN.replace("b", "time"), "2 columns are named"),
+        ("time\ta\n0\t1,250\n1\t900\n", "decimal comma or a thousands comma"),
+        ("time;a;b\n0;0,5;1.250\n1;2;900\n", "'b', line 2, has '1.250'"),
+        ("time,a,b\n0,1,2 mm\n1,5,3 mm\n", "'b', line 2, has '2 mm'"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )

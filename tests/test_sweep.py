@@ -7,9 +7,10 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pandas as pd
 import psutil
@@ -145,6 +146,27 @@ def test_a_failed_trial_stops_no_other(tmp_path):
     assert list(table(tmp_path).status) == ["failed", "finished"]
     assert "not finite" in table(tmp_path).error[0]
     assert sorted(run.info.status for run in runs(tmp_path)[1]) == ["FAILED", "FINISHED"]
+
+
+def test_a_killed_worker_fails_its_trial_and_the_next_run_completes_it(tmp_path):
+    one = (*TWO_TRIALS, "trial.method=sliced", "grid.seed=[0,1]", "trial.steps=600")
+    with running("sweep", *one, cwd=tmp_path) as sweep:
+        deadline = time.monotonic() + 120
+        while not (busy := [child for child in sweep.children(recursive=True) if is_training(child)]):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        busy[0].kill()
+        assert sweep.wait(200) == 1
+    assert sorted(table(tmp_path).status) == ["failed", "finished"]
+    done = command("sweep", *one, cwd=tmp_path)
+    assert done.returncode == 0
+    assert "1 of 2 trials to run" in done.stdout
+    assert [run.info.status for run in runs(tmp_path)[1]] == ["FINISHED"] * 2
+
+
+def is_training(process):
+    with suppress(psutil.Error):
+        return "Func.train" in " ".join(process.cmdline())
 
 
 def test_an_interrupt_keeps_finished_trials_and_leaves_no_process(tmp_path):

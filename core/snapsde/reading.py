@@ -27,7 +27,7 @@ def read(source: str | Path | pd.DataFrame, time: str = "time", columns: Sequenc
 
     Names match without regard to letter case and outer spaces.
     """
-    table = source if isinstance(source, pd.DataFrame) else _table(Path(source).expanduser(), time)
+    table, decimal = (source, ".") if isinstance(source, pd.DataFrame) else _table(Path(source).expanduser(), time)
     names = [str(name).strip() for name in table.columns]
     table = table.set_axis(range(len(names)), axis=1).dropna(how="all")
     if table.empty:
@@ -41,8 +41,8 @@ def read(source: str | Path | pd.DataFrame, time: str = "time", columns: Sequenc
         raise InputError(f"Choose at least one coordinate, other than the time, from: {', '.join(names)}.")
 
     row = "row" if isinstance(source, pd.DataFrame) else "line"
-    when = _numbers(table[clock], names[clock], row)
-    points = np.column_stack([_numbers(table[i], names[i], row) for i in chosen])
+    when = _numbers(table[clock], names[clock], row, decimal)
+    points = np.column_stack([_numbers(table[i], names[i], row, decimal) for i in chosen])
     times, counts = np.unique(when, return_counts=True)
     if len(times) > MAX_SNAPSHOTS:
         raise InputError(
@@ -60,18 +60,18 @@ def to_table(data: Snapshots) -> pd.DataFrame:
     return table
 
 
-def _table(path: Path, time: str) -> pd.DataFrame:
-    """The file's cells under its header, indexed by line number. With semicolons, the decimal mark may be a comma."""
+def _table(path: Path, time: str) -> tuple[pd.DataFrame, str]:
+    """The file's cells under its header, indexed by line number, and its decimal mark."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             head = list(islice(file, HEAD_LINES))
         skip, delimiter, header = _header(head, time)
-        comma = delimiter != "," and any(re.search(r"\d,\d", line) for line in head[skip + 1 :])
+        decimal = "." if delimiter == "," else _decimal_mark(head[skip + 1 :])
         with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
             table = pd.read_csv(
                 path,
                 sep=delimiter,
-                decimal="," if comma else ".",
+                decimal=decimal,
                 skiprows=skip + 1,
                 names=range(len(header)),
                 index_col=False,
@@ -85,7 +85,7 @@ def _table(path: Path, time: str) -> pd.DataFrame:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (pd.errors.ParserError, pd.errors.ParserWarning, csv.Error) as error:
         raise InputError(f"The rows of {path} do not match its header: {str(error).strip()}") from error
-    return table.set_axis(header, axis=1).set_axis(table.index + skip + 2)
+    return table.set_axis(header, axis=1).set_axis(table.index + skip + 2), decimal
 
 
 def _header(lines: list[str], time: str) -> tuple[int, str, list[str]]:
@@ -99,6 +99,13 @@ def _header(lines: list[str], time: str) -> tuple[int, str, list[str]]:
     if not splits:
         raise InputError("The file is not a table. It needs a header, and columns split by commas, semicolons or tabs.")
     return next((split for split in splits if _fold(time) in map(_fold, split[2])), splits[0])
+
+
+def _decimal_mark(lines: list[str]) -> str:
+    commas = re.findall(r"[\d.]*\d,[\d.,]*\d", "".join(lines))
+    if commas and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", number) for number in commas):
+        raise InputError(f"{commas[0]} may have a decimal comma or a thousands comma. Save it with decimal points.")
+    return "," if any(re.fullmatch(r"[\d.]+,\d+", number) for number in commas) else "."
 
 
 def _fold(name: str) -> str:
@@ -122,8 +129,11 @@ def _is_coordinate(name: str, values: pd.Series) -> bool:
         if values.notna().any():
             log.warning("Left out a column with no name, taking it for an index.")
         return False
-    counting = pd.api.types.is_numeric_dtype(values) and (values.diff() == 1).mean() > 0.8
-    if counting or _IDENTIFIER.fullmatch(name) or pd.to_numeric(values.head(1000), errors="coerce").isna().all():
+    numeric = pd.api.types.is_numeric_dtype(values)
+    if not numeric and values.dropna().astype(str).str.match(r"[^\W\d]").all():
+        log.warning("Left out the column %r, which holds text.", name)
+        return False
+    if _IDENTIFIER.fullmatch(name) or (numeric and (values.astype(float).diff() == 1).mean() > 0.8):
         raise InputError(
             f"Column {name!r} seems to hold labels or row numbers. Choose the coordinates with --columns "
             "(in Python, columns=)."
@@ -131,13 +141,16 @@ def _is_coordinate(name: str, values: pd.Series) -> bool:
     return True
 
 
-def _numbers(values: pd.Series, name: str, row: str) -> Array:
+def _numbers(values: pd.Series, name: str, row: str, decimal: str) -> Array:
     if values.dtype.kind in "mM":
         raise InputError(f"Column {name!r} holds dates or durations. Convert them to numbers, such as days.")
-    converted = pd.to_numeric(values, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    cells = values
+    if not pd.api.types.is_numeric_dtype(values):  # Beside decimal commas a point is ambiguous, so it must not parse.
+        cells = values.astype(str).str.translate(str.maketrans("−.,", "-?." if decimal == "," else "-.,"))
+    converted = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
     if len(bad := np.flatnonzero(~np.isfinite(converted))):
         cell = values.iloc[bad[0]]
-        what = "is empty" if pd.isna(cell) else f"has {str(cell)[:40]!r}, which is not a finite number"
+        what = "has no value" if pd.isna(cell) else f"has {str(cell)[:40]!r}, which is not a finite number"
         raise InputError(
             f"Column {name!r}, {row} {values.index[bad[0]]}, {what}"
             + f" ({len(bad):,} such cells)" * (len(bad) > 1)

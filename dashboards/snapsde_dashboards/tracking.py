@@ -98,7 +98,6 @@ class Tracker:
         self.records[key] = Record("finished", scores)
 
     def fail(self, key: str, cause: str) -> None:
-        cause = re.sub(r"\x1b\[[0-9;]*m", "", cause).strip()
         headlines = re.findall(r"^[\w.]+(?:Error|Exception): .*", cause, re.MULTILINE)
         error = (headlines[-1] if headlines else " ".join(cause.split()))[:500]
         self.client.set_tag(self.running[key], "error", error)

@@ -1,6 +1,7 @@
 """Runs trials as Ray Tune trials, and relays what they report to the driver. Import it once Ray is set up."""
 
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -45,9 +46,9 @@ def _work(config: dict[str, Any]) -> None:
     points: list[Point] = []
     sent = time.monotonic()
 
-    def send(outcome: Outcome | None = None) -> None:
+    def send(outcome: Outcome | None = None, failure: str = "") -> None:
         nonlocal sent
-        tune.report({"points": tuple(points), "outcome": outcome})
+        tune.report({"points": tuple(points), "outcome": outcome, "failure": failure})
         points.clear()
         sent = time.monotonic()
 
@@ -56,7 +57,12 @@ def _work(config: dict[str, Any]) -> None:
         if time.monotonic() - sent > REPORT_SECONDS:
             send()
 
-    send(run(config["trial"], Path(config["cache"]), keep))
+    try:
+        outcome = run(config["trial"], Path(config["cache"]), keep)
+    except Exception:  # Raised, it would cost the worker, and Tune would not hand the cause to its callbacks.
+        send(failure=traceback.format_exc())
+    else:
+        send(outcome)
 
 
 class _Relay(tune.Callback):
@@ -76,6 +82,8 @@ class _Relay(tune.Callback):
         self.listener.advanced(trial.config["trial"], result["points"])
         if outcome := result.pop("outcome"):
             self.listener.finished(trial.config["trial"], outcome)
+        elif result["failure"]:
+            self.listener.failed(trial.config["trial"], result["failure"])
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self.listener.failed(trial.config["trial"], str(trial.get_error()))
+        self.listener.failed(trial.config["trial"], "The worker died, perhaps for lack of memory.")
