@@ -43,11 +43,14 @@ def row(key: str, point: Mapping[str, object], record: Record | None) -> dict[st
     }
 
 
-def publish(
+def write_table(folder: Path, trials: pd.DataFrame) -> None:
+    _replace(folder / "trials.csv", trials.map(_inert).to_csv(index=False).encode())
+
+
+def write_report(
     folder: Path, trials: pd.DataFrame, configs: pd.DataFrame, axes: Sequence[str], figure: str | None, title: str
 ) -> None:
-    """Replaces trials.csv, the figure and report.html, each in one move. `configs` has every field of each trial."""
-    _replace(folder / "trials.csv", trials.map(_inert).to_csv(index=False).encode())
+    """Replaces the figure and report.html. `configs` has every field of each trial."""
     name, drawn = figure or "errors", scaling.draw(configs.join(trials[["status", *NUMBERS]]), axes, figure, title)
     png = render(drawn, "png")
     _replace(folder / f"{name}.png", png)

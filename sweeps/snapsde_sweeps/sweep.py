@@ -1,5 +1,6 @@
 """Runs what is missing of a study. MLflow is the record; the study's folder is redrawn from it."""
 
+import time
 from collections.abc import Sequence
 
 import pandas as pd
@@ -15,6 +16,9 @@ from snapsde_dashboards.tracking import Tracker
 from snapsde_sweeps.progress import Display
 from snapsde_sweeps.study import Study
 from snapsde_sweeps.trial import Outcome, Point, Trial
+
+REDRAW_SECONDS = 15
+"""Drawing takes seconds, during which no trial can start."""
 
 
 def run(study: Study, console: Console) -> bool:
@@ -48,6 +52,7 @@ class _Sweep:
     def __init__(self, study: Study, console: Console) -> None:
         self.study, self.console, self.tracker = study, console, Tracker(study.out, study.name)
         self.title = f"{study.name}, {study.budget} budget"
+        self.stale, self.drawn = True, 0.0
 
     def run_missing(self) -> None:
         study, table = self.study, self.publish()
@@ -64,7 +69,7 @@ class _Sweep:
                     sorted(missing, key=lambda trial: (trial.cost, trial.n)), study.out / ".data", cluster.scratch, self
                 )
 
-    def publish(self) -> pd.DataFrame:
+    def publish(self, draw: bool = True) -> pd.DataFrame:
         study = self.study
         rows = [
             results.row(
@@ -73,14 +78,12 @@ class _Sweep:
             for trial in study.trials
         ]
         table = pd.DataFrame(rows)
-        results.publish(
-            study.folder,
-            table,
-            pd.DataFrame([trial.config for trial in study.trials]),
-            study.axes,
-            study.figure,
-            self.title,
-        )
+        results.write_table(study.folder, table)
+        self.stale = not draw
+        if draw:
+            configs = pd.DataFrame([trial.config for trial in study.trials])
+            results.write_report(study.folder, table, configs, study.axes, study.figure, self.title)
+            self.drawn = time.monotonic()
         return table
 
     def started(self, trial: Trial) -> None:
@@ -91,12 +94,14 @@ class _Sweep:
         self.tracker.log(trial.key, [(point.step, point.timestamp, point.values) for point in points])
         if points:
             self.display.advance(trial, points[-1].step / points[-1].steps)
+        if self.stale and time.monotonic() - self.drawn > REDRAW_SECONDS:
+            self.publish()
 
     def finished(self, trial: Trial, outcome: Outcome) -> None:
         self.tracker.finish(
             trial.key, {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}, outcome.files
         )
-        self.publish()
+        self.publish(draw=False)
         score = f"drift_rel_ise {outcome.scores['drift_rel_ise']:.2e} in {outcome.seconds:.0f} s"
         self.display.end(trial, f"{self.study.label(trial)}: {score}" + ", not converged" * (not outcome.converged))
 
@@ -104,5 +109,5 @@ class _Sweep:
         if trial.key not in self.tracker.running:  # Its worker died before it began.
             self.started(trial)
         self.tracker.fail(trial.key, cause)
-        self.publish()
+        self.publish(draw=False)
         self.display.end(trial, f"{self.study.label(trial)}: FAILED, {self.tracker.records[trial.key].error}")

@@ -73,7 +73,7 @@ class _Sketch:
         if self._slopes is None or (fields - self._slopes.fields).norm() > STILL_LINEAR:
             basis = self.geometry.basis(theta)
             means = self._means(torch.cat([theta[None], theta + NUDGE * basis.moves.T]))
-            self._slopes = _Slopes(fields, basis, (means[:, 1:] - means[:, :1]).mT / NUDGE)
+            self._slopes = _Slopes(fields, basis, (means[:, 1:] - means[:, :1]).nan_to_num().mT / NUDGE)
         return self._slopes
 
     def errors(self, theta: Tensor, white: Tensor) -> tuple[Tensor, Tensor, int]:

@@ -29,8 +29,9 @@ def starts(task: Task, init: Mapping[str, float]) -> list[Tensor]:
     free = [i for i, name in enumerate(dynamics.names) if name in in_formulas and name not in init]
     theta[free] *= torch.linspace(1.1, 0.6, len(free)).to(theta)  # Equal values can be a saddle, by symmetry.
     theta = _with_values(dynamics, theta, init)
-    if not geometry.fields(theta).isfinite().all() and not free:
-        raise InputError("The formulas are not finite at the data with these starting values.")
+    for term, slots in dynamics.terms:
+        if not {*slots.tolist()} & {*free} and not geometry.field(term, theta[slots]).isfinite().all():
+            raise InputError("The equation is not finite at the data. Check its formulas and any starting values.")
     if not free:
         return [theta]
     gentle = _nearest_to_gentle(geometry, theta, free)
