@@ -21,8 +21,6 @@ SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    # Tune starts whichever waiting trial is ready first. With one waiting, they start in order.
-    "TUNE_MAX_PENDING_TRIALS_PG": "1",
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
     "TUNE_WARN_THRESHOLD_S": "60",
 }
@@ -64,7 +62,10 @@ def private_ray() -> Iterator[Cluster]:
                 )
                 signal.signal(signal.SIGTERM, terminate)  # Ray puts in a handler of its own.
                 resources = ray.cluster_resources()
-                yield Cluster(Path(folder) / "tune", int(min(resources["CPU"], resources.get("GPU", resources["CPU"]))))
+                workers = int(min(resources["CPU"], resources.get("GPU", resources["CPU"])))
+                # With more trials waiting they start out of order; with fewer, short ones all run on one worker.
+                with _environment({"TUNE_MAX_PENDING_TRIALS_PG": str(workers)}):
+                    yield Cluster(Path(folder) / "tune", workers)
             finally:
                 ray.shutdown()
 
