@@ -21,9 +21,9 @@ ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 
 
-def equation(drift, diffusion, columns=("x",), theta=()):
+def equation(drift, diffusion, columns=("x",), theta=(), noise="brownian"):
     """A known equation, in its own units."""
-    dynamics = snapsde.SDE(drift, diffusion).build(Frame.identity(columns, CPU), Architecture())
+    dynamics = snapsde.SDE(drift, diffusion, noise).build(Frame.identity(columns, CPU), Architecture())
     return Equation(dynamics, torch.tensor(theta, dtype=torch.float64))
 
 

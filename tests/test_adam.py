@@ -74,3 +74,25 @@ def test_a_seed_decides_the_fit_and_global_state_does_not(relaxing):
 
 def test_a_stationary_population_gives_a_network_no_noise_level():
     assert snapsde.fit(ornstein_uhlenbeck(1000, 0, times=(20, 21)), steps=20).params == {"sigma_x": None}
+
+
+@pytest.mark.parametrize("method", ["wgan", "wgan-conditional", "mmd", "sinkhorn", "wasserstein"])
+def test_every_loss_learns_a_drifting_brownian_motion(method):
+    truth = problem("drifting-brownian")
+    settings = replace(snapsde.preset(method, True, dim=1), start="first", steps=300, batch=128)
+    fit = snapsde.fit(truth.observe(5000, 0), truth.model, method=settings)
+    assert fit.params == pytest.approx({"a": 1, "sigma": 1}, abs=0.15)
+
+
+def test_a_timed_network_turns_back_where_a_steady_one_could_not():
+    rng, times = np.random.default_rng(0), np.linspace(0, 1, 5)
+    data = Snapshots(times, [rng.normal(np.sin(np.pi * t), (0.25 + 0.09 * t) ** 0.5, 3000) for t in times])
+    fit = snapsde.fit(data, SDE("neural-time", "0.3"), steps=400)
+    assert [fit.drift([0.7], t)[0, 0] for t in (0.25, 0.75)] == pytest.approx([2.22, -2.22], abs=0.5)
+
+
+def test_a_neural_diffusion_finds_noise_that_grows_with_position():
+    rng, times = np.random.default_rng(0), [0, 0.5, 1]
+    data = Snapshots(times, [rng.lognormal(-0.08 * t, (0.04 + 0.16 * t) ** 0.5, 20_000) for t in times], ["x"])
+    fit = snapsde.fit(data, SDE("0", "neural"), method=replace(snapsde.preset("moments", False), steps=300, batch=1024))
+    assert fit.diffusion([0.7, 1.4]).ravel() == pytest.approx([0.28, 0.56], abs=0.06)

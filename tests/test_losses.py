@@ -5,11 +5,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from scipy.special import xlogy
 
 from conftest import CPU
 from snapsde.losses.features import FeatureLoss, Features, whitener
+from snapsde.losses.mmd import mmd
+from snapsde.losses.sinkhorn import sinkhorn_divergence
 from snapsde.losses.sliced import sliced_wasserstein
+from snapsde.losses.wasserstein import wasserstein
+from snapsde.losses.wgan import CriticLoss
 from snapsde.methods.task import GoodnessOfFit
+from snapsde.model.network import Architecture
 from snapsde.model.stepping import generator
 
 seeds = st.integers(0, 10**6)
@@ -68,3 +74,52 @@ def test_the_whitener_of_a_singular_covariance_is_its_pseudo_inverse():
 @given(st.floats(0.1, 300), st.integers(1, 200))
 def test_p_values_equal_scipys(chi2, dof):
     assert GoodnessOfFit(chi2, dof).p_value == pytest.approx(stats.chi2.sf(chi2, dof), rel=1e-6)
+
+
+@given(seeds, st.integers(1, 4), st.integers(2, 30))
+def test_wasserstein_equals_pot(seed, d, n):
+    x, y = normal(seed, 2, 1, d, n)
+    assert float(wasserstein(x, y)) == pytest.approx(ot.emd2([], [], ot.dist(x[0].T.numpy(), y[0].T.numpy())))
+
+
+@given(seeds, st.floats(1, 4))
+def test_sinkhorn_equals_pot(seed, epsilon):
+    def entropic(a, b):
+        cost = ot.dist(a[0].T.numpy(), b[0].T.numpy())
+        plan = ot.sinkhorn([], [], cost, epsilon, method="sinkhorn_log", numItermax=5000, stopThr=1e-6)
+        return (plan * cost).sum() + epsilon * xlogy(plan, plan * plan.size).sum()
+
+    x, y = normal(seed, 2, 1, 2, 15)
+    found = sinkhorn_divergence(x, y, torch.tensor([epsilon]).double(), rounds=400)
+    assert float(found) == pytest.approx(entropic(x, y) - (entropic(x, x) + entropic(y, y)) / 2, rel=1e-4)
+
+
+def test_sinkhorn_gradient():
+    x, y = normal(0, 2, 1, 2, 6)
+    assert torch.autograd.gradcheck(lambda x: sinkhorn_divergence(x, y, x.new_ones(1), 300), x.clone().requires_grad_())
+
+
+def test_mmd_between_gaussians_is_the_closed_form():
+    """For z ~ N(m, v), the mean of exp(-z² / 2w²) is w / √(w² + v) exp(-m² / 2(w² + v))."""
+    x, y, w = normal(0, 4000, 1, 10), 1 + 2 * normal(1, 4000, 1, 10), 1.5
+    own, other, across = (
+        w / (w * w + v) ** 0.5 * np.exp(-m * m / 2 / (w * w + v)) for m, v in [(0, 2), (0, 8), (1, 5)]
+    )
+    assert float(mmd(x, y, x.new_full((1, 4000), w)).mean()) == pytest.approx(own + other - 2 * across, abs=0.01)
+
+
+@pytest.mark.parametrize("times", [None, [0, 1]])
+def test_a_trained_critic_reaches_the_penalised_optimum(times):
+    """Between clouds a distance m apart, the slope s maximises s m - 0.1 (s - 1)², which gives s = 1 + 5 m."""
+    rng, near = generator(0, CPU), 0.02 * normal(0, 2, 1, 2000).float()
+    loss = CriticLoss(
+        list(near + torch.tensor([0.4, -0.2])[:, None, None]),
+        times,
+        Architecture(32, 2, "leaky-relu", True),
+        5,
+        3e-3,
+        0,
+    )
+    for _ in range(150):
+        loss.adapt(lambda k: list(near[..., : 64 * k]), rng)
+    assert float(loss(list(near), rng)) == pytest.approx(0.4 * 3 + 0.2 * 2, rel=0.15)

@@ -11,6 +11,7 @@ from snapsde.methods.simplicity import circulation
 from snapsde.model.frame import Frame
 from snapsde.model.network import Architecture
 from snapsde.model.stepping import generator
+from snapsde.model.syntax import FUNCTIONS
 
 
 def in_odd_units(sde, seed):
@@ -89,3 +90,30 @@ def test_circulation_vanishes_in_detailed_balance_alone(drift, diffusion, curl):
     known, z = equation(drift, diffusion, ("x", "y")), torch.zeros(2, 20_000)
     found = circulation(known.dynamics, known.theta, z, z.new_zeros(()), generator(0, CPU))
     assert float(found) == pytest.approx(curl * 2**0.5, rel=0.04, abs=0.011)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_potentials_force_matches_finite_differences(function):
+    potential = f"a*{function}(x*y/3 + 1)/(2 + y^2) - (-x)^3 + (1 + x^2)^(a*y)"
+    points, h = np.random.default_rng(0).uniform(-0.9, 0.9, (8, 2)), 1e-6
+    value = equation(f"{potential}; 0", "1", ("x", "y"), [0.7])
+    expected = [(value.drift(points - step) - value.drift(points + step))[:, 0] / (2 * h) for step in h * np.eye(2)]
+    np.testing.assert_allclose(
+        equation(f"potential:{potential}", "1", ("x", "y"), [0.7]).drift(points).T, expected, atol=1e-6
+    )
+
+
+def test_a_neural_potential_has_no_curl_in_the_datas_units():
+    fitted, points = in_odd_units(SDE("neural-potential"), 0)
+    along_x, along_y = (fitted.drift(points + step) - fitted.drift(points - step) for step in 1e-5 * np.eye(2))
+    assert np.abs(along_x[:, 1]).max() > 1e-7
+    np.testing.assert_allclose(along_x[:, 1], along_y[:, 0], rtol=1e-4)
+
+
+@given(st.integers(0, 1000))
+def test_a_reported_triangle_has_a_positive_diagonal_and_the_same_covariance(seed):
+    fitted, points = in_odd_units(SDE("linear", "full"), seed)
+    a, b, c = (fitted.values[name] for name in ("sigma_x", "sigma_y[x]", "sigma_y"))
+    g = fitted.diffusion(points)[0]
+    np.testing.assert_allclose([[a, 0], [b, c]], np.linalg.cholesky(g @ g.T), rtol=1e-6)
+    np.testing.assert_allclose(g, [[a, 0], [b, c]])

@@ -151,3 +151,50 @@ def test_a_noise_level_of_zero_is_an_answer(diffusion):
     fit = snapsde.fit(data, SDE("-k*x", diffusion))
     _, (level, error) = zip(fit.params.values(), fit.stderr.values(), strict=True)
     assert 0 <= level < 1.96 * error < 0.35, fit.summary()
+
+
+def test_the_same_particles_give_error_bars_given_their_starts():
+    """The velocity's variance is s²/n, where fresh particles would give (1 + 1.25)/n."""
+    rng, n = np.random.default_rng(4), 20_000
+    first = rng.normal(0, 1, n)
+    data = Snapshots([0, 1], [first, rng.permutation(first + rng.normal(2, 0.5, n))])
+    fit = snapsde.fit(data, SDE("v", "s"), same_particles=True)
+    assert_recovers(fit, v=2, s=0.5)
+    assert fit.stderr["v"] == pytest.approx(fit.params["s"] / n**0.5, rel=0.1)
+    assert fit.p_value > 0.001
+
+
+def test_snapshots_of_different_sizes_are_not_the_same_particles(relaxing):
+    with pytest.raises(InputError, match="sizes differ"):
+        snapsde.fit(Snapshots([0, 1], [relaxing.clouds[0], relaxing.clouds[1][1:]]), same_particles=True)
+
+
+@pytest.mark.parametrize(("name", "dim"), [("coupled-wells", 3), ("potential", 2)])
+def test_the_papers_coupled_problems(name, dim):
+    truth = problem(name, dim)
+    fit = snapsde.fit(truth.observe(10_000, 5, same_particles=True), truth.model, same_particles=True)
+    found, errors = truth.relabel(fit.params), max(fit.stderr.values())
+    assert fit.converged
+    assert errors < 0.12
+    assert found == pytest.approx(truth.parameters(truth.model), abs=3.5 * errors)
+    assert fit.p_value > 1e-4
+
+
+def test_jumps_in_any_unit_of_time(tmp_path):
+    """Over a time 1,000 times as long, the same jumps need a level 1000^(1/1.5) = 100 times as low."""
+    truth = problem("levy-well", 1)
+    data = truth.observe(10_000, 3)
+    fit = snapsde.fit(Snapshots(1000 * np.array(data.times), data.clouds), truth.model)
+    assert_recovers(fit, sigma_x1=0.01, a1_x1=0.001, a3_x1=-0.001)
+    assert fit.stderr["sigma_x1"] < 0.0005
+    fit.save(tmp_path)
+    assert " dL1" in snapsde.load(tmp_path).summary()
+
+
+def test_labels_give_a_population_at_rest_its_speed():
+    """The likelihood of 4 n exact transitions gives the slope a variance of (exp(2δ) - 1) / (4 n δ²)."""
+    truth = problem("stationary-ou")
+    fit = snapsde.fit(Snapshots(truth.times, truth.observe(5000, 0, True).clouds, labelled=True), truth.model)
+    assert_recovers(fit, a=-1, sigma=2**0.5)
+    assert fit.stderr["a"] == pytest.approx(1.05 * (np.expm1(0.5) / (20_000 / 16)) ** 0.5, rel=0.1)
+    assert fit.p_value > 0.001

@@ -73,3 +73,20 @@ def test_a_table_round_trips(seed, counts, dim):
     again = read(to_table(data))
     assert again.times == data.times
     assert all(map(np.array_equal, again.clouds, data.clouds))
+
+
+TRACKS = "cell,time,x\nb,0,1\na,1,20\na,0,10\nb ,1,2\n"
+
+
+def test_ids_line_up_the_rows(tmp_path):
+    data = read(saved(tmp_path, TRACKS), id="cell")
+    assert (data.labelled, np.hstack(data.clouds).tolist()) == (True, [[10, 20], [1, 2]])
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [("c,0,5", "'c' has 0 rows at t = 1"), ("a,1,5", "'a' has 2 rows"), (",1,5", "line 6 has no value")],
+)
+def test_broken_tracks_name_their_particle(extra, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        read(saved(tmp_path, TRACKS + extra), id="cell")

@@ -8,10 +8,11 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from scipy.linalg import expm
 
 from conftest import CPU, equation, user_environment
-from snapsde.model import schemes
+from snapsde.model import jumps, schemes
 from snapsde.model.stepping import Grid, Stepper, generator
 
 
@@ -136,3 +137,21 @@ def test_compiled_steps_equal_plain_ones_with_or_without_a_compiler(compiler, tm
     done = subprocess.run([sys.executable, "-c", COMPARE_COMPILED], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert ("Could not compile" in done.stderr) != compiler
+
+
+@pytest.mark.parametrize("alpha", [0.6, 1.0, 1.5, 1.9])
+def test_stable_draws_follow_scipys_law(alpha):
+    draws, points = jumps.stable(alpha, (1, 400_000), generator(0, CPU)).numpy().T, [-30, -3, -1, 0.2, 2, 10]
+    assert (draws < points).mean(0) == pytest.approx(stats.levy_stable.cdf(points, alpha, 0), abs=0.003)
+
+
+def test_a_linear_drift_with_jumps_has_the_stable_closed_form():
+    x = equation("-2*x", "0.7", noise="levy:1.5").simulate(np.zeros(100_000), [0, 1])[1]
+    scale = 0.7 * ((1 - np.exp(-3)) / 3) ** (1 / 1.5)
+    assert np.cos(x * [1, 3]).mean(0) == pytest.approx(np.exp(-((scale * np.array([1, 3])) ** 1.5)), abs=0.008)
+
+
+def test_a_cubic_drift_brings_back_any_jump():
+    starts = np.array([0.5, -8, 100, 9000])
+    end = equation("-x^3", "1e-9", noise="levy:1.5").simulate(starts, [0, 0.05])[1, :, 0]
+    assert end == pytest.approx(starts / np.sqrt(1 + 0.1 * starts**2), rel=0.02)

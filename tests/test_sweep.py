@@ -1,8 +1,5 @@
 """Sweeps through real Ray and real MLflow, run as a user would run them."""
 
-import ipaddress
-import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -19,25 +16,10 @@ from mlflow import MlflowClient
 
 import snapsde
 from conftest import command, user_environment
+from network import assert_loopback_only, traced
 from snapsde_sweeps import study, trial
 
 TWO_TRIALS = ("appendix-c", "budget=quick", "grid.n=[1e3]", "trial.drift=cubic")
-STRACE = ("strace", "--follow-forks", "--seccomp-bpf", "-qq", "-e", "trace=bind,connect,sendto,sendmsg,sendmmsg", "-o")
-
-
-def traced(log):
-    return (*STRACE, str(log)) if shutil.which("strace") else ()
-
-
-def assert_loopback_only(log):
-    if not log.exists():
-        pytest.skip("strace is not installed")
-    text = log.read_text()
-    found = map(ipaddress.ip_address, set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', text)))
-    addresses = [getattr(address, "ipv4_mapped", None) or address for address in found]
-    assert addresses
-    assert all(address.is_loopback for address in addresses), addresses
-    assert "htons(53)" not in text  # Asking a local resolver is the first step of calling out.
 
 
 def runs(folder):

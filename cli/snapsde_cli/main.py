@@ -1,5 +1,6 @@
 """The commands, and their exit statuses."""
 
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -7,7 +8,10 @@ from typing import Annotated
 
 import typer
 
+from snapsde_cluster import head
+
 FAILED, BAD_INPUT, NO_ANSWER = 1, 2, 3
+LOG_WIDTH = 160
 
 app = typer.Typer(
     help="Learn a stochastic differential equation from snapshots of a population.",
@@ -16,18 +20,35 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+cluster = typer.Typer(help="A Ray cluster on this machine, for `ray job submit`.", no_args_is_help=True)
+app.add_typer(cluster, name="cluster")
 
 
 @app.command()
 def fit(
     data: Annotated[Path, typer.Argument(help="A table with one row for each particle and time.")],
-    drift: Annotated[str, typer.Option(help="Formulas split by ';', linear, cubic, poly:K or neural.")] = "neural",
+    drift: Annotated[
+        str,
+        typer.Option(
+            help="Formulas split by ';', linear, cubic, poly:K, potential:FORMULA, neural, "
+            "neural-time or neural-potential."
+        ),
+    ] = "neural",
     diffusion: Annotated[
-        str, typer.Option(help="Formulas split by ';', a matrix of them, scalar or diagonal.")
+        str, typer.Option(help="Formulas split by ';', a matrix of them, scalar, diagonal, bidiagonal, full or neural.")
     ] = "diagonal",
     time: Annotated[str, typer.Option(help="The column of times.")] = "time",
     columns: Annotated[str | None, typer.Option(help="The coordinates, as A,B. By default, all other columns.")] = None,
-    method: Annotated[str, typer.Option(help="auto, moments or sliced.")] = "auto",
+    method: Annotated[
+        str, typer.Option(help="auto, moments, sliced, wgan, wgan-conditional, mmd, sinkhorn or wasserstein.")
+    ] = "auto",
+    same_particles: Annotated[
+        bool, typer.Option("--same-particles", help="Every snapshot shows the same particles, unlabelled.")
+    ] = False,
+    label: Annotated[
+        str | None, typer.Option("--id", help="The column that labels particles that were followed.")
+    ] = None,
+    noise: Annotated[str, typer.Option(help="brownian, or levy:ALPHA for symmetric stable jumps.")] = "brownian",
     t0: Annotated[
         float | None, typer.Option(help="The time of a learned initial law. By default, the first snapshot's.")
     ] = None,
@@ -51,8 +72,8 @@ def fit(
 
     folder = out.expanduser() if out else _unused(Path(f"{data.stem}-fit"))
     check_free(folder)
-    sde, first = snapsde.SDE(drift, diffusion), _assignments(init.split(",") if init else [])
-    snapshots = snapsde.read(data, time, columns.split(",") if columns else None)
+    sde, first = snapsde.SDE(drift, diffusion, noise), _assignments(init.split(",") if init else [])
+    snapshots = snapsde.read(data, time, columns.split(",") if columns else None, label)
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Fitting", total=None)
         result = snapsde.fit(
@@ -63,6 +84,7 @@ def fit(
             steps=None if steps is None else whole("--steps", steps, 1),
             seed=seed,
             device=device,
+            same_particles=same_particles,
             t0=t0,
             init=first,
             progress=lambda state: bar.update(task, completed=state.step, total=state.steps),
@@ -77,7 +99,7 @@ def fit(
 
 @app.command()
 def example(
-    problem: Annotated[str, typer.Argument(help="A built-in problem: double-well.")],
+    problem: Annotated[str, typer.Argument(help="A built-in problem, such as double-well.")],
     out: Annotated[Path, typer.Option(help="The CSV file to write. It must not exist yet.")],
     settings: Annotated[list[str] | None, typer.Argument(help="Any of n=10000 dim=2 seed=0.")] = None,
 ) -> None:
@@ -86,7 +108,7 @@ def example(
     from snapsde.errors import unknown, whole
     from snapsde.reading import to_table
 
-    defaults = {"n": 10_000.0, "dim": 2.0, "seed": 0.0}
+    defaults = {"n": 10_000.0, "dim": problems.problem(problem).dim, "seed": 0.0}
     values = defaults | _assignments(settings or [])
     for name in values.keys() - defaults.keys():
         raise unknown("setting", name, defaults)
@@ -97,17 +119,19 @@ def example(
         to_table(data).to_csv(out, index=False, mode="x")
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
-    print(f"{data}\nSaved in {out}. Try: snapsde fit {out} --drift cubic")
+    model = ["--drift", str(truth.model.drift), "--diffusion", str(truth.model.diffusion)]
+    model += ["--noise", truth.model.noise] * (truth.model.noise != "brownian")
+    print(f"{data}\nSaved in {out}. Try: {shlex.join(['snapsde', 'fit', str(out), *model])}")
 
 
 @app.command()
 def sweep(
-    study: Annotated[str, typer.Argument(help="A built-in study (appendix-c), or a YAML file.")],
+    study: Annotated[str, typer.Argument(help="A built-in study, such as appendix-c, or a YAML file.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(help="For example budget=quick 'grid.seed=[0,1]' out=runs.")
     ] = None,
 ) -> None:
-    """Run a study's missing trials on a private Ray, and record them in MLflow."""
+    """Run a study's missing trials with Ray Tune, and record them in MLflow."""
     from rich.console import Console
 
     from snapsde_sweeps.study import load
@@ -115,7 +139,7 @@ def sweep(
     loaded = load(study, overrides or [])
     from snapsde_sweeps.sweep import run
 
-    if not run(loaded, Console()):
+    if not run(loaded, Console(width=None if sys.stdout.isatty() else LOG_WIDTH)):
         raise typer.Exit(FAILED)
 
 
@@ -129,6 +153,26 @@ def ui(
     from snapsde_dashboards.ui import serve
 
     serve(out.expanduser().resolve(), port, browser, lambda message: print(message, flush=True))
+
+
+@cluster.command()
+def up() -> None:
+    """Start it, on loopback and behind a token. Its jobs run in the current folder."""
+    started = head.up()
+    print(f"A cluster is up at {started.address}, for jobs in {started.root}. To use it:")
+    print('    eval "$(snapsde cluster env)"')
+
+
+@cluster.command()
+def env() -> None:
+    """Print the shell line that points `ray job` at it."""
+    print(head.running().shell_line())
+
+
+@cluster.command()
+def down() -> None:
+    """End it and its jobs, and no other Ray."""
+    print("The cluster is down." if head.down() else "No cluster was up.")
 
 
 def _unused(folder: Path) -> Path:
@@ -151,10 +195,13 @@ def _assignments(items: list[str]) -> dict[str, float]:
     return values
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C, which exits with 130.
     try:
-        app(prog_name="snapsde")
+        app(arguments, prog_name="snapsde")
+    except head.ClusterError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(FAILED)
     except ValueError as error:
         from snapsde import InputError
 

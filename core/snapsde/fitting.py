@@ -42,17 +42,20 @@ def fit(
     steps: int | None = None,
     seed: int = 0,
     device: str = "auto",
+    same_particles: bool = False,
     t0: float | None = None,
     init: Mapping[str, float] | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Fit:
-    """Learns `sde` (by default a neural drift with diagonal noise) from independent snapshots.
+    """Learns `sde` (by default a neural drift with diagonal noise) from snapshots.
 
     `method` is a name, or a `Method` with every setting. `t0` is the time of a learned initial law, and `init` has
-    starting values for named parameters. A fit that runs out of `steps` returns with `converged` false.
+    starting values for named parameters. With `same_particles`, every snapshot shows the same particles, unlabelled.
+    A fit that runs out of `steps` returns with `converged` false.
     """
     began, sde, seed = time.perf_counter(), sde or SDE(), whole("seed", seed, 0)
-    chosen, why = _choose(method, sde, budget, sum(data.counts) / len(data.counts))
+    chosen, why = _choose(method, sde, budget, data)
+    chosen = replace(chosen, start="previous") if same_particles else chosen
     chosen = chosen if steps is None else replace(chosen, steps=steps)
     t0 = data.times[0] if t0 is None else float(numbers(t0, "t0"))
     _check(data, sde, chosen, t0)
@@ -60,14 +63,14 @@ def fit(
     where = find_device(device)
     frame = Frame.identity(data.columns, where) if chosen.published else Frame.around(data, where)
     dynamics = sde.build(frame, chosen.architecture)
-    if not dynamics.size and chosen.start == "first":
+    if not dynamics.size and chosen.start != "learned":
         raise InputError("The equation has no unknowns. Name a parameter in it, or learn its initial law with sliced.")
 
     def report(step: int, loss: float, theta: Tensor) -> None:
         if progress:
             progress(Progress(step, chosen.steps, loss, Equation(dynamics, theta)))
 
-    clouds = tuple(shuffled(cloud, frame, seed + k) for k, cloud in enumerate(data.clouds))
+    clouds = tuple(shuffled(data, frame, seed, together=chosen.pairs))
     task = Task(dynamics, tuple(map(frame.time, data.times)), clouds, chosen, seed, report)
     first = starts(task, init or {})
     with torch.set_grad_enabled(chosen.optimiser == "adam"):
@@ -88,14 +91,15 @@ def find_device(name: str) -> torch.device:
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def _choose(method: str | Method, sde: SDE, budget: str, points: float) -> tuple[Method, str]:
+def _choose(method: str | Method, sde: SDE, budget: str, data: Snapshots) -> tuple[Method, str]:
     """The method, and the reason if the choice was ours."""
     if isinstance(method, Method):
         return method, ""
     if method not in ("auto", *METHODS):
         raise unknown("method", method, ("auto", *METHODS))
-    why = "it is the most accurate on independent snapshots, and it tests the model" if method == "auto" else ""
-    return preset("moments" if method == "auto" else method, sde.parametric, budget, points), why
+    name, why = ("moments", "it is the most accurate, and it tests the model") if method == "auto" else (method, "")
+    chosen = preset(name, sde.parametric, budget, sum(data.counts) / len(data.counts), data.dim)
+    return chosen.suited(data.labelled, sde.noise != "brownian"), why
 
 
 def _check(data: Snapshots, sde: SDE, method: Method, t0: float) -> None:
@@ -106,6 +110,10 @@ def _check(data: Snapshots, sde: SDE, method: Method, t0: float) -> None:
             raise InputError(f"The snapshot at t = {t:g} has {count} point(s), and each needs at least {MIN_POINTS}.")
     if t0 > data.times[0]:
         raise InputError(f"t0 = {t0:g} is after the first snapshot, at t = {data.times[0]:g}.")
-    if t0 < data.times[0] and method.start == "first":
-        raise InputError(f"{method.name} starts from the first snapshot. For an earlier t0, use sliced.")
+    if t0 < data.times[0] and method.start != "learned":
+        raise InputError(f"{method.name} starts from the snapshots. For an earlier t0, use sliced.")
+    if method.start == "previous" and len(set(data.counts)) > 1:
+        raise InputError(f"These cannot be the same particles: the snapshots' sizes differ, {list(data.counts)}.")
+    if method.pairs and not data.labelled:
+        raise InputError("Matching pairs needs labelled particles. Name their column with --id (in Python, id=).")
     method.check(sde.parametric)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from snapsde.errors import InputError, unknown
 from snapsde.snapshots import MAX_SNAPSHOTS, Array, Snapshots
@@ -22,10 +23,12 @@ HEAD_LINES = 50
 _IDENTIFIER = re.compile(r"(.*[ _.])?(id|index|idx|row|barcode|label|cluster|batch|replicate)|#|no\.?", re.IGNORECASE)
 
 
-def read(source: str | Path | pd.DataFrame, time: str = "time", columns: Sequence[str] | None = None) -> Snapshots:
+def read(
+    source: str | Path | pd.DataFrame, time: str = "time", columns: Sequence[str] | None = None, id: str | None = None
+) -> Snapshots:
     """Reads delimited UTF-8 text, or a DataFrame. By default every column but the time is a coordinate.
 
-    Names match without regard to letter case and outer spaces.
+    The column `id` labels particles that were followed. Names match without regard to letter case and outer spaces.
     """
     table, decimal = (source, ".") if isinstance(source, pd.DataFrame) else _table(Path(source).expanduser(), time)
     names = [str(name).strip() for name in table.columns]
@@ -33,12 +36,13 @@ def read(source: str | Path | pd.DataFrame, time: str = "time", columns: Sequenc
     if table.empty:
         raise InputError("The table has no rows of data.")
     clock = _find(time, names, "Name the time column with --time (in Python, time=).")
+    label = None if id is None else _find(id, names)
     if columns is None:
-        chosen = [i for i, name in enumerate(names) if i != clock and _is_coordinate(name, table[i])]
+        chosen = [i for i, name in enumerate(names) if i not in (clock, label) and _is_coordinate(name, table[i])]
     else:
         chosen = [_find(name, names) for name in ([columns] if isinstance(columns, str) else columns)]
-    if not chosen or clock in chosen:
-        raise InputError(f"Choose at least one coordinate, other than the time, from: {', '.join(names)}.")
+    if not chosen or clock in chosen or label in chosen:
+        raise InputError(f"Choose at least one coordinate, besides any time or id, from: {', '.join(names)}.")
 
     row = "row" if isinstance(source, pd.DataFrame) else "line"
     when = _numbers(table[clock], names[clock], row, decimal)
@@ -48,9 +52,23 @@ def read(source: str | Path | pd.DataFrame, time: str = "time", columns: Sequenc
         raise InputError(
             f"Column {names[clock]!r} has {len(times):,} different times and the limit is {MAX_SNAPSHOTS}."
         )
-    return Snapshots(
-        times, np.split(points[np.argsort(when, kind="stable")], counts.cumsum()[:-1]), [names[i] for i in chosen]
-    )
+    order = np.argsort(when, kind="stable") if label is None else _by_label(table[label], when, row)
+    clouds = np.split(points[order], counts.cumsum()[:-1])
+    return Snapshots(times, clouds, [names[i] for i in chosen], labelled=label is not None)
+
+
+def _by_label(labels: pd.Series, when: Array, row: str) -> NDArray[np.intp]:
+    """The rows' order by time and then by particle. Each particle must be seen once at every time."""
+    if labels.isna().any():
+        raise InputError(f"The id in {row} {labels.index[labels.isna()][0]} has no value.")
+    particle, known = pd.factorize(labels.astype(str).str.strip(), sort=True)
+    moment, times = pd.factorize(when, sort=True)
+    seen = np.bincount(particle * len(times) + moment, minlength=len(known) * len(times)).reshape(len(known), -1)
+    for i, k in np.argwhere(seen != 1)[:1]:
+        raise InputError(
+            f"Particle {known[i]!r} has {seen[i, k]} rows at t = {times[k]:g}. With ids, each needs one at every time."
+        )
+    return np.lexsort((particle, moment))
 
 
 def to_table(data: Snapshots) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import re
 import textwrap
 from collections.abc import Mapping
 
@@ -39,6 +40,8 @@ def summary(dynamics: Dynamics, findings: Findings) -> str:
         f"{findings.seconds:.1f} s on {findings.device}",
         f"Goodness of fit: {test}" if test else "Goodness of fit: not tested",
     ]
+    if dynamics.frame.jumps:
+        facts.insert(1, f"Noise: L is a symmetric {dynamics.frame.alpha:g}-stable process")
     if dynamics.has_weights:
         facts.append(
             "A network is meaningful only where there are data, and snapshots do not determine motion that "
@@ -59,6 +62,8 @@ def _wrap(line: str) -> str:
 def _equation(dynamics: Dynamics, findings: Findings) -> list[str]:
     shown = {name: "?" if p.value is None else f"{p.value:.4g}" for name, p in findings.parameters.items()}
     drifts, kicks = (term.text([shown[name] for name in term.names]) for term, _ in dynamics.terms)
+    if dynamics.frame.jumps:
+        kicks = [re.sub(r" dB(?=\d*( |$))", " dL", kick) for kick in kicks]
     return [
         f"d{column} = " + plus([f"({f}) dt", g])
         for column, f, g in zip(dynamics.frame.columns, drifts, kicks, strict=True)

@@ -36,7 +36,7 @@ class Fit(Equation):
     ) -> Self:
         frame, initial = task.dynamics.frame, estimate.initial
         if isinstance(initial, Empirical):
-            initial = replace(initial, points=initial.points[:, :KEPT_POINTS].cpu().clone())
+            initial = replace(initial, points=task.clouds[0][:, :KEPT_POINTS].cpu().clone())
         else:
             initial = replace(initial, weights=initial.weights.cpu())
         values = Equation(task.dynamics, estimate.theta).values

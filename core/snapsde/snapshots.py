@@ -16,11 +16,19 @@ MAX_SNAPSHOTS = 500
 class Snapshots:
     """Clouds of shape (n_k, d) at distinct times, kept in time order. A flat array is one coordinate.
 
+    If they are `labelled`, row i of every cloud is the same particle.
+
     >>> Snapshots([1, 0], [[2.0, 3.0], [0.0, 1.0, 0.5]])
     Snapshots of x1 at t = 0 (3 points), 1 (2 points)
     """
 
-    def __init__(self, times: ArrayLike, arrays: Sequence[ArrayLike], columns: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        times: ArrayLike,
+        arrays: Sequence[ArrayLike],
+        columns: Sequence[str] | None = None,
+        labelled: bool = False,
+    ) -> None:
         when = numbers(times, "The times")
         if when.ndim != 1 or len(when) != len(arrays) or not len(when):
             raise InputError(f"There are {when.size} times and {len(arrays)} arrays: give one array for each time.")
@@ -44,6 +52,9 @@ class Snapshots:
         self.columns = unnamed(self.dim) if columns is None else tuple(map(str, columns))
         if len(self.columns) != self.dim or len(set(self.columns)) != self.dim:
             raise InputError(f"{self.dim} coordinates need {self.dim} different names, not {list(self.columns)}.")
+        self.labelled = labelled
+        if labelled and len(set(self.counts)) > 1:
+            raise InputError(f"Labelled snapshots need one row for each particle, but have {list(self.counts)} rows.")
 
     @property
     def counts(self) -> tuple[int, ...]:

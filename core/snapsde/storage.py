@@ -18,7 +18,8 @@ from snapsde.methods.task import GoodnessOfFit
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.frame import Frame
 from snapsde.model.initial import Empirical, Generative, InitialLaw
-from snapsde.model.network import Perceptron, UserModule
+from snapsde.model.module import UserModule
+from snapsde.model.network import Perceptron
 from snapsde.model.sde import SDE
 
 FORMAT = 1
@@ -48,6 +49,7 @@ def encode(sde: SDE, dynamics: Dynamics, theta: Tensor, initial: InitialLaw, fin
         "model": {
             "drift": sde.drift if isinstance(sde.drift, str) else None,
             "diffusion": sde.diffusion if isinstance(sde.diffusion, str) else None,
+            "noise": sde.noise,
             "columns": frame.columns,
             "origin": frame.origin,
             "span": frame.span,
@@ -115,7 +117,7 @@ def read(
     for role, spec in specs.items():
         if spec is None:
             raise InputError(f"This fit's {role} is your own module. Pass one like it: load(folder, {role}=module).")
-    sde = SDE(**specs)  # type: ignore[arg-type]
+    sde = SDE(**specs, noise=model["noise"])  # type: ignore[arg-type]
     dynamics = sde.build(frame, architecture)
     for role, module in _modules(dynamics).items():
         try:

@@ -4,3 +4,4 @@ import os
 
 # MLflow contacts outside addresses unless these are set before it is imported.
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")

@@ -12,20 +12,23 @@ from rich.text import Text
 
 from snapsde import report
 from snapsde.problems.scores import SCORES
-from snapsde_dashboards import scaling
+from snapsde_dashboards.figures import FIGURES
 from snapsde_dashboards.images import render
+from snapsde_dashboards.view import View
 
 NUMBERS = ("seconds", *SCORES, "p_value")
 SHOWN = ("drift_rel_ise", "drift_rel_mse_data", "diffusion_mse")
+SHOWN_BY_DIMENSION = ("drift_rel_l2_mean", "drift_rel_l2_max", "diffusion_abs_mean")
 
 
 @dataclass(frozen=True)
 class Record:
-    """How a trial ended."""
+    """How a trial ended, and the id of its run if it finished."""
 
     status: str
     scores: Mapping[str, float]
     error: str = ""
+    run: str = ""
 
 
 def row(key: str, point: Mapping[str, object], record: Record | None) -> dict[str, object]:
@@ -47,23 +50,23 @@ def write_table(folder: Path, trials: pd.DataFrame) -> None:
     _replace(folder / "trials.csv", trials.map(_inert).to_csv(index=False).encode())
 
 
-def write_report(
-    folder: Path, trials: pd.DataFrame, configs: pd.DataFrame, axes: Sequence[str], figure: str | None, title: str
-) -> None:
-    """Replaces the figure and report.html. `configs` has every field of each trial."""
-    name, drawn = figure or "errors", scaling.draw(configs.join(trials[["status", *NUMBERS]]), axes, figure, title)
-    png = render(drawn, "png")
-    _replace(folder / f"{name}.png", png)
-    _replace(folder / f"{name}.pdf", render(drawn, "pdf"))
+def write_report(folder: Path, view: View, figures: Sequence[str]) -> None:
+    """Replaces the figures and report.html."""
+    trials, images = view.trials, ""
+    for name in figures:
+        drawn = FIGURES[name](view)
+        _replace(folder / f"{name}.png", png := render(drawn, "png"))
+        _replace(folder / f"{name}.pdf", render(drawn, "pdf"))
+        images += report.image(name.replace("-", " ").capitalize(), png)
     counts = ", ".join(f"{count} {status}" for status, count in trials.status.value_counts().items())
     failures = "".join(
         f"<p>Trial {key} failed: {html.escape(error)}</p>"
         for key, error in zip(trials.key, trials.error, strict=True)
         if error
     )
-    means = _means(trials, axes).to_html(index=False, border=0)
-    body = f"<p>Trials: {counts}.</p>{failures}{report.image('Errors', png)}<h2>Means over seeds</h2>{means}"
-    _replace(folder / "report.html", report.page(title, body).encode())
+    means = _means(trials, view.axes).to_html(index=False, border=0)
+    body = f"<p>Trials: {counts}.</p>{failures}{images}<h2>Means over seeds</h2>{means}"
+    _replace(folder / "report.html", report.page(view.title, body).encode())
 
 
 def _inert(cell: object) -> object:
@@ -80,15 +83,15 @@ def _replace(path: Path, content: bytes) -> None:
 def _means(trials: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
     """As text: the mean of the finished trials for each point of the grid, over its seeds."""
     by = sorted((axis for axis in axes if axis != "seed"), key=lambda axis: axis == "n")
-    rows = []
+    rows, shown = [], SHOWN_BY_DIMENSION if "dim" in axes else SHOWN
     for _, group in trials.groupby(by, dropna=False) if by else [((), trials)]:
         done = group[group.status == "finished"]
-        line = {axis: str(group[axis].iloc[0]) for axis in by} | {
+        line = {axis: str(group[axis].iloc[0])[:30] for axis in by} | {
             "converged": f"{int(done.converged.sum())}/{len(group)}"
         }
         rows.append(
             line
-            | {name: f"{done[name].mean():.2e}" if len(done) else "" for name in SHOWN}
+            | {name: f"{done[name].mean():.2e}" if len(done) else "" for name in shown}
             | {"seconds": f"{done.seconds.mean():.0f}" if len(done) else ""}
         )
     return pd.DataFrame(rows)
@@ -98,7 +101,7 @@ def terminal_table(trials: pd.DataFrame, axes: Sequence[str], title: str) -> Tab
     means = _means(trials, axes)
     table = Table(title=Text(f"{title}: means over seeds"), box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for name in means:
-        table.add_column(str(name).replace("_", " "), justify="right", overflow="fold")
+        table.add_column(str(name).replace("_", " "), justify="right", overflow="fold", no_wrap=name in axes)
     for line in means.itertuples(index=False):
         table.add_row(*map(Text, line))
     return table

@@ -1,4 +1,4 @@
-"""Errors against one axis of a study's grid: means as lines, single runs as markers. Yang et al.'s Figure 14 is one."""
+"""Errors against one axis of a study's grid: means as lines, single runs as markers."""
 
 from collections.abc import Sequence
 
@@ -9,61 +9,70 @@ from matplotlib.ticker import NullLocator
 
 from snapsde.problems.double_well import DIFFUSION_BOUND, DRIFT_BOUND
 from snapsde_dashboards.images import literal
+from snapsde_dashboards.view import COLOURS, View, label, legend
 
-FIGURES = ("figure-14",)
-
-PANELS = (
-    ("drift_rel_ise", "(a) Drift on $[-2, 2]^d$", "relative integrated squared error", DRIFT_BOUND),
-    ("diffusion_mse", "(b) Diffusion", "mean squared error", DIFFUSION_BOUND),
-    ("drift_rel_mse_data", "(c) Drift where the data lie", "relative squared error", None),
+SQUARED = (
+    ("drift_rel_ise", "(a) Drift on $[-2, 2]^d$", "relative integrated squared error"),
+    ("diffusion_mse", "(b) Diffusion", "mean squared error"),
+    ("drift_rel_mse_data", "(c) Drift where the data lie", "relative squared error"),
 )
-COLOURS = ("#0072B2", "#D55E00", "#56B4E9", "#E69F00", "#009E73", "#CC79A7", "#000000")
+PER_COORDINATE = (
+    ("drift_rel_l2_mean", "(a) Drift on $[-3, 3]$", "mean relative $L_2$ error"),
+    ("diffusion_abs_mean", "(b) Diffusion", "mean absolute error"),
+    ("seconds", "(c) Time", "seconds on one core or GPU"),
+)
+PUBLISHED_20D = ({"double-well": 0.03, "coupled-wells": 0.02}, {"double-well": 0.03, "coupled-wells": 0.03})
+"""The first two of those, by WGAN-GP after 200,000 steps: Yang et al., section 4.5."""
+AXIS_NAMES = {"n": "points per snapshot, N", "dim": "dimension"}
 MARKERS = "os^Dv"
 
 
-def draw(trials: pd.DataFrame, axes: Sequence[str], name: str | None, title: str) -> Figure:
-    """`trials` has every field and score. The horizontal axis is `n` if that is swept, or else the first that is."""
-    varied = [axis for axis in axes if axis != "seed"]
-    along = "n" if "n" in varied or not varied or name else varied[0]
-    series = [axis for axis in varied if axis != along]
-    scaled = pd.api.types.is_numeric_dtype(trials[along]) and bool((trials[along] > 0).all())
-    trials = trials.assign(x=trials[along] if scaled else trials[along].map(lambda value: literal(str(value))))
+def errors(view: View) -> Figure:
+    return _draw(view, "n" if "n" in view.varied or not view.varied else view.varied[0], SQUARED)
 
-    figure = Figure(figsize=(12, 4.4))
-    figure.subplots_adjust(left=0.065, right=0.99, top=0.85, bottom=0.22, wspace=0.27)
-    for plot, (score, heading, unit, bound) in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
-        plot.set(title=heading, ylabel=unit, xlabel="points per snapshot, N" if along == "n" else along, yscale="log")
-        for i, (values, group) in enumerate(trials.groupby(series, dropna=False) if series else [(("mean",), trials)]):
+
+def figure_14(view: View) -> Figure:
+    return _draw(view, "n", SQUARED, bounds=(DRIFT_BOUND, DIFFUSION_BOUND))
+
+
+def dimensions(view: View) -> Figure:
+    return _draw(view, "dim", PER_COORDINATE, published=PUBLISHED_20D if 20 in set(view.trials.dim) else ())
+
+
+def _draw(
+    view: View,
+    along: str,
+    panels: Sequence[tuple[str, str, str]],
+    bounds: Sequence[float] = (),
+    published: Sequence[dict[str, float]] = (),
+) -> Figure:
+    series, values = [axis for axis in view.varied if axis != along], view.trials[along]
+    scaled = pd.api.types.is_numeric_dtype(values) and bool((values > 0).all())
+    trials = view.trials.assign(x=values if scaled else values.map(lambda value: literal(str(value))))
+
+    figure = Figure(figsize=(12, 4.6), layout="constrained")
+    for plot, (score, heading, unit) in zip(figure.subplots(1, len(panels)), panels, strict=True):
+        plot.set(title=heading, ylabel=unit, xlabel=AXIS_NAMES.get(along, along), yscale="log")
+        for i, (point, group) in enumerate(trials.groupby(series, dropna=False) if series else [((), trials)]):
             done, colour = group[group[score] > 0], COLOURS[i % len(COLOURS)]
-            label = ", ".join(
-                value if isinstance(value, str) else f"{axis} {value}"
-                for axis, value in zip(series or [""], values, strict=True)
-            )
-            plot.plot(
-                done.x,
-                done[score],
-                MARKERS[i % len(MARKERS)],
-                color=colour,
-                markersize=4.5,
-                markerfacecolor="none",
-                alpha=0.8,
-            )
-            means = done.groupby("x")[score].mean()
-            plot.plot(means.index, means, color=colour, linewidth=2, label=literal(label))
+            whole, short = (done[done.converged == state] for state in (True, False))
+            plot.plot(whole.x, whole[score], MARKERS[i % len(MARKERS)], color=colour, markersize=4.5, fillstyle="none")
+            plot.plot(short.x, short[score], "x", color=colour)
+            plot.plot(done.groupby("x")[score].mean(), color=colour, linewidth=2, label=label(series, point) or "mean")
         if scaled:
             plot.set(xscale="log", xlim=(trials.x.min() / 1.6, trials.x.max() * 1.6))
-        if name == "figure-14" and bound:
-            n = np.array(plot.get_xlim())
-            plot.plot(n, bound / n, ":", color="black", label="Cramér-Rao bound for the cubic")
-            plot.text(0.04, 0.05, f"bound: {bound:g}/N", transform=plot.transAxes)
-        elif not (trials[score] > 0).any():
-            plot.set_ylim(1e-4, 1)
-        if along == "n":
             plot.xaxis.set_minor_locator(NullLocator())
+            if along != "n":
+                plot.set_xticks(ticks := trials.x.unique(), [f"{tick:g}" for tick in ticks])
+        if not (trials[score] > 0).any():
+            plot.set_ylim(1e-4, 1)
         plot.grid(alpha=0.25)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="lower center", ncols=5, frameon=False)
-    finished = int((trials.status == "finished").sum())
-    figure.suptitle(
-        f"{title}: {finished} of {len(trials)} trials. Lines are means over seeds, and markers single runs."
-    )
+    for plot, bound in zip(figure.axes, bounds, strict=False):
+        n = np.array(plot.get_xlim())
+        plot.plot(n, bound / n, ":", color="black", label="Cramér-Rao bound for the cubic")
+        plot.text(0.04, 0.05, f"bound: {bound:g}/N", transform=plot.transAxes)
+    for plot, results in zip(figure.axes, published, strict=False):
+        plot.plot([20] * len(results), list(results.values()), "k*", markersize=9, label="the paper's WGAN-GP")
+    legend(figure)
+    figure.suptitle(f"{view.heading} Lines are means over seeds, and markers single runs (× if not converged).")
     return figure

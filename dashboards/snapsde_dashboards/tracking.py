@@ -60,7 +60,7 @@ class Tracker:
     def _recall(self, run: Run) -> None:
         key, status = run.data.tags["trial_key"], run.info.status
         if status == "FINISHED":
-            self.records[key] = Record("finished", run.data.metrics)
+            self.records[key] = Record("finished", run.data.metrics, run=run.info.run_id)
             return
         if status == "RUNNING":  # Its driver was killed.
             self.client.set_terminated(run.info.run_id, "KILLED")
@@ -92,10 +92,15 @@ class Tracker:
         self.log(key, [(0, time.time(), scores)])
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
+                (Path(folder) / name).parent.mkdir(exist_ok=True)
                 (Path(folder) / name).write_bytes(content)
-            self.client.log_artifacts(self.running[key], folder, "model")
-        self.client.set_terminated(self.running.pop(key), "FINISHED")
-        self.records[key] = Record("finished", scores)
+            self.client.log_artifacts(self.running[key], folder)
+        self.client.set_terminated(self.running[key], "FINISHED")
+        self.records[key] = Record("finished", scores, run=self.running.pop(key))
+
+    def artifact(self, key: str, name: str) -> str:
+        """The path of a finished trial's file or folder."""
+        return self.client.download_artifacts(self.records[key].run, name)
 
     def fail(self, key: str, cause: str) -> None:
         headlines = re.findall(r"^[\w.]+(?:Error|Exception): .*", cause, re.MULTILINE)

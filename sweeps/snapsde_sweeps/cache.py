@@ -17,20 +17,21 @@ def cached(folder: Path, name: str, make: Callable[[], Snapshots], limit: int = 
     """The data called `name`, made once however many workers ask. The least recently used make room."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name}.npz"
-    with FileLock(folder / ".lock"):
-        if path.exists():
-            os.utime(path)
-            with np.load(path) as stored:
-                times = stored["times"]
-                return Snapshots(times, [stored[f"arr_{k}"] for k in range(len(times))], stored["columns"].tolist())
+    with FileLock(folder / f".{name}.lock"):  # Making data can take long, so it holds up only those who want the same.
+        with FileLock(folder / ".lock"):
+            if path.exists():
+                os.utime(path)
+                with np.load(path) as stored:
+                    clouds = [stored[f"arr_{k}"] for k in range(len(stored["times"]))]
+                    return Snapshots(stored["times"], clouds, stored["columns"].tolist())
         data = make()
-        draft = folder / "draft"
-        with draft.open("wb") as file:
-            np.savez(file, *data.clouds, times=data.times, columns=data.columns)
-        draft.replace(path)
-        total = 0
-        for kept in sorted(folder.glob("*.npz"), key=lambda other: -other.stat().st_mtime_ns):
-            total += kept.stat().st_size
-            if total > limit:
-                kept.unlink()
+        with FileLock(folder / ".lock"):
+            with (folder / "draft").open("wb") as file:
+                np.savez(file, *data.clouds, times=data.times, columns=data.columns)
+            (folder / "draft").replace(path)
+            total = 0
+            for kept in sorted(folder.glob("*.npz"), key=lambda other: -other.stat().st_mtime_ns):
+                total += kept.stat().st_size
+                if total > limit:
+                    kept.unlink()
         return data

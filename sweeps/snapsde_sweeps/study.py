@@ -20,9 +20,11 @@ from snapsde.fitting import DEVICES, MIN_POINTS
 from snapsde.methods.presets import BUDGETS, SETTINGS
 from snapsde.model.frame import Frame
 from snapsde.problems import problem
+from snapsde_cluster.session import user_path
 from snapsde_sweeps.trial import Trial
 
 MAX_TRIALS = 10_000
+PARTICLES = ("fresh", "same", "labelled")
 
 _STUDY: dict[str, Any] = {
     "name": None,
@@ -31,14 +33,15 @@ _STUDY: dict[str, Any] = {
     "budget": "standard",
     "budgets": {},
     "out": "runs",
-    "figure": None,
+    "figures": ["errors"],
 }
 _TRIAL = {
     "problem": "double-well",
-    "dim": 2,
+    "dim": None,
     "n": 10_000,
-    "drift": "cubic",
-    "diffusion": "diagonal",
+    "particles": "fresh",
+    "drift": "parametric",
+    "diffusion": "parametric",
     "seed": 0,
     "device": "auto",
     "method": "moments",
@@ -47,12 +50,12 @@ _TRIAL = {
 
 @dataclass(frozen=True)
 class Study:
-    """`axes` are the grid's fields. `figure` names the drawing of the results, if the study has its own."""
+    """`axes` are the grid's fields."""
 
     name: str
     budget: str
     out: Path
-    figure: str | None
+    figures: tuple[str, ...]
     axes: tuple[str, ...]
     trials: tuple[Trial, ...]
 
@@ -61,7 +64,7 @@ class Study:
         return self.out / self.name
 
     def label(self, trial: Trial) -> str:
-        return " ".join(f"{axis}={trial.config[axis]}" for axis in self.axes) or self.name
+        return " ".join(f"{axis}={str(trial.config[axis])[:30]}" for axis in self.axes) or self.name
 
 
 def built_in() -> dict[str, Path]:
@@ -101,9 +104,10 @@ def load(source: str, overrides: Sequence[str] = ()) -> Study:
         _trial({**_TRIAL, **config["trial"], **dict(zip(grid, point, strict=True))}, config["budget"])
         for point in product(*grid.values())
     ]
-    out = Path(config["out"]).expanduser().resolve()
+    out = user_path(config["out"])
+    figures = config["figures"] if isinstance(config["figures"], list) else [config["figures"]]
     return Study(
-        str(config["name"]), config["budget"], out, config["figure"], tuple(grid), tuple(dict.fromkeys(trials))
+        str(config["name"]), config["budget"], out, tuple(map(str, figures)), tuple(grid), tuple(dict.fromkeys(trials))
     )
 
 
@@ -134,14 +138,21 @@ def _trial(fields: Mapping[str, Any], budget: str) -> Trial:
     if fields["device"] not in DEVICES:
         raise unknown("device", fields["device"], DEVICES)
     truth = problem(str(fields["problem"]), fields["dim"])
-    sde = snapsde.SDE(str(fields["drift"]), str(fields["diffusion"]))
-    n, seed = whole("n", fields["n"], MIN_POINTS, truth.most_points), whole("seed", fields["seed"], 0)
-    method = replace(
-        snapsde.preset(fields["method"], sde.parametric, budget, n),
-        **{name: fields[name] for name in SETTINGS if name in fields},
+    drift, diffusion = (
+        str(getattr(truth.model, role) if fields[role] == "parametric" else fields[role])
+        for role in ("drift", "diffusion")
     )
+    sde = snapsde.SDE(drift, diffusion, truth.model.noise)
+    if fields["particles"] not in PARTICLES:
+        raise unknown("kind of particles", fields["particles"], PARTICLES)
+    n, seed = whole("n", fields["n"], MIN_POINTS, truth.most_points), whole("seed", fields["seed"], 0)
+    method = snapsde.preset(fields["method"], sde.parametric, budget, n, truth.dim)
+    if fields["particles"] != "fresh" and method.start == "first":  # The paper's methods keep their learned start.
+        method = replace(method, start="previous")
+    method = method.suited(fields["particles"] == "labelled", sde.noise != "brownian")
+    method = replace(method, **{name: fields[name] for name in SETTINGS if name in fields})
     method.check(sde.parametric)
     sde.build(Frame.identity(truth.columns, torch.device("cpu")), method.architecture)  # Refuses unsuitable formulas.
     return Trial(
-        fields["problem"], truth.dim, n, str(sde.drift), str(sde.diffusion), seed, budget, fields["device"], method
+        fields["problem"], truth.dim, n, drift, diffusion, seed, budget, fields["device"], method, fields["particles"]
     )

@@ -9,22 +9,23 @@ from rich.console import Console
 
 import snapsde
 from snapsde.errors import InputError, unknown
-from snapsde_cluster.local import private_ray
+from snapsde_cluster.session import connect
 from snapsde_dashboards import results
-from snapsde_dashboards.scaling import FIGURES
+from snapsde_dashboards.figures import FIGURES
 from snapsde_dashboards.tracking import Tracker
+from snapsde_dashboards.view import View
 from snapsde_sweeps.progress import Display
 from snapsde_sweeps.study import Study
 from snapsde_sweeps.trial import Outcome, Point, Trial
 
-REDRAW_SECONDS = 15
-"""Drawing takes seconds, during which no trial can start."""
+REST = 15
+"""No trial can start during drawing, so the next drawing waits this many times as long as the last took."""
 
 
 def run(study: Study, console: Console) -> bool:
     """Returns whether every trial is finished."""
-    if study.figure not in (None, *FIGURES):
-        raise unknown("figure", study.figure, FIGURES)
+    for name in set(study.figures) - FIGURES.keys():
+        raise unknown("figure", name, FIGURES)
     try:
         study.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(study.folder / ".lock").acquire(timeout=0)
@@ -52,7 +53,7 @@ class _Sweep:
     def __init__(self, study: Study, console: Console) -> None:
         self.study, self.console, self.tracker = study, console, Tracker(study.out, study.name)
         self.title = f"{study.name}, {study.budget} budget"
-        self.stale, self.drawn = True, 0.0
+        self.stale, self.redraw_at = True, 0.0
 
     def run_missing(self) -> None:
         study, table = self.study, self.publish()
@@ -60,13 +61,13 @@ class _Sweep:
         self.console.print(f"{self.title}: {len(missing)} of {len(study.trials)} trials to run", highlight=False)
         if not missing:
             return
-        with private_ray() as cluster:
+        with connect() as session:
             from snapsde_sweeps.executor import execute  # Ray reads its settings when it is first imported.
 
-            self.display = Display(missing, cluster.workers, self.console)
+            self.display = Display(missing, session.workers, self.console)
             with self.display.bar:
                 execute(
-                    sorted(missing, key=lambda trial: (trial.cost, trial.n)), study.out / ".data", cluster.scratch, self
+                    sorted(missing, key=lambda trial: (trial.cost, trial.n)), study.out / ".data", session.scratch, self
                 )
 
     def publish(self, draw: bool = True) -> pd.DataFrame:
@@ -81,9 +82,12 @@ class _Sweep:
         results.write_table(study.folder, table)
         self.stale = not draw
         if draw:
-            configs = pd.DataFrame([trial.config for trial in study.trials])
-            results.write_report(study.folder, table, configs, study.axes, study.figure, self.title)
-            self.drawn = time.monotonic()
+            began, configs = time.monotonic(), pd.DataFrame([trial.config for trial in study.trials])
+            everything = configs.join(table.drop(columns=list(study.axes)))
+            results.write_report(
+                study.folder, View(everything, study.axes, self.title, self.tracker.artifact), study.figures
+            )
+            self.redraw_at = time.monotonic() + REST * (time.monotonic() - began)
         return table
 
     def started(self, trial: Trial) -> None:
@@ -94,7 +98,7 @@ class _Sweep:
         self.tracker.log(trial.key, [(point.step, point.timestamp, point.values) for point in points])
         if points:
             self.display.advance(trial, points[-1].step / points[-1].steps)
-        if self.stale and time.monotonic() - self.drawn > REDRAW_SECONDS:
+        if self.stale and time.monotonic() > self.redraw_at:
             self.publish()
 
     def finished(self, trial: Trial, outcome: Outcome) -> None:

@@ -6,20 +6,25 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
+import pandas as pd
+
 import snapsde
+from snapsde.methods.adam import REPORTS
 from snapsde.problems import problem
 from snapsde.problems.scores import pooled, scores
 from snapsde_sweeps.cache import cached
 
+MOST_VALUES = 10_000
+"""In the curves that one trial reports as it runs. Its curves.csv has every point."""
 CURVE_SCORES = ("drift_rel_ise", "drift_rel_mse_data", "diffusion_mse")
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Everything that decides a trial's numbers. The data depend on `problem`, `dim`, `n` and `seed` alone."""
+    """What decides a trial's numbers. The data depend on `problem`, `dim`, `n`, `particles` and `seed`."""
 
     problem: str
     dim: int
@@ -30,6 +35,7 @@ class Trial:
     budget: str
     device: str
     method: snapsde.Method
+    particles: str = "fresh"
 
     @cached_property
     def config(self) -> dict[str, object]:
@@ -47,10 +53,13 @@ class Trial:
         """Rough seconds on one core. It orders the trials, and the time remaining rescales it by those that finish."""
         method, points = self.method, self.n * self.dim
         if method.optimiser == "gauss-newton":
-            return self.dim**2 / 2 + 6e-7 * points * method.paths
-        network = 2e-3 * method.depth * method.width * (1 + method.width / 64) * (self.drift == "neural")
-        sorting = 0.12 * method.projections * (method.loss == "sliced")
-        per_point = 0.8 / (method.step or 0.1) * (0.5 + 7.5 * network) + sorting
+            return 1 + self.dim**2 / 4 + 6e-7 * points * method.paths
+        network = 2e-3 * method.depth * method.width * (1 + method.width / 64) * self.drift.startswith("neural")
+        per_point = 0.8 / (method.step or 0.1) * (0.3 + 0.1 * self.dim + 7.5 * network)
+        if method.loss.startswith("wgan"):
+            per_point += method.critic_steps * (per_point / 3 + 1.5e-3 * method.depth * method.critic_width**2)
+        elif method.loss != "features":
+            per_point += 0.12 * (method.projections if method.loss == "sliced" else method.batch)
         return 1e-6 * (points + method.steps * (2000 + method.batch * per_point))
 
 
@@ -66,7 +75,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`files` are the fit's folder, so that the model reaches the driver without a shared disk."""
+    """`files` are the fit's folder and the curves, so that they reach the driver without a shared disk."""
 
     scores: dict[str, float]
     converged: bool
@@ -76,19 +85,24 @@ class Outcome:
 
 def run(trial: Trial, cache: Path | None = None, report: Callable[[Point], None] = lambda point: None) -> Outcome:
     """Makes the data, or finds them in the folder `cache`, then fits and scores. Only the scoring sees the truth."""
-    truth, sde = problem(trial.problem, trial.dim), snapsde.SDE(trial.drift, trial.diffusion)
-    name = f"{trial.problem}-{trial.dim}d-n{trial.n}-seed{trial.seed}-v{snapsde.__version__}"
-    data = (
-        cached(cache, name, lambda: truth.observe(trial.n, trial.seed)) if cache else truth.observe(trial.n, trial.seed)
-    )
-    points, true = pooled(data), truth.parameters(sde)
+    truth = problem(trial.problem, trial.dim)
+    sde = snapsde.SDE(trial.drift, trial.diffusion, truth.model.noise)
+    name = f"{trial.problem}-{trial.dim}d-n{trial.n}-{trial.particles}-seed{trial.seed}-v{snapsde.__version__}"
+    make = partial(truth.observe, trial.n, trial.seed, trial.particles != "fresh")
+    data = cached(cache, name, make) if cache else make()
+    data = snapsde.Snapshots(data.times, data.clouds, labelled=trial.particles == "labelled")
+    points, true, began = pooled(data), truth.parameters(sde), time.perf_counter()
+    rows: list[dict[str, float]] = []
 
     def progress(state: snapsde.Progress) -> None:
-        errors, values = scores(state.equation, truth, points[::10]), state.equation.values
+        errors, values = scores(state.equation, truth, points[::10]), truth.relabel(state.equation.values)
         curves = {"loss": state.loss, **{f"curve/{score}": errors[score] for score in CURVE_SCORES}}
         curves |= {f"param/{name}": value for name, value in values.items()}
         curves |= {f"error/{name}": abs(values[name] - value) for name, value in true.items()}
-        report(Point(state.step, state.steps, time.time(), curves))
+        rows.append({"step": state.step, "seconds": time.perf_counter() - began, **curves})
+        stride = 1 + len(curves) * REPORTS // MOST_VALUES if trial.method.optimiser == "adam" else 1
+        if len(rows) % stride == 0 or state.step == state.steps:
+            report(Point(state.step, state.steps, time.time(), curves))
 
     t0 = truth.t0 if trial.method.start == "learned" else None
     fit = snapsde.fit(
@@ -104,9 +118,8 @@ def run(trial: Trial, cache: Path | None = None, report: Callable[[Point], None]
     final = scores(fit, truth, points) | ({} if fit.p_value is None else {"p_value": fit.p_value})
     with tempfile.TemporaryDirectory() as folder:
         fit.save(folder)
-        return Outcome(
-            final,
-            fit.converged,
-            fit.findings.seconds,
-            {path.name: path.read_bytes() for path in Path(folder).iterdir()},
-        )
+        files = {f"model/{path.name}": path.read_bytes() for path in Path(folder).iterdir()}
+    files["curves.csv"] = (
+        pd.DataFrame(rows or {"step": [], "seconds": [], "curve/drift_rel_ise": []}).to_csv(index=False).encode()
+    )
+    return Outcome(final, fit.converged, fit.findings.seconds, files)

@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from snapsde.losses.loss import Loss
 from snapsde.model.frame import location
 
 WIDTH = 1.3
@@ -39,8 +40,11 @@ CHUNK = 2**14
 class Features:
     """Chebyshev polynomials of u = tanh((z - centre) / (WIDTH spread)), and products of pairs of them."""
 
-    def __init__(self, like: Tensor, highest: int, most: float) -> None:
-        """As many features as suit the snapshot `like` (d, n), but at most `most`, up to the order `highest`."""
+    def __init__(self, like: Tensor, highest: int, most: float, given: int = 0) -> None:
+        """As many features as suit the snapshot `like` (d, n), but at most `most`, up to the order `highest`.
+
+        None is of the first `given` coordinates alone, which no model can change.
+        """
         d, n = like.shape
         centre, spread = (
             like.new_tensor(part)[:, None] for part in location(like[:, :COVARIANCE_POINTS].T.cpu().numpy())
@@ -60,10 +64,12 @@ class Features:
             for p in range(self.joint)
             for q in range(self.joint - p - 1)
             for i, j in combinations(range(d), 2)
+            if j >= given
         ]
         self.left, self.right = torch.tensor(pairs, dtype=torch.long, device=like.device).view(-1, 2).T
         self.factors = d * (self.joint - 1)
-        self.size = d * self.order + len(pairs)
+        self.kept = torch.arange(d * self.order, device=like.device).view(-1, d)[:, given:].flatten()
+        self.size = len(self.kept) + len(pairs)
 
     def _singles(self, z: Tensor) -> Tensor:
         u = ((z - self.centre) * self.gain).tanh()
@@ -76,7 +82,7 @@ class Features:
     def __call__(self, z: Tensor) -> Tensor:
         """(..., d, n) -> (..., size, n)."""
         singles = self._singles(z)
-        return torch.cat([singles, singles[..., self.left, :] * singles[..., self.right, :]], -2)
+        return torch.cat([singles[..., self.kept, :], singles[..., self.left, :] * singles[..., self.right, :]], -2)
 
     def sums(self, z: Tensor) -> Tensor:
         """(..., d, n) -> the sum over points, (..., size), in double precision. The products are never stored."""
@@ -84,7 +90,10 @@ class Features:
         for part in z.split(CHUNK if z.device.type == "cpu" else CHUNK * 16, -1):
             singles = self._singles(part)
             low = singles[..., : self.factors, :]
-            total = total + torch.cat([singles.sum(-1), (low @ low.mT)[..., self.left, self.right]], -1).double()
+            total = (
+                total
+                + torch.cat([singles.sum(-1)[..., self.kept], (low @ low.mT)[..., self.left, self.right]], -1).double()
+            )
         return total
 
 
@@ -105,8 +114,12 @@ class Covariance:
         return self._total / self.count
 
     @property
+    def scatter(self) -> Tensor:
+        return self._square - self._total.outer(self.mean)
+
+    @property
     def value(self) -> Tensor:
-        return (self._square - self._total.outer(self.mean)) / (self.count - 1)
+        return self.scatter / (self.count - 1)
 
 
 def whitener(omega: Tensor) -> Tensor:
@@ -116,11 +129,16 @@ def whitener(omega: Tensor) -> Tensor:
     return (axes[:, keep] / variances[keep].sqrt()).T
 
 
-class FeatureLoss:
-    """The features of some snapshots, end to end, with the data's means and those means' covariance."""
+class FeatureLoss(Loss):
+    """The features of some snapshots, end to end, with the data's means and those means' covariance.
 
-    def __init__(self, data: Sequence[Tensor], order: int) -> None:
-        self.features = [Features(cloud, order, MAX_FEATURES / max(len(data), 4)) for cloud in data]
+    With `pairs`, the first half of each point's coordinates are where it started.
+    """
+
+    def __init__(self, data: Sequence[Tensor], order: int, pairs: bool = False) -> None:
+        super().__init__(data)
+        most, given = MAX_FEATURES / max(len(data), 4), len(data[0]) // 2 * pairs
+        self.features = [Features(cloud, order, most, given) for cloud in data]
         self.counts = [cloud.shape[1] for cloud in data]
         self.target = torch.cat(
             [phi.sums(cloud) / cloud.shape[1] for phi, cloud in zip(self.features, data, strict=True)]
@@ -132,7 +150,6 @@ class FeatureLoss:
         self.data_covariance = self.sampling_covariance(torch.block_diag(*spreads))
         self.white = whitener(self.data_covariance)
         self.unit = sum(self.counts) / len(data)
-        """About the loss of a cloud that is off by its own size."""
 
     def shifted(self, change: Tensor) -> Self:
         """The loss for a simulation whose means fall short by `change`."""

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from snapsde.losses.features import FeatureLoss
-from snapsde.losses.sliced import SlicedLoss
 from snapsde.methods import simplicity
 from snapsde.methods.ensemble import Ensemble, forecast
 from snapsde.methods.geometry import Geometry
+from snapsde.methods.losses import make_loss
 from snapsde.methods.signs import with_positive_signs
 from snapsde.methods.task import Estimate, GoodnessOfFit, Task
-from snapsde.model.initial import Empirical, Generative, InitialLaw, resample
+from snapsde.model.initial import Generative, InitialLaw, resample
 from snapsde.model.stepping import Grid, generator
 
 REPORTS = 200
@@ -27,8 +28,6 @@ CORRECTED_STAGES = (5, 10, 15)
 COOLING_STAGES = 2
 """A network that reaches the noise level stops after these, over which the learning rate falls to zero."""
 WARM_UP = 0.1
-MEMORY = 0.99
-"""Adam's β₂. The usual 0.999 remembers the first, huge gradients for most of a short run."""
 OUTLIER = 3.0
 """A gradient is cut to this many times the typical one, as when a path nearly explodes."""
 PATHS_PER_POINT = 100
@@ -63,9 +62,9 @@ class _Objective:
 
     def __init__(self, task: Task, rng: torch.Generator) -> None:
         self.task, self.rng, method = task, rng, task.method
-        data = task.clouds[method.start == "first" :]
-        self.loss: FeatureLoss | SlicedLoss = SlicedLoss(data, method.projections)
-        self.exact = FeatureLoss(data, method.order) if method.loss == "features" else self.loss
+        data = task.seen
+        self.exact = make_loss(method.loss, task)
+        self.loss = make_loss("sliced", task) if method.loss == "features" else self.exact
         self.probes, self.middle = task.pooled(16 * simplicity.POINTS), data[0].new_tensor(task.times).mean()
         points = sum(cloud.shape[1] for cloud in data) / len(data)
         self.chance = (1 / points + PATHS_PER_POINT / (method.batch * method.steps)) ** 0.5
@@ -74,7 +73,7 @@ class _Objective:
     def __call__(self, theta: Tensor, clouds: list[Tensor], step: int) -> Tensor:
         value, task = self.loss(clouds, self.rng), self.task
         self.history[step] = value.detach() * (self.exact.unit / self.loss.unit)
-        if not task.method.simplicity or task.dynamics.frame.dim == 1:
+        if not (task.method.simplicity and task.dynamics.drift.circulates) or task.dynamics.frame.dim == 1:
             return value
         z = resample(self.probes, simplicity.POINTS, self.rng)
         curl = simplicity.circulation(task.dynamics, theta, z, self.middle, self.rng)
@@ -100,11 +99,11 @@ def estimate(task: Task, first: Tensor, t0: float) -> Estimate:
     method, dynamics, rng = task.method, task.dynamics, generator(task.stream(4), first.device)
     objective, variables = _Objective(task, rng), _Variables(task, first)
     leaves = [variables.named, variables.change]
-    initial: InitialLaw = Empirical(task.times[0], task.clouds[0])
+    initial: InitialLaw = task.starts
     if method.start == "learned":
         initial = Generative.untrained(t0, dynamics.frame.dim, method.architecture, task.stream(5), first.device)
         leaves.append(initial.weights.requires_grad_())
-    optimiser = torch.optim.Adam(leaves, betas=(0.9, 0.999 if method.published else MEMORY), fused=True)
+    optimiser = torch.optim.Adam(leaves, betas=(method.momentum, method.memory), fused=True)
 
     per_stage, typical = math.ceil(method.steps / STAGES), first.new_full((), math.inf)
     step, end, reported = 0, method.steps, 0
@@ -122,9 +121,10 @@ def estimate(task: Task, first: Tensor, t0: float) -> Estimate:
                 if stage in CORRECTED_STAGES:
                     objective.correct(variables.theta(), initial, grid, step)
         theta = variables.theta()
-        clouds = [cloud[0] for cloud in task.stepper.march(theta[None], initial.draw(method.batch, rng), grid, rng)]
+        simulate = partial(_simulate, task, theta, initial, grid, rng)
+        objective.loss.adapt(simulate, rng)
         optimiser.zero_grad()
-        objective(theta, clouds, step).backward()
+        objective(theta, simulate(1), step).backward()
         typical = _clip(leaves, typical, math.inf if method.published else OUTLIER)
         rate = _one_cycle(step / method.steps) if method.schedule == "one-cycle" else 1
         cooling = (end - step) / (COOLING_STAGES * per_stage) if end < method.steps else 1
@@ -144,6 +144,12 @@ def estimate(task: Task, first: Tensor, t0: float) -> Estimate:
         ahead = forecast(ensemble, theta, grid, _misfit(losses, exact))
         test = GoodnessOfFit(ahead.chi2(exact), len(ahead.white))
     return Estimate(theta, initial, end < method.steps or _levelled(losses), end, grid.longest, test)
+
+
+def _simulate(
+    task: Task, theta: Tensor, initial: InitialLaw, grid: Grid, rng: torch.Generator, batches: int
+) -> list[Tensor]:
+    return [cloud[0] for cloud in task.march(theta[None], initial.draw(batches * task.method.batch, rng), grid, rng)]
 
 
 def _misfit(losses: Tensor, loss: FeatureLoss) -> float:

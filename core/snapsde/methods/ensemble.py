@@ -32,7 +32,7 @@ class Correction:
 
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """At least `paths` paths, shared equally among as many of `starts` (d, n) as that allows."""
+    """At least `paths` paths, shared equally among as many of `starts` (..., d, n) as that allows."""
 
     task: Task
     loss: FeatureLoss
@@ -42,7 +42,7 @@ class Ensemble:
 
     @property
     def used(self) -> int:
-        return min(self.starts.shape[1], self.paths)
+        return min(self.starts.shape[-1], self.paths)
 
     @property
     def repeats(self) -> int:
@@ -50,15 +50,15 @@ class Ensemble:
 
     def _chunks(self, theta: Tensor, grid: Grid, size: int) -> Iterator[Iterator[Tensor]]:
         rng, width = generator(self.seed, theta.device), max(1, size // self.repeats)
-        large = self.paths * grid.steps * len(self.starts) > COMPILE_ABOVE
-        for starts in self.starts[:, : self.used].split(width, 1):
-            yield self.task.stepper.march(
-                theta, starts.repeat(1, self.repeats), grid, rng, compiled=large and starts.shape[1] == width
+        large = self.paths * grid.steps * self.starts.shape[-2] > COMPILE_ABOVE
+        for starts in self.starts[..., : self.used].split(width, -1):
+            yield self.task.march(
+                theta, starts.tile(self.repeats), grid, rng, compiled=large and starts.shape[-1] == width
             )
 
     def means(self, theta: Tensor, grid: Grid, together: int = 1) -> Tensor:
         """(B, size) -> (B, K), stepping `together` rows of θ at a time. That number sets the noise too."""
-        size = chunk_size(len(self.starts) * together, theta.device)
+        size = chunk_size(self.starts.shape[-2] * together, theta.device)
         sums = [
             sum((self.loss.sums(clouds) for clouds in self._chunks(rows, grid, size)), theta.new_zeros(()))
             for rows in theta.split(together)
@@ -66,22 +66,29 @@ class Ensemble:
         return torch.cat(sums) / (self.used * self.repeats)
 
     def _values(self, theta: Tensor, grid: Grid) -> Iterator[Tensor]:
-        for clouds in self._chunks(theta[None], grid, chunk_size(len(self.starts), theta.device) // 4):
+        for clouds in self._chunks(theta[None], grid, chunk_size(self.starts.shape[-2], theta.device) // 4):
             yield self.loss.values(cloud[0] for cloud in clouds)
 
-    def covariances(self, theta: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-        """Of the features' mean, and of one particle's features.
+    def covariance(self, theta: Tensor, grid: Grid, trusted: bool) -> Tensor:
+        """Ω, of the means less the data's. Unless the model is `trusted`, the data's part comes from the data.
 
-        Each start's mean over its paths is an independent draw, so the first counts both the sample of starts and the
-        simulation, and it correlates the times.
+        Each start's mean over its paths is an independent draw, so the spread of those counts both the sample of starts
+        and the simulation, and it correlates the times. If the data's particles set out from these very starts, only
+        the variance given a start is left.
         """
-        fewer = replace(self, paths=min(self.used, max(COVARIANCE_PATHS // self.repeats, 2)) * self.repeats)
-        fewer = replace(fewer, starts=self.starts[:, : fewer.paths // self.repeats])
+        loss, same = self.loss, self.task.method.start == "previous"
+        repeats = max(self.repeats, 1 + same)
+        used = min(self.used, max(COVARIANCE_PATHS // repeats, 2))
         per_start, per_path = Covariance(), Covariance()
-        for values in fewer._values(theta, grid):
-            per_start.add(values.unflatten(1, (self.repeats, -1)).mean(1))
+        for values in replace(self, starts=self.starts[..., :used], paths=used * repeats)._values(theta, grid):
+            per_start.add(values.unflatten(1, (repeats, -1)).mean(1))
             per_path.add(values)
-        return per_start.value / self.used, per_path.value
+        if not (same and trusted):
+            seen = loss.sampling_covariance(per_path.value) if trusted else loss.data_covariance
+            return per_start.value / self.used + seen
+        n, given = self.starts.shape[-1], per_path.scatter / per_path.count - per_start.scatter / per_start.count
+        unused = per_start.value * (n / self.used - 1)
+        return loss.sampling_covariance(given * repeats / (repeats - 1) * (1 + n / self.used / self.repeats) + unused)
 
     def _halving(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
         """What halving the step adds to the means, and that estimate's covariance.
@@ -131,9 +138,7 @@ def forecast(ensemble: Ensemble, theta: Tensor, grid: Grid, misfit: float | None
     Without it, the model gives the data's covariance: better than the data do, and independently of their means. With
     it, the data's own is used, and less precision is needed.
     """
-    loss = ensemble.loss
-    omega, spread = ensemble.covariances(theta, grid)
-    omega = omega + (loss.data_covariance if misfit else loss.sampling_covariance(spread))
+    omega = ensemble.covariance(theta, grid, trusted=not misfit)
     finer = ensemble.correction(theta, grid, whitener(omega) / (misfit or 1) ** 0.5)
     means = ensemble.means(theta[None], grid)[0] + finer.change
     return Forecast(means, whitener(omega + finer.covariance), finer.grid, finer.resolved)

@@ -3,6 +3,7 @@
 Optimisers that step in this metric behave the same in any units and under any way of writing a formula.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -33,27 +34,38 @@ class Geometry:
             :, None
         ]
 
+    def points(self, term: Term) -> Tensor:
+        """The probe points, (points, d, 1). One is enough for a constant matrix, which has many entries."""
+        return self.z[:1] if term.constant and term.matrix else self.z
+
     def field(self, term: Term, theta: Tensor) -> Tensor:
         """The term's entries at each probe point, (points, entries). `theta` is (size,), or a row for each point."""
-        return term.bind(theta.expand(len(self.z), -1), torch.float64)(self.z, self.t).flatten(1)
+        z = self.points(term)
+        return term.bind(theta.expand(len(self.z), -1)[: len(z)], torch.float64)(z, self.t[: len(z)]).flatten(1)
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """Values (points, ...) of the drift and the diffusion, end to end, leaving out a term with no names.
+
+        They are scaled so that the norm is a root mean square over points.
+        """
+        named = [part for part, (term, _) in zip(parts, self.dynamics.terms, strict=True) if term.names]
+        return torch.cat([self.z.new_zeros(0), *(part.flatten() / len(part) ** 0.5 for part in named)])
 
     def fields(self, theta: Tensor) -> Tensor:
-        """Every named term's entries, end to end, scaled so that the norm is a root mean square over points."""
-        parts = [self.field(term, theta[slots]).flatten() for term, slots in self.dynamics.terms if term.names]
-        return torch.cat([theta[:0], *parts]) / len(self.z) ** 0.5
+        return self.joined([self.field(term, theta[slots]) for term, slots in self.dynamics.terms])
 
     @torch.enable_grad()
     def jacobian(self, theta: Tensor) -> Tensor:
         """Of `fields`, by the named parameters. Each point has its own copy of them, so one pass serves all points."""
         p = len(self.dynamics.names)
-        copies = theta[:p].detach().repeat(len(self.z), 1).requires_grad_()
         blocks = [theta.new_zeros(0, p)]
         for term, slots in self.dynamics.terms:
             if term.names:
+                copies = theta[:p].detach().repeat(len(self.points(term)), 1).requires_grad_()
                 entries = self.field(term, copies[:, slots]).unbind(1)
                 rows = [torch.autograd.grad(entry.sum(), copies, retain_graph=True)[0] for entry in entries]
-                blocks.append(torch.stack(rows, 1).flatten(0, 1))
-        return torch.cat(blocks).nan_to_num(0, 0, 0) / len(self.z) ** 0.5
+                blocks.append(torch.stack(rows, 1).flatten(0, 1) / len(copies) ** 0.5)
+        return torch.cat(blocks).nan_to_num(0, 0, 0)
 
     def basis(self, theta: Tensor) -> Basis:
         jacobian = self.jacobian(theta)

@@ -19,7 +19,6 @@ from snapsde.methods.geometry import Basis, Geometry
 from snapsde.methods.signs import lifted, with_positive_signs
 from snapsde.methods.task import Estimate, GoodnessOfFit, Task
 from snapsde.methods.uncertainty import standard_errors
-from snapsde.model.initial import Empirical
 from snapsde.model.stepping import Grid
 
 SEARCH_PATHS = 2**13
@@ -58,7 +57,7 @@ class _Sketch:
         self.grid, self.geometry, self.together = grid, Geometry(task), min(TOGETHER, task.dynamics.size + 1)
         self.halves = [
             Ensemble(task, loss, starts, paths // 2, task.stream(2, i))
-            for i, starts in enumerate(task.clouds[0].tensor_split(2, 1))
+            for i, starts in enumerate(task.starts.points.tensor_split(2, -1))
         ]
         self._slopes: _Slopes | None = None
 
@@ -89,8 +88,7 @@ class _Run:
     """One fit: the loss, and the steps spent on it so far."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self.loss, self.steps = task, FeatureLoss(task.clouds[1:], task.method.order), 0
-        self.initial = Empirical(task.times[0], task.clouds[0])
+        self.task, self.loss, self.steps = task, FeatureLoss(task.seen, task.method.order, task.method.pairs), 0
         self.geometry = Geometry(task)
 
     @property
@@ -116,9 +114,9 @@ class _Run:
         loss, grid = self.loss, None
         count = torch.cat([theta.new_full((phi.size,), n) for phi, n in zip(loss.features, loss.counts, strict=True)])
         spread = loss.data_covariance * count
-        share = 1 / count + 1 / min(SEARCH_PATHS, self.initial.points.shape[1])
+        share = 1 / count + 1 / min(SEARCH_PATHS, self.task.clouds[0].shape[1])
         white = whitener((spread + SEARCH_RIDGE * spread.diag().mean() * torch.eye(len(spread)).to(spread)) * share)
-        while (needed := self.task.grid(theta, self.initial)).steps > (grid.steps if grid else 0):
+        while (needed := self.task.grid(theta, self.task.starts)).steps > (grid.steps if grid else 0):
             grid = needed
             sketch = _Sketch(self.task, loss, grid, SEARCH_PATHS)
             theta = self.minimise(sketch, theta, loss.target, white, lambda chi2: 0.05 + 0.005 * chi2)
@@ -132,7 +130,7 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
     if p > len(loss.target):
         reason = f"The model has {p} parameters, and these data support only {len(loss.target)} features."
         return Estimate(
-            starts[0], run.initial, False, 0, 0.0, undetermined=frozenset(dynamics.names), warnings=(reason,)
+            starts[0], task.starts, False, 0, 0.0, undetermined=frozenset(dynamics.names), warnings=(reason,)
         )
 
     misfit, theta = min(map(run.search, starts), key=lambda found: found[0])
@@ -143,13 +141,13 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
     while paths[0] > FEWEST_PATHS * 2:
         paths.insert(0, paths[0] // GROWTH)
     # The error bars come from the Jacobian of the sketch, which needs a finer grid than the search did.
-    sketch, wrong = _Sketch(task, loss, task.grid(theta, run.initial).halved(), sketch_paths), False
+    sketch, wrong = _Sketch(task, loss, task.grid(theta, task.starts).halved(), sketch_paths), False
     for turn in range(MOST_ROUNDS):
         wrong = wrong or misfit > WRONG
-        grid = task.grid(theta, run.initial)
+        grid = task.grid(theta, task.starts)
         if grid.halved().steps > sketch.grid.steps:
             sketch = _Sketch(task, loss, grid.halved(), sketch_paths)
-        ensemble = Ensemble(task, loss, first, paths[min(turn, len(paths) - 1)], task.stream(3))
+        ensemble = Ensemble(task, loss, task.starts.points, paths[min(turn, len(paths) - 1)], task.stream(3))
         ahead = forecast(ensemble, theta, grid, max(misfit, WRONG) if wrong else None)
         white, target = ahead.white, loss.target + sketch(theta) - ahead.means
         theta = run.minimise(sketch, theta, target, white, lambda chi2: 0.01 * p * max(1, chi2 / len(loss.target)))
@@ -173,7 +171,7 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
     errors = torch.where(raised == theta, errors, (upper - level) / 1.96)
     return Estimate(
         theta,
-        run.initial,
+        task.starts,
         converged=settled and ahead.resolved and not run.exhausted,
         steps=run.steps,
         step=ahead.grid.longest,

@@ -3,17 +3,18 @@
 import math
 from dataclasses import dataclass, fields, replace
 from numbers import Real
+from typing import Self
 
 from snapsde.errors import InputError, unknown, whole
 from snapsde.model.network import ACTIVATIONS, Architecture
 from snapsde.model.schemes import TRANSITIONS
 
-METHODS = ("moments", "sliced")
+METHODS = ("moments", "sliced", "wgan", "wgan-conditional", "mmd", "sinkhorn", "wasserstein")
 BUDGETS = ("quick", "standard", "paper")
 
 _CHOICES = {
-    "start": ("first", "learned"),
-    "loss": ("features", "sliced"),
+    "start": ("first", "previous", "learned"),
+    "loss": ("features", *METHODS[1:]),
     "transition": TRANSITIONS,
     "optimiser": ("gauss-newton", "adam"),
     "schedule": ("one-cycle", "constant"),
@@ -27,7 +28,18 @@ _LIMITS = {
     "projections": (1, 1e5),
     "width": (1, 4096),
     "depth": (1, 64),
+    "critic_steps": (1, 100),
+    "critic_width": (1, 4096),
 }
+
+_RANGES = {  # Whether zero is allowed, and the upper limit.
+    **dict.fromkeys(("step", "bound", "learning_rate", "critic_rate"), (False, math.inf)),
+    **dict.fromkeys(("momentum", "memory"), (True, 1)),
+    "simplicity": (True, math.inf),
+}
+_PAIRWISE = ("mmd", "sinkhorn", "wasserstein")
+MAX_PAIRWISE_BATCH = 8192
+"""Those losses hold a matrix of the batch squared for each snapshot."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,8 @@ class Method:
 
     name: str
     start: str = "first"
+    pairs: bool = False
+    bound: float | None = None
     loss: str = "features"
     transition: str = "platen"
     optimiser: str = "gauss-newton"
@@ -46,7 +60,12 @@ class Method:
     batch: int = 1000
     learning_rate: float = 0.01
     schedule: str = "one-cycle"
+    momentum: float = 0.9
+    memory: float = 0.99  # The usual 0.999 remembers the first, huge gradients for most of a short run.
     projections: int = 16
+    critic_steps: int = 5
+    critic_rate: float = 1e-3
+    critic_width: int = 64
     simplicity: float = 0.0
     width: int = 32
     depth: int = 2
@@ -59,20 +78,31 @@ class Method:
                 raise unknown(name, getattr(self, name), choices)
         for name, (least, most) in _LIMITS.items():
             object.__setattr__(self, name, whole(name, getattr(self, name), least, most))
-        for name in ("learning_rate", "simplicity") + ("step",) * (self.step is not None):
-            value = getattr(self, name)
-            if not isinstance(value, Real) or not 0 <= float(value) < math.inf or (value == 0 and name != "simplicity"):
-                raise InputError(f"{name} must be a positive number, not {value!r}.")
+        for name, (zero, limit) in _RANGES.items():
+            if (value := getattr(self, name)) is None and name in ("step", "bound"):
+                continue
+            if not isinstance(value, Real) or not 0 <= float(value) < limit or (value == 0 and not zero):
+                raise InputError(f"{name} must be a positive number{' below 1' * (limit == 1)}, not {value!r}.")
             object.__setattr__(self, name, float(value))
-        if not isinstance(self.published, bool):
-            raise InputError(f"published must be true or false, not {self.published!r}.")
-        if self.optimiser == "gauss-newton" and (self.loss, self.start) != ("features", "first"):
-            raise InputError("Gauss-Newton needs loss=features and start=first. Use optimiser=adam for the others.")
+        for name in ("published", "pairs"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+        if self.pairs and self.start != "previous":
+            raise InputError("Matching pairs needs start=previous.")
+        if self.optimiser == "gauss-newton" and (self.loss != "features" or self.start == "learned"):
+            raise InputError("Gauss-Newton needs loss=features and cannot learn the start. Use optimiser=adam.")
+        if self.loss in _PAIRWISE:
+            whole(f"With {self.loss}, batch", self.batch, 4, MAX_PAIRWISE_BATCH)
 
     def check(self, parametric: bool) -> None:
         """Refuses a kind of model that this method cannot fit."""
         if self.optimiser == "gauss-newton" and not parametric:
             raise InputError("A network has too many weights for Gauss-Newton. Use optimiser=adam.")
+
+    def suited(self, labelled: bool, jumps: bool) -> Self:
+        """This method for such data. The bound is the paper's for jumps."""
+        start = "previous" if labelled else self.start
+        return replace(self, start=start, pairs=self.pairs or labelled, bound=self.bound or (2.0 if jumps else None))
 
     @property
     def architecture(self) -> Architecture:
@@ -91,6 +121,9 @@ _AS_PUBLISHED = replace(
     projections=1000,
     learning_rate=1e-4,
     schedule="constant",
+    memory=0.999,
+    critic_rate=1e-4,
+    critic_width=128,
     width=128,
     depth=3,
     activation="tanh",
@@ -98,7 +131,7 @@ _AS_PUBLISHED = replace(
 )
 
 
-def preset(name: str, parametric: bool, budget: str = "standard", points: float = 1e5) -> Method:
+def preset(name: str, parametric: bool, budget: str = "standard", points: float = 1e5, dim: int = 2) -> Method:
     """The settings of method `name` for a model with named parameters only, or for one with a network.
 
     `points` is the size of a snapshot. More data repay more training, up to 10⁷ points.
@@ -109,16 +142,22 @@ def preset(name: str, parametric: bool, budget: str = "standard", points: float 
         raise unknown("budget", budget, BUDGETS)
     if name == "sliced" and budget == "paper":
         return _AS_PUBLISHED
+    if name.startswith("wgan") and budget == "paper":
+        return replace(_AS_PUBLISHED, name=name, loss=name, momentum=0.5, memory=0.9)
     if name == "moments" and parametric:
         return Method("moments")
     more = (min(max(points, 1e4), 1e7) / 1e5) ** 0.15
-    if name == "sliced":
-        method, steps = replace(_SLICED, projections=8, learning_rate=0.03), 2000 * more
+    batch = 128 * round(16 * more)
+    if name == "moments":
+        order = 6 + 2 * (points >= 5e5) + 2 * (points >= 5e6)  # Only much data resolve the tails.
+        method = Method(name, optimiser="adam", order=order, batch=batch, learning_rate=0.03, simplicity=2)
+        steps = 1500 * max(more, 1) ** 2
+    elif name == "sliced":
+        method, steps = replace(_SLICED, batch=batch, projections=4 * dim, learning_rate=0.03), 2000 * more
+    elif name.startswith("wgan"):
+        method, steps = replace(_SLICED, name=name, loss=name, batch=512, momentum=0.5, memory=0.9), 2000 * more
     else:
-        method, steps = Method("moments", optimiser="adam", learning_rate=0.03, simplicity=2), 1500 * max(more, 1) ** 2
-        method = replace(
-            method, order=6 + 2 * (points >= 5e5) + 2 * (points >= 5e6)
-        )  # Only much data resolve the tails.
+        method, steps = replace(_SLICED, name=name, loss=name, batch=256, learning_rate=0.03), 2000 * more
     if budget == "quick":
-        return replace(method, steps=300, batch=1024)
-    return replace(method, steps=int(round(steps, -1)) * (10 if budget == "paper" else 1), batch=128 * round(16 * more))
+        return replace(method, steps=300, batch=min(method.batch, 1024))
+    return replace(method, steps=int(round(steps, -1)) * (10 if budget == "paper" else 1))

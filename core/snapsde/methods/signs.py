@@ -16,7 +16,7 @@ def _is_even(geometry: Geometry, theta: Tensor, group: list[int]) -> bool:
     def law(values: Tensor) -> Tensor:
         f, g = (geometry.field(term, values[slots]) for term, slots in geometry.dynamics.terms)
         g = g.view(len(g), geometry.dynamics.frame.dim, -1)
-        return torch.cat([f, (g @ g.mT if g.shape[2] > 1 else g**2).flatten(1)], 1)
+        return torch.cat([f.flatten(), (g @ g.mT if g.shape[2] > 1 else g**2).flatten()])
 
     flipped = theta.clone()
     flipped[group] *= -1

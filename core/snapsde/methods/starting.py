@@ -30,7 +30,8 @@ def starts(task: Task, init: Mapping[str, float]) -> list[Tensor]:
     theta[free] *= torch.linspace(1.1, 0.6, len(free)).to(theta)  # Equal values can be a saddle, by symmetry.
     theta = _with_values(dynamics, theta, init)
     for term, slots in dynamics.terms:
-        if not {*slots.tolist()} & {*free} and not geometry.field(term, theta[slots]).isfinite().all():
+        fixed = isinstance(term, Formulas) and not {*slots.tolist()} & {*free}
+        if fixed and not geometry.field(term, theta[slots]).isfinite().all():
             raise InputError("The equation is not finite at the data. Check its formulas and any starting values.")
     if not free:
         return [theta]
@@ -57,13 +58,9 @@ def _with_values(dynamics: Dynamics, theta: Tensor, init: Mapping[str, float]) -
 def _nearest_to_gentle(geometry: Geometry, theta: Tensor, free: list[int]) -> Tensor:
     from scipy.optimize import least_squares  # Slow to import, and only formulas need it.
 
-    dynamics, z = geometry.dynamics, geometry.z
-    noise = torch.full_like(z, START_NOISE)
-    goals = [-PULL * z, as_matrix(noise) if getattr(dynamics.diffusion, "matrix", False) else noise]
-    goal = (
-        torch.cat([part.flatten() for part, (term, _) in zip(goals, dynamics.terms, strict=True) if term.names])
-        / len(z) ** 0.5
-    )
+    drift, diffusion = geometry.dynamics.drift, geometry.dynamics.diffusion
+    noise = torch.full_like(geometry.points(diffusion), START_NOISE)
+    goal = geometry.joined([-PULL * geometry.points(drift), as_matrix(noise) if diffusion.matrix else noise])
 
     def at(values: Array) -> Tensor:
         return theta.index_copy(0, torch.tensor(free, device=theta.device), theta.new_tensor(values))

@@ -36,9 +36,9 @@ def still(task: Task) -> Tensor:
 
 
 def needs_speed(task: Task, theta: Tensor) -> set[str]:
-    """The named parameters that move as still coordinates speed up (f -> c f, G -> √c G), if the model allows it."""
+    """The named parameters that move as still coordinates speed up (f -> c f, G -> c^(1/α) G), if the model can."""
     dynamics, resting = task.dynamics, still(task)
-    if not (resting.any() and dynamics.names and dynamics.drift.size and dynamics.diffusion.size):
+    if task.method.pairs or not (resting.any() and dynamics.names and dynamics.drift.size and dynamics.diffusion.size):
         return set()
     if dynamics.has_weights and not resting.all():  # A network couples them to the coordinates that move.
         return set()
@@ -47,12 +47,8 @@ def needs_speed(task: Task, theta: Tensor) -> set[str]:
     slopes, to_reported = geometry.jacobian(theta) @ moves, dynamics.report_jacobian(theta) @ moves
     flagged = torch.zeros_like(values, dtype=torch.bool)
     for faster in (resting, *resting.diag()[resting]):
-        parts = [
-            (power * geometry.field(term, theta[slots]).unflatten(1, (len(faster), -1)) * faster[:, None]).flatten()
-            for power, (term, slots) in zip((1, 0.5), dynamics.terms, strict=True)
-            if term.names
-        ]
-        change = torch.cat(parts) / len(geometry.z) ** 0.5
+        f, g = (geometry.field(term, theta[slots]).unflatten(1, (len(faster), -1)) for term, slots in dynamics.terms)
+        change = geometry.joined([f * faster[:, None], g * faster[:, None] / dynamics.frame.alpha])
         along = slopes.T @ change  # The moves are orthonormal in their effect on the fields.
         if (slopes @ along - change).norm() <= EXACT * change.norm():
             flagged |= (to_reported @ along).abs() > AFFECTED * values.abs()

@@ -1,6 +1,6 @@
 """What an optimiser is given, and what it gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,9 +12,10 @@ from snapsde.errors import InputError
 from snapsde.methods.presets import Method
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.frame import Frame
-from snapsde.model.initial import InitialLaw
+from snapsde.model.initial import Empirical, InitialLaw
+from snapsde.model.jumps import FAR
 from snapsde.model.stepping import Grid, Stepper, generator
-from snapsde.snapshots import Array
+from snapsde.snapshots import Snapshots
 
 LONGEST_STEP = 1 / 8
 """As a share of the time that the snapshots span. Step control only shortens it."""
@@ -42,11 +43,31 @@ class Task:
     @cached_property
     def stepper(self) -> Stepper:
         reach = max(float(extreme.abs()) for cloud in self.clouds for extreme in cloud.aminmax())
-        return Stepper(self.dynamics, self.method.transition, wall=2 * reach + 3)
+        return Stepper(self.dynamics, self.method.transition, wall=FAR if self.dynamics.frame.jumps else 2 * reach + 3)
 
     def stream(self, *path: int) -> int:
         """A seed for the purpose that `path` numbers, independent of those for all others."""
         return int(np.random.SeedSequence(self.seed, spawn_key=path).generate_state(1)[0])
+
+    @cached_property
+    def starts(self) -> Empirical:
+        """Where particles set out, unless the initial law is learned."""
+        return Empirical(
+            self.times[0], torch.stack(self.clouds[:-1]) if self.method.start == "previous" else self.clouds[0]
+        )
+
+    @cached_property
+    def seen(self) -> list[Tensor]:
+        """What the model must match: each snapshot that particles do not merely start from, as `march` gives them."""
+        later = self.clouds[self.method.start != "learned" :]
+        return list(map(_pair, self.clouds, later) if self.method.pairs else later)
+
+    def march(
+        self, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator, compiled: bool = False
+    ) -> Iterator[Tensor]:
+        """As the stepper's, but each point is joined to its start if the method matches pairs."""
+        clouds = self.stepper.march(theta, z, grid, rng, compiled)
+        return map(_pair, z, clouds) if self.method.pairs else clouds
 
     def pooled(self, n: int) -> Tensor:
         """About n points (d, n), from each snapshot in turn."""
@@ -55,7 +76,7 @@ class Task:
 
     def grid(self, theta: Tensor, initial: InitialLaw) -> Grid:
         """Steps from `initial` through each later snapshot: the method's own, or the longest that resolve `theta`."""
-        times = [initial.time, *self.times[self.method.start == "first" :]]
+        times = [initial.time, *self.times[self.method.start != "learned" :]]
         if self.method.step is not None:
             grid = Grid.over(times, self.method.step / self.dynamics.frame.span)
         else:
@@ -70,13 +91,23 @@ class Task:
         return self.stepper.resolve(theta, pilot, grid, STEP_TOLERANCE, grid.steps << MOST_HALVINGS)[0]
 
 
-def shuffled(cloud: Array, frame: Frame, seed: int) -> Tensor:
-    """Points (n, d) in the frame, (d, n), in a random order that does not depend on the order of their rows."""
-    z = torch.cat([frame.inward(cloud[first : first + 2**16]).float() for first in range(0, len(cloud), 2**16)], 1)
-    rng = np.random.default_rng(seed)
-    order = np.argsort(cloud @ (rng.uniform(1, 2, frame.dim) / frame.scale[:, 0].cpu().numpy()))
-    rng.shuffle(order)
-    return z[:, torch.from_numpy(order).to(z.device)]
+def _pair(before: Tensor, after: Tensor) -> Tensor:
+    """(d, n) and (..., d, n) -> (..., 2d, n). The move stands for the end, which is nearly a copy of the start."""
+    return torch.cat([before.expand_as(after), after - before], -2)
+
+
+def shuffled(data: Snapshots, frame: Frame, seed: int, together: bool) -> Iterator[Tensor]:
+    """Each cloud (d, n) in the frame, in a random order that does not depend on the order of its rows.
+
+    `together` gives them all the first one's order, so that labelled particles stay in line.
+    """
+    for k, cloud in enumerate(data.clouds):
+        if not (k and together):
+            rng = np.random.default_rng(seed + k)
+            order = np.argsort(cloud @ (rng.uniform(1, 2, frame.dim) / frame.scale[:, 0].cpu().numpy()))
+            rng.shuffle(order)
+        z = torch.cat([frame.inward(cloud[first : first + 2**16]).float() for first in range(0, len(cloud), 2**16)], 1)
+        yield z[:, torch.from_numpy(order).to(z.device)]
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Dynamics:
             raise InputError(f"The name {shared.pop()!r} belongs to a built-in term. Rename it in the formula.")
         self.names = tuple(dict.fromkeys(drift.names + diffusion.names))
         self.size = len(self.names)
+        if self.size > MAX_PARAMETERS:
+            raise InputError(f"The model has {self.size:,} named parameters and the limit is {MAX_PARAMETERS:,}.")
         self.terms: list[tuple[Term, Tensor]] = []
         for term in (drift, diffusion):
             slots = [self.names.index(name) for name in term.names] or list(range(self.size, self.size + term.size))

@@ -13,13 +13,17 @@ from snapsde.snapshots import Array, Snapshots
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """z = (x - centre) / scale and τ = (t - origin) / span. The tensors are (d, 1), in double precision."""
+    """z = (x - centre) / scale and τ = (t - origin) / span. The tensors are (d, 1), in double precision.
+
+    Noise spreads as the time to the power 1/α, where 2 stands for Brownian motion.
+    """
 
     columns: tuple[str, ...]
     centre: Tensor
     scale: Tensor
     origin: float
     span: float
+    alpha: float = 2.0
 
     @classmethod
     def around(cls, data: Snapshots, device: torch.device) -> Self:
@@ -47,6 +51,10 @@ class Frame:
         return self.centre.device
 
     @property
+    def jumps(self) -> bool:
+        return self.alpha < 2
+
+    @property
     def drift_unit(self) -> Tensor:
         """A drift of 1 in the frame, in the data's units."""
         return self.scale / self.span
@@ -54,7 +62,7 @@ class Frame:
     @property
     def noise_unit(self) -> Tensor:
         """A noise level of 1 in the frame, in the data's units."""
-        return self.scale / self.span**0.5
+        return self.scale / self.span ** (1 / self.alpha)
 
     def time(self, t: float) -> float:
         return (t - self.origin) / self.span

@@ -11,7 +11,7 @@ from snapsde.model.network import Architecture, Perceptron
 
 @dataclass(frozen=True, eq=False)
 class Empirical:
-    """The points (d, n) of a snapshot, at `time` in the frame."""
+    """The points (d, n) of a snapshot at `time` in the frame, or (intervals, d, n) of each from then on."""
 
     time: float
     points: Tensor
@@ -46,6 +46,6 @@ InitialLaw = Empirical | Generative
 
 
 def resample(points: Tensor, n: int, rng: torch.Generator) -> Tensor:
-    """n of the shuffled `points` (d, N): a run from a random place, so that none repeats before all are used."""
-    first = torch.randint(points.shape[1], (1,), generator=rng, device=points.device)
-    return points[:, (first + torch.arange(n, device=points.device)) % points.shape[1]]
+    """n of the shuffled `points` (..., N): a run from a random place, so that none repeats before all are used."""
+    first = torch.randint(points.shape[-1], (1,), generator=rng, device=points.device)
+    return points[..., (first + torch.arange(n, device=points.device)) % points.shape[-1]]

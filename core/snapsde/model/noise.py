@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from snapsde.model.frame import Frame
-from snapsde.model.term import START_NOISE, Field, Term
+from snapsde.model.term import START_NOISE, Field, Term, plus
 
 
 class Diagonal(Term):
@@ -38,3 +38,45 @@ class Diagonal(Term):
 
     def text(self, values: Sequence[str]) -> list[str]:
         return [f"{values[i % self.size]} dB{i + 1}" for i in range(self.dim)]
+
+
+class Triangular(Term):
+    """A lower triangular G, with `band` diagonals below the main one. Every G Gᵀ has one root of the full kind.
+
+    A column's sign cannot matter, so each is given a positive diagonal entry.
+    """
+
+    constant = matrix = True
+
+    def __init__(self, frame: Frame, band: int, softplus: bool) -> None:
+        self.frame, self.softplus, columns = frame, softplus, frame.columns
+        self.entries = [(i, j) for i in range(frame.dim) for j in range(max(0, i - band), i + 1)]
+        self.names = tuple(f"sigma_{columns[i]}" + f"[{columns[j]}]" * (i != j) for i, j in self.entries)
+        self.size = len(self.names)
+        self.rows, self.columns = torch.tensor(self.entries, device=frame.device).T
+        self.pivots = (self.rows == self.columns).nonzero()[self.columns, 0]
+
+    def start(self, rng: torch.Generator) -> Tensor:
+        return (self.rows == self.columns).cpu().double() * (0 if self.softplus else START_NOISE)
+
+    def _matrix(self, theta: Tensor) -> Tensor:
+        """(..., size) -> (..., d, d)."""
+        if self.softplus:
+            theta = torch.where(self.rows == self.columns, torch.nn.functional.softplus(theta), theta)
+        theta, d = torch.where(theta[..., self.pivots] < 0, -theta, theta), self.frame.dim
+        return (
+            theta.new_zeros(*theta.shape[:-1], d * d)
+            .index_copy(-1, self.rows * d + self.columns, theta)
+            .unflatten(-1, (d, d))
+        )
+
+    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
+        matrix = self._matrix(theta)[..., None].to(dtype)
+        return lambda z, t: matrix
+
+    def report(self, theta: Tensor) -> Tensor:
+        return (self._matrix(theta) * self.frame.noise_unit)[self.rows, self.columns]
+
+    def text(self, values: Sequence[str]) -> list[str]:
+        kicks = [(i, f"{value} dB{j + 1}") for (i, j), value in zip(self.entries, values, strict=True)]
+        return [plus([kick for row, kick in kicks if row == i]) for i in range(self.frame.dim)]

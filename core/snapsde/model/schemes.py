@@ -1,31 +1,28 @@
 """One time step of dZ = f dt + G dB. `noise` is standard normal, (rows, n), and shared by the B parameter vectors."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import combinations
 
 import torch
 from torch import Tensor
 
+from snapsde.model import jumps
 from snapsde.model.dynamics import Dynamics, as_matrix
-from snapsde.model.term import Field
+from snapsde.model.term import Field, apply
 
 Scheme = Callable[[Field, Field, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-def _apply(g: Tensor, w: Tensor) -> Tensor:
-    """G w, from G or its diagonal."""
-    return g * w if g.ndim == 3 else (g * w).sum(2)
-
-
 def euler(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -> Tensor:
     """Weak order 1: Yang et al., eq. 5."""
-    return z + h * f(z, t) + _apply(g(z, t) * h.sqrt(), noise)
+    return z + h * f(z, t) + apply(g(z, t) * h.sqrt(), noise)
 
 
 def heun(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -> Tensor:
     """What `platen` reduces to for a constant G. For any other G it would solve the Stratonovich equation."""
     slope = f(z, t)
-    guess = torch.addcmul(z + _apply(g(z, t) * h.sqrt(), noise), h, slope)
+    guess = torch.addcmul(z + apply(g(z, t) * h.sqrt(), noise), h, slope)
     return torch.addcmul(guess, h / 2, f(guess, t + h) - slope)
 
 
@@ -39,7 +36,7 @@ def platen(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -
     area = dict(zip(combinations(range(d), 2), noise[d:].sign() * h, strict=True))
     slope, here = f(z, t), as_matrix(g(z, t))
     ahead = z + h * slope
-    guess = ahead + _apply(here, w)
+    guess = ahead + apply(here, w)
     out = guess + h / 2 * (f(guess, t + h) - slope)
     for r in range(d):
         shift = here[:, :, r] * root
@@ -49,9 +46,7 @@ def platen(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -
             others = [j for j in range(d) if j != r]
             up, down = (as_matrix(g(z + side, t))[:, :, others] for side in (shift, -shift))
             twice = torch.stack([w[r] * w[j] + (area[r, j] if r < j else -area[j, r]) for j in others])
-            out = (
-                out + _apply(up + down - 2 * here[:, :, others], w[others]) / 4 + _apply(up - down, twice) / (4 * root)
-            )
+            out = out + apply(up + down - 2 * here[:, :, others], w[others]) / 4 + apply(up - down, twice) / (4 * root)
     return out
 
 
@@ -61,6 +56,8 @@ TRANSITIONS = ("platen", "euler")
 def select(transition: str, dynamics: Dynamics) -> tuple[Scheme, int]:
     """The scheme, and how many rows of noise it takes."""
     d = dynamics.frame.dim
+    if dynamics.frame.jumps:
+        return partial(jumps.clipped_euler if transition == "euler" else jumps.split, dynamics.frame.alpha), d
     if transition == "euler":
         return euler, d
     return (heun, d) if dynamics.diffusion.constant else (platen, d * (d + 1) // 2)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,15 +11,18 @@ from snapsde.model import syntax
 from snapsde.model.dynamics import MAX_PARAMETERS, Dynamics
 from snapsde.model.formula import Formulas
 from snapsde.model.frame import Frame
-from snapsde.model.network import Architecture, Perceptron, UserModule
-from snapsde.model.noise import Diagonal
+from snapsde.model.gradient import force
+from snapsde.model.module import UserModule
+from snapsde.model.network import Architecture, NoiseNetwork, Perceptron, PotentialNetwork, TimedNetwork
+from snapsde.model.noise import Diagonal, Triangular
 from snapsde.model.polynomial import Cubic, Polynomial
 from snapsde.model.term import Term
 
-DRIFTS = ("neural", "linear", "cubic", "poly:K")
-DIFFUSIONS = ("diagonal", "scalar")
+DRIFTS = ("neural", "linear", "cubic", "poly:K", "potential:FORMULA", "neural-time", "neural-potential")
+DIFFUSIONS = ("diagonal", "scalar", "bidiagonal", "full", "neural")
 MAX_DEGREE = 12
 
+_POTENTIAL = "potential:"
 _KEYWORD = re.compile(r"(neural.*|(bi)?diagonal|scalar|full|linear|cubic|quadratic|poly.*|potential.*)", re.IGNORECASE)
 """Words that can only be meant as a kind of term. Read as a formula, each would be a constant with an odd name."""
 
@@ -28,8 +31,9 @@ _KEYWORD = re.compile(r"(neural.*|(bi)?diagonal|scalar|full|linear|cubic|quadrat
 class SDE:
     """dX = f(X, t) dt + G(X, t) dB, in Itô's sense.
 
-    `drift` is formulas split by `;`, `linear`, `cubic`, `poly:K`, `neural` or a module.
-    `diffusion` is formulas for G's diagonal, a matrix of formulas, `scalar`, `diagonal` or a module.
+    `drift` is formulas split by `;`, `linear`, `cubic`, `poly:K`, `potential:FORMULA`, `neural`, `neural-time`,
+    `neural-potential` or a module. `diffusion` is formulas for G's diagonal, a matrix of formulas, `scalar`,
+    `diagonal`, `bidiagonal`, `full`, `neural` or a module. With `noise="levy:1.5"`, B is symmetric and 1.5-stable.
 
     >>> SDE(drift="a*x - b*x^3", diffusion="s").parametric
     True
@@ -37,23 +41,30 @@ class SDE:
 
     drift: str | torch.nn.Module = "neural"
     diffusion: str | torch.nn.Module = "diagonal"
+    noise: str = "brownian"
 
     def __post_init__(self) -> None:
+        _alpha(self.noise)
         for role, spec, kinds in (("drift", self.drift, DRIFTS), ("diffusion", self.diffusion, DIFFUSIONS)):
             if not isinstance(spec, str | torch.nn.Module):
                 raise InputError(f"The {role} must be text or a torch.nn.Module, not {spec!r}.")
-            if not isinstance(spec, str) or (spec in kinds and spec != "poly:K") or (role == "drift" and _degree(spec)):
+            if not isinstance(spec, str) or (spec in kinds and ":" not in spec) or (role == "drift" and _degree(spec)):
                 continue
-            if _KEYWORD.fullmatch(spec.strip()) and not re.search(r"^\w+\s*[*/+;]", spec):
+            if role == "drift" and spec.startswith(_POTENTIAL):
+                spec = spec.removeprefix(_POTENTIAL)
+            elif _KEYWORD.fullmatch(spec.strip()) and not re.search(r"^\w+\s*[*/+;]", spec):
                 raise unknown(role, spec, kinds)
             syntax.parse(spec)
 
     @property
     def parametric(self) -> bool:
         """Whether every unknown is a named parameter, with no network."""
-        return isinstance(self.drift, str) and isinstance(self.diffusion, str) and self.drift != "neural"
+        return all(
+            isinstance(spec, str) and not (spec in DRIFTS and "neural" in spec) for spec in (self.drift, self.diffusion)
+        )
 
     def build(self, frame: Frame, architecture: Architecture) -> Dynamics:
+        frame = replace(frame, alpha=_alpha(self.noise))
         return Dynamics(frame, self._drift(frame, architecture), self._diffusion(frame, architecture))
 
     def _drift(self, frame: Frame, architecture: Architecture) -> Term:
@@ -61,6 +72,12 @@ class SDE:
             return UserModule(self.drift, frame, noise=False)
         if self.drift == "neural":
             return Perceptron(frame.dim, architecture)
+        if self.drift == "neural-time":
+            return TimedNetwork(frame.dim, architecture)
+        if self.drift == "neural-potential":
+            return PotentialNetwork(frame, architecture)
+        if self.drift.startswith(_POTENTIAL):
+            return Formulas(force(self.drift.removeprefix(_POTENTIAL), frame.columns), frame, noise=False)
         if self.drift == "cubic":
             return Cubic(frame, first=-0.5 if architecture.published and frame.dim > 1 else 0.0)
         if degree := _degree(self.drift):
@@ -74,9 +91,21 @@ class SDE:
     def _diffusion(self, frame: Frame, architecture: Architecture) -> Term:
         if not isinstance(self.diffusion, str):
             return UserModule(self.diffusion, frame, noise=True)
+        if self.diffusion == "neural":
+            return NoiseNetwork(frame.dim, architecture)
+        if self.diffusion in ("bidiagonal", "full"):
+            return Triangular(frame, frame.dim if self.diffusion == "full" else 1, architecture.published)
         if self.diffusion in DIFFUSIONS:
             return Diagonal(frame, shared=self.diffusion == "scalar", softplus=architecture.published)
         return Formulas(self.diffusion, frame, noise=True)
+
+
+def _alpha(noise: str) -> float:
+    if noise == "brownian":
+        return 2.0
+    if (match := re.fullmatch(r"l[eé]vy: *(\d*\.?\d+)", str(noise))) and 0.5 <= float(match[1]) < 2:
+        return float(match[1])
+    raise InputError(f"The noise must be 'brownian', or 'levy:ALPHA' with 0.5 <= ALPHA < 2, not {noise!r}.")
 
 
 def _degree(spec: str) -> int | None:

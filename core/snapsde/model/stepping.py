@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from snapsde.model import schemes
+from snapsde.model import jumps, schemes
 from snapsde.model.dynamics import Dynamics
 
 log = logging.getLogger("snapsde")
@@ -72,17 +72,22 @@ class Stepper:
     def march(
         self, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator, compiled: bool = False
     ) -> Iterator[Tensor]:
-        """From points z (d, n), the clouds (B, d, n) at `grid.times[1:]` for each row of `theta`, (B, size)."""
+        """From points z (d, n), the clouds (B, d, n) at `grid.times[1:]` for each row of `theta`, (B, size).
+
+        Given points (intervals, d, n), each interval sets out afresh from its own.
+        """
         scheme, rows = schemes.select(self.transition, self.dynamics)
         f, g = self.dynamics.bind(theta, z.dtype)
-        wall = z.new_full((), self.wall)
-        z = z.expand(len(theta), -1, -1).contiguous()
+        frame, wall, shape = self.dynamics.frame, z.new_full((), self.wall), (rows, z.shape[-1])
+        normal = partial(torch.randn, shape, generator=rng, device=z.device, dtype=torch.float32)
+        draw = partial(jumps.stable, frame.alpha, shape, rng) if frame.jumps else normal
+        starts = iter(z.reshape(-1, *z.shape[-2:]))
         for (begin, end), count in zip(pairwise(grid.times), grid.counts, strict=True):
+            z = next(starts, z).expand(len(theta), -1, -1).contiguous()
             h = z.new_full((), (end - begin) / max(count, 1))
             for k in range(count):
-                draw = partial(torch.randn, rows, z.shape[-1], generator=rng, device=z.device, dtype=torch.float32)
-                noise = (draw() if grid.merge == 1 else (draw() + draw()) / 2**0.5).to(z.dtype)
-                if compiled:
+                noise = (draw() if grid.merge == 1 else (draw() + draw()) / 2 ** (1 / frame.alpha)).to(z.dtype)
+                if compiled and not frame.jumps:  # Sub-steps after jumps vary in number and size.
                     z = _compiled_step()(scheme, self.dynamics, theta, z, begin + k * h, h, noise, wall)
                 else:
                     z = scheme(f, g, z, begin + k * h, h, noise).clamp(-self.wall, self.wall)

@@ -31,7 +31,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softplus": torch.nn.functional.softplus,
     **{
         name: getattr(torch, name)
-        for name in ("exp", "sin", "cos", "tan", "sinh", "cosh", "tanh", "atan", "abs", "sigmoid")
+        for name in ("exp", "sin", "cos", "tan", "sinh", "cosh", "tanh", "atan", "abs", "sign", "sigmoid")
     },
 }
 OPERATORS: dict[type, Callable[..., Tensor]] = {
@@ -77,7 +77,7 @@ def build(node: ast.expr, depth: int = 0) -> Compiled:
     """The function that a tree describes."""
     if depth > MAX_DEPTH:
         raise InputError(f"The formula is nested more than {MAX_DEPTH} deep.")
-    if (number := _number(node)) is not None:
+    if (number := literal(node)) is not None:
         return lambda values: values["1"] * number
     match node:
         case ast.Name(name) if name not in FUNCTIONS:
@@ -87,8 +87,8 @@ def build(node: ast.expr, depth: int = 0) -> Compiled:
             return lambda values: unary(inner(values))
         case ast.BinOp(left, symbol, right) if type(symbol) in OPERATORS:
             binary, first = OPERATORS[type(symbol)], build(left, depth + 1)
-            second, literal = build(right, depth + 1), _number(right)
-            return lambda values: binary(first(values), second(values) if literal is None else literal)
+            second, fixed = build(right, depth + 1), literal(right)
+            return lambda values: binary(first(values), second(values) if fixed is None else fixed)
         case ast.Call(ast.Name(name), [argument], []):
             if name not in FUNCTIONS:
                 raise unknown("function", name, FUNCTIONS)
@@ -100,7 +100,8 @@ def build(node: ast.expr, depth: int = 0) -> Compiled:
     )
 
 
-def _number(node: ast.expr) -> float | None:
+def literal(node: ast.expr) -> float | None:
+    """The value of a plain number, with its sign."""
     sign, node = (-1, node.operand) if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub) else (1, node)
     value = node.value if isinstance(node, ast.Constant) else None
     if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e308:

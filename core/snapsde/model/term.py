@@ -24,6 +24,10 @@ class Term(ABC):
     """One for each number, or none for a network's weights."""
     constant = False
     """True if the field depends on neither position nor time."""
+    matrix = False
+    """True for a diffusion that gives all of G."""
+    circulates = False
+    """True for a drift so flexible that it can circulate in ways that no snapshot shows."""
 
     @abstractmethod
     def start(self, rng: torch.Generator) -> Tensor:
@@ -49,3 +53,10 @@ class Term(ABC):
 def plus(parts: Sequence[str]) -> str:
     """The sum of some formulas."""
     return " + ".join(parts).replace("+ -", "- ") or "0"
+
+
+def apply(g: Tensor, w: Tensor) -> Tensor:
+    """G w, from G or its diagonal."""
+    if g.ndim == 3:
+        return g * w
+    return g[..., 0] @ w if g.shape[-1] == 1 else (g * w).sum(2)

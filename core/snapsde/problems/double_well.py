@@ -1,4 +1,4 @@
-"""dX = (X - X³) dt + dB in each coordinate, from N(0, 0.2²): Yang et al., eq. 19 and Appendix C."""
+"""dX = (X - X³) dt + dB in each coordinate, from N(0, 0.2²): Yang et al., section 4.5 and Appendix C."""
 
 from functools import cache
 
@@ -7,7 +7,7 @@ import numpy as np
 from snapsde.model.sde import SDE
 from snapsde.problems.fokker_planck import distributions
 from snapsde.problems.problem import Problem
-from snapsde.snapshots import Array, Snapshots
+from snapsde.snapshots import Array
 
 TIMES = (0.2, 0.5, 1.0)
 COEFFICIENTS = (0.0, 1.0, 0.0, -1.0)
@@ -17,30 +17,60 @@ DIFFUSION_BOUND = 8.7
 """The Cramér-Rao bounds on N × drift_rel_ise and N × diffusion_mse for the cubic, when the initial law is unknown."""
 
 
-class DoubleWell(Problem):
-    """The coordinates are independent, so each is drawn from its exact distribution, with no time step at all."""
+class CoupledWells(Problem):
+    """Each coordinate also feels the noise of the one before it: eq. 22."""
 
-    def observe(self, n: int, seed: int) -> Snapshots:
-        rng = np.random.default_rng([seed, n, self.dim])
-        edges, cumulative = _distributions()
-        clouds = [np.empty((n, self.dim), np.float32) for _ in TIMES]
-        for cloud, levels in zip(clouds, cumulative, strict=True):
-            for part in np.array_split(cloud, 1 + cloud.size // 2**20):
-                part[:] = np.interp(rng.random(part.shape), levels, edges)
-        return Snapshots(TIMES, clouds)
+    times = TIMES
+    model = SDE("cubic", "bidiagonal")
+
+    def start(self, n: int, rng: np.random.Generator) -> Array:
+        return rng.normal(0, 0.2, (n, self.dim))
 
     def drift(self, x: Array) -> Array:
         return x - x * x * x
 
     def diffusion(self) -> Array:
-        return np.eye(self.dim)
+        return np.eye(self.dim) + np.eye(self.dim, k=-1)
 
     def parameters(self, sde: SDE) -> dict[str, float]:
         cubic = {f"a{power}_{column}": value for column in self.columns for power, value in enumerate(COEFFICIENTS)}
-        levels = {"diagonal": [f"sigma_{column}" for column in self.columns], "scalar": ["sigma"]}.get(
-            str(sde.diffusion), []
-        )
-        return (cubic if sde.drift == "cubic" else {}) | dict.fromkeys(levels, 1.0)
+        return (cubic if sde.drift == "cubic" else {}) | self.noise_parameters(sde)
+
+
+class DoubleWell(CoupledWells):
+    """The coordinates are independent, so fresh particles come from the exact distribution, with no time step."""
+
+    model = SDE("cubic", "diagonal")
+
+    def diffusion(self) -> Array:
+        return np.eye(self.dim)
+
+    def fresh(self, n: int, rng: np.random.Generator) -> list[Array]:
+        edges, cumulative = _distributions()
+        clouds: list[Array] = [np.empty((n, self.dim), np.float32) for _ in TIMES]
+        for cloud, levels in zip(clouds, cumulative, strict=True):
+            for part in np.array_split(cloud, 1 + cloud.size // 2**20):
+                part[:] = np.interp(rng.random(part.shape), levels, edges)
+        return clouds
+
+
+class LevyWell(CoupledWells):
+    """dX = (X - X³) dt + dL, with 1.5-stable L: eq. 14."""
+
+    model = SDE("cubic", "diagonal", "levy:1.5")
+    step = 0.005
+
+    def diffusion(self) -> Array:
+        return np.eye(self.dim)
+
+    def advance(self, x: Array, h: float, rng: np.random.Generator) -> Array:
+        """The drift's flow has a closed form, however far a particle has jumped."""
+        from scipy.stats import levy_stable  # Slow to import.
+
+        def half_flow(x: Array) -> Array:
+            return x * np.exp(h / 2) / np.sqrt(1 + x * x * np.expm1(h))
+
+        return half_flow(half_flow(x) + h ** (1 / 1.5) * levy_stable.rvs(1.5, 0, size=x.shape, random_state=rng))
 
 
 @cache

@@ -1,21 +1,37 @@
 """What a problem provides."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import ClassVar
+
+import numpy as np
 
 from snapsde.model.sde import SDE
-from snapsde.snapshots import Array, Snapshots, unnamed
+from snapsde.snapshots import MAX_DIMENSION, Array, Snapshots, unnamed
 
 MAX_VALUES = 10**9
 """Points × coordinates in one snapshot."""
+CHUNK = 2**15
 
 
 @dataclass(frozen=True)
 class Problem(ABC):
-    """A true equation in `dim` dimensions, whose particles set out at time `t0`."""
+    """A true equation in `dim` dimensions, whose particles set out at time `t0` and are seen at `times`.
+
+    `model` is the form in which its parameters are sought, and `step` is the time step of its data.
+    """
 
     dim: int
-    t0 = 0.0
+    dims: ClassVar[range] = range(1, MAX_DIMENSION + 1)
+    t0: ClassVar[float] = 0.0
+    times: ClassVar[tuple[float, ...]]
+    model: ClassVar[SDE]
+    step: ClassVar[float] = 0.0025
+    separable: ClassVar[bool] = True
+    """Whether each coordinate's drift depends on that coordinate alone."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -26,8 +42,8 @@ class Problem(ABC):
         return MAX_VALUES // self.dim
 
     @abstractmethod
-    def observe(self, n: int, seed: int) -> Snapshots:
-        """Snapshots of n points each."""
+    def start(self, n: int, rng: np.random.Generator) -> Array:
+        """Points (n, d) at `t0`."""
 
     @abstractmethod
     def drift(self, x: Array) -> Array:
@@ -40,3 +56,42 @@ class Problem(ABC):
     @abstractmethod
     def parameters(self, sde: SDE) -> dict[str, float]:
         """The true values of those named parameters of `sde` that have one."""
+
+    def relabel(self, values: dict[str, float]) -> dict[str, float]:
+        """Fitted values in the order of the true ones, where a symmetry of the model lets them trade places."""
+        return values
+
+    def noise_parameters(self, sde: SDE) -> dict[str, float]:
+        """`parameters`, for a built-in diffusion that can be the true one."""
+        g, names = self.diffusion(), self.columns
+        band = {"diagonal": 0, "bidiagonal": 1, "full": self.dim}.get(str(sde.diffusion))
+        if sde.diffusion == "scalar" and (g == g[0, 0] * np.eye(self.dim)).all():
+            return {"sigma": float(g[0, 0])}
+        if band is None or np.tril(g, -band - 1).any():
+            return {}
+        entries = [(i, j) for i in range(self.dim) for j in range(max(0, i - band), i + 1)]
+        return {f"sigma_{names[i]}" + f"[{names[j]}]" * (i != j): float(g[i, j]) for i, j in entries}
+
+    def observe(self, n: int, seed: int, same_particles: bool = False) -> Snapshots:
+        """Snapshots of n points each: fresh ones, or the same ones in the same order."""
+        rng = np.random.default_rng([seed, n, self.dim])
+        return Snapshots(self.times, self.follow(n, self.times, rng) if same_particles else self.fresh(n, rng))
+
+    def fresh(self, n: int, rng: np.random.Generator) -> list[Array]:
+        return [self.follow(n, [t], rng)[0] for t in self.times]
+
+    def follow(self, n: int, times: Sequence[float], rng: np.random.Generator) -> list[Array]:
+        """n particles at each of `times`, by Heun's scheme. It shares no code with the stepper that fits use."""
+        clouds = np.empty((len(times), n, self.dim), np.float32)
+        for part in np.array_split(clouds, 1 + n * self.dim // CHUNK, axis=1):
+            x = self.start(part.shape[1], rng).astype(np.float32)
+            for cloud, (begin, end) in zip(part, pairwise([self.t0, *times]), strict=True):
+                for _ in range(count := math.ceil((end - begin) / self.step - 1e-9)):
+                    x = self.advance(x, (end - begin) / count, rng)
+                cloud[:] = x
+        return list(clouds)
+
+    def advance(self, x: Array, h: float, rng: np.random.Generator) -> Array:
+        kicked = x + rng.standard_normal(x.shape, np.float32) @ (h**0.5 * self.diffusion().T).astype(np.float32)
+        slope = self.drift(x)
+        return kicked + h / 2 * (slope + self.drift(kicked + h * slope))

@@ -8,7 +8,7 @@ grid:
   drift: [cubic, neural]
   method: [moments, sliced]
   seed: [0, 1, 2]
-figure: figure-14
+figures: [figure-14]
 budgets:
   quick:
     grid:

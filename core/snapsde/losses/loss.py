@@ -1,0 +1,37 @@
+"""What Adam needs of a distance between clouds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Loss(ABC):
+    """Yang et al., eq. 7: a sum over the snapshots in `data`, which are clouds (d, n) in the frame."""
+
+    unit = 1.0
+    """About the loss of a cloud that is off by its own size."""
+
+    def __init__(self, data: Sequence[Tensor]) -> None:
+        self.data = data
+
+    @abstractmethod
+    def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
+        """From a simulated cloud (d, batch) for each snapshot. Differentiable in those."""
+
+    def adapt(self, simulate: Callable[[int], list[Tensor]], rng: torch.Generator) -> None:  # noqa: B027
+        """Runs before each step, for a loss that learns. `simulate(k)` gives clouds of k batches."""
+
+    def batches(self, n: int, rng: torch.Generator) -> Tensor:
+        """n random points of each snapshot, (snapshots, d, n)."""
+        return torch.stack([batch(seen, n, rng) for seen in self.data])
+
+
+def batch(seen: Tensor, n: int, rng: torch.Generator) -> Tensor:
+    return seen[:, torch.randint(seen.shape[1], (n,), generator=rng, device=seen.device)]
+
+
+def squared_distances(x: Tensor, y: Tensor) -> Tensor:
+    """Between clouds (K, d, n) and (K, d, m) -> (K, n, m)."""
+    return torch.baddbmm(x.square().sum(1)[..., None] + y.square().sum(1)[:, None], x.mT, y, alpha=-2)

@@ -1,0 +1,41 @@
+"""The Sinkhorn divergence: entropic transport at the cost |x - y|², less each cloud's transport to itself."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from snapsde.losses.loss import Loss, squared_distances
+
+BLUR = 0.3
+"""ε, as a share of a snapshot's total variance. Less blur needs more rounds, and a larger batch to be of use."""
+ROUNDS = 8
+
+
+def transport(x: Tensor, y: Tensor, epsilon: Tensor, rounds: int) -> Tensor:
+    """min ⟨π, C⟩ + ε KL(π | uniform) between clouds (K, d, n), with ε (K,).
+
+    Only the last round is differentiated: at the optimum, the potentials' own change adds nothing.
+    """
+    gains = squared_distances(x, y) / -epsilon[:, None, None] - math.log(x.shape[-1])
+    with torch.no_grad():
+        f = g = gains.new_zeros(len(x), x.shape[-1])
+        for _ in range(rounds):
+            f = -(gains + g[:, None]).logsumexp(2)
+            g = (f + g) / 2 if x is y else -(gains + f[..., None]).logsumexp(1)  # By symmetry f = g, a faster route.
+    return epsilon * (g - (gains + g[:, None]).logsumexp(2)).mean(1)
+
+
+def sinkhorn_divergence(x: Tensor, y: Tensor, epsilon: Tensor, rounds: int = ROUNDS) -> Tensor:
+    own = [transport(cloud, cloud, epsilon, rounds // 2) for cloud in (x, y)]
+    return transport(x, y, epsilon, rounds) - (own[0] + own[1]) / 2
+
+
+class SinkhornLoss(Loss):
+    def __init__(self, data: Sequence[Tensor]) -> None:
+        super().__init__(data)
+        self.epsilon = BLUR * torch.stack([cloud.var(1).sum() for cloud in data]).clamp(min=1e-3)
+
+    def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
+        return sinkhorn_divergence(torch.stack(list(clouds)), self.batches(clouds[0].shape[1], rng), self.epsilon).sum()

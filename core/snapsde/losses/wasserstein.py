@@ -1,0 +1,22 @@
+"""The squared Wasserstein-2 distance between batches, by exact assignment."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from snapsde.losses.loss import Loss, squared_distances
+
+
+def wasserstein(x: Tensor, y: Tensor) -> Tensor:
+    """Between clouds (K, d, n) -> (K,)."""
+    from scipy.optimize import linear_sum_assignment  # Slow to import.
+
+    costs = squared_distances(x.detach(), y).nan_to_num().cpu().numpy()
+    partners = torch.stack([cloud[:, linear_sum_assignment(cost)[1]] for cloud, cost in zip(y, costs, strict=True)])
+    return (x - partners).square().sum(1).mean(1)
+
+
+class WassersteinLoss(Loss):
+    def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
+        return wasserstein(torch.stack(list(clouds)), self.batches(clouds[0].shape[1], rng)).sum()

@@ -1,0 +1,44 @@
+"""Each loss by its name, made for a task's snapshots with the method's settings."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from snapsde.losses.bounded import BoundedLoss
+from snapsde.losses.features import FeatureLoss
+from snapsde.losses.loss import Loss
+from snapsde.losses.mmd import MMDLoss
+from snapsde.losses.sinkhorn import SinkhornLoss
+from snapsde.losses.sliced import SlicedLoss
+from snapsde.losses.wasserstein import WassersteinLoss
+from snapsde.losses.wgan import CriticLoss
+from snapsde.methods.task import Task
+from snapsde.model.network import Architecture
+
+RESIDUAL_ABOVE = 2
+"""In more dimensions a critic has residual connections, as in the authors' code."""
+
+
+def _critic(data: Sequence[Tensor], task: Task) -> Loss:
+    method = task.method
+    times = task.times[-len(data) :] if method.loss == "wgan-conditional" else None
+    shape = Architecture(method.critic_width, method.depth, "leaky-relu", True, len(data[0]) > RESIDUAL_ABOVE)
+    return CriticLoss(data, times, shape, method.critic_steps, method.critic_rate, task.stream(7))
+
+
+_LOSSES: dict[str, Callable[[Sequence[Tensor], Task], Loss]] = {
+    "features": lambda data, task: FeatureLoss(data, task.method.order, task.method.pairs),
+    "sliced": lambda data, task: SlicedLoss(data, task.method.projections),
+    "wgan": _critic,
+    "wgan-conditional": _critic,
+    "mmd": lambda data, task: MMDLoss(data),
+    "sinkhorn": lambda data, task: SinkhornLoss(data),
+    "wasserstein": lambda data, task: WassersteinLoss(data),
+}
+
+
+def make_loss(name: str, task: Task) -> Loss:
+    make, bound = _LOSSES[name], task.method.bound
+    if bound is None or name == "features":  # Those are bounded already.
+        return make(task.seen, task)
+    return BoundedLoss(task.seen, bound, lambda data: make(data, task))

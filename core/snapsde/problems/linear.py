@@ -1,0 +1,48 @@
+"""One-dimensional equations whose laws are Gaussian."""
+
+import numpy as np
+
+from snapsde.model.sde import SDE
+from snapsde.problems.problem import Problem
+from snapsde.snapshots import Array
+
+
+class DriftingBrownian(Problem):
+    """dX = dt + dB, with the law N(t - 0.5, t + 0.5): Yang et al., Appendix B."""
+
+    dims = range(1, 2)
+    times = (0.5, 1.5)
+    model = SDE("a", "scalar")
+    step = 1.0  # Any step is exact.
+
+    def start(self, n: int, rng: np.random.Generator) -> Array:
+        return rng.normal(-0.5, 0.5**0.5, (n, 1))
+
+    def drift(self, x: Array) -> Array:
+        return np.ones_like(x)
+
+    def diffusion(self) -> Array:
+        return np.eye(1)
+
+    def parameters(self, sde: SDE) -> dict[str, float]:
+        return ({"a": 1.0} if sde.drift == self.model.drift else {}) | self.noise_parameters(sde)
+
+
+class StationaryOU(Problem):
+    """dX = -X dt + √2 dB, at rest in N(0, 1): Yang et al., section 5. The paper gives no times, so these are ours."""
+
+    dims = range(1, 2)
+    times = (0.0, 0.25, 0.5, 0.75, 1.0)
+    model = SDE("a*x1", "scalar")
+
+    def start(self, n: int, rng: np.random.Generator) -> Array:
+        return rng.standard_normal((n, 1))
+
+    def drift(self, x: Array) -> Array:
+        return -x
+
+    def diffusion(self) -> Array:
+        return 2**0.5 * np.eye(1)
+
+    def parameters(self, sde: SDE) -> dict[str, float]:
+        return ({"a": -1.0} if sde.drift == self.model.drift else {}) | self.noise_parameters(sde)

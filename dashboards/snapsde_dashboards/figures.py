@@ -1,0 +1,18 @@
+"""The figures that a study can name."""
+
+from collections.abc import Callable
+
+from matplotlib.figure import Figure
+
+from snapsde_dashboards import drifts, forecast, scaling, training
+from snapsde_dashboards.view import View
+
+FIGURES: dict[str, Callable[[View], Figure]] = {
+    "errors": scaling.errors,
+    "figure-14": scaling.figure_14,
+    "dimensions": scaling.dimensions,
+    "training": training.parameters,
+    "wall-time": training.wall_time,
+    "drifts": drifts.draw,
+    "forecast": forecast.draw,
+}

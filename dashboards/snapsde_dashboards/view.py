@@ -1,0 +1,85 @@
+"""What a figure is drawn from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import snapsde
+from snapsde import Fit
+from snapsde.problems import Problem, problem
+from snapsde_dashboards.images import literal
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#000000")
+MOST_PANELS = 60
+
+
+@dataclass(frozen=True)
+class View:
+    """`trials` has every field and score of each trial. `artifact(key, name)` is a finished trial's file or folder."""
+
+    trials: pd.DataFrame
+    axes: tuple[str, ...]
+    title: str
+    artifact: Callable[[str, str], str]
+
+    @property
+    def varied(self) -> list[str]:
+        return [axis for axis in self.axes if axis != "seed"]
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title}: {(self.trials.status == 'finished').sum()} of {len(self.trials)} trials."
+
+    def fit(self, trial: Any) -> Fit:
+        return snapsde.load(self.artifact(trial.key, "model"))
+
+    def curves(self, trial: Any) -> pd.DataFrame:
+        return pd.read_csv(self.artifact(trial.key, "curves.csv"))
+
+    def panels(self, figure: Figure, across: str, within: Sequence[str] = ()) -> Iterator[tuple[Axes, list[Any]]]:
+        """A titled panel for each point of the grid, with its finished trials. The axes `within` share a panel."""
+        by = [axis for axis in self.varied if axis not in within]
+        by.sort(key=lambda axis: axis == across)
+        groups = list(self.trials.groupby(by, sort=False, dropna=False)) if by else [((), self.trials)]
+        order = {axis: self.trials[axis].factorize(use_na_sentinel=False)[0] for axis in by}
+        groups.sort(key=lambda group: [order[axis][group[1].index[0]] for axis in by])
+        groups = groups[:MOST_PANELS]
+        columns = self.trials[by[-1]].nunique(dropna=False) if by else 1
+        rows = -(-len(groups) // columns)
+        figure.set_size_inches(max(9, 3.2 * columns), 1.2 + 2.3 * rows)
+        for plot, (values, group) in zip(figure.subplots(rows, columns, squeeze=False).flat, groups, strict=False):
+            plot.set_title(label(by, values), fontsize=10)
+            yield plot, list(group[group.status == "finished"].itertuples())
+
+
+def label(axes: Sequence[str], values: Sequence[object]) -> str:
+    parts = (
+        value[:30] if isinstance(value, str) else f"no {axis}" if value != value else f"{axis} {value}"
+        for axis, value in zip(axes, values, strict=True)
+    )
+    return literal(", ".join(parts))
+
+
+def truth(trial: Any) -> Problem:
+    return problem(trial.problem, trial.dim)
+
+
+def mark_short(plot: Axes, trials: Sequence[Any]) -> None:
+    if short := sum(not trial.converged for trial in trials):
+        plot.text(0.97, 0.04, f"{short} not converged", transform=plot.transAxes, ha="right", color="#B00020")
+
+
+def legend(figure: Figure) -> None:
+    entries = {name: line for plot in figure.axes for line, name in zip(*plot.get_legend_handles_labels(), strict=True)}
+    if entries:
+        figure.legend(
+            entries.values(),
+            entries,
+            loc="outside lower center",
+            ncols=len(entries) if len(entries) < 6 else 4,
+            frameon=False,
+        )

@@ -1,0 +1,15 @@
+# Yang, Daskalakis and Karniadakis, section 4.2: the double well from three snapshots, and its density at t = 5.
+name: inverse-1d
+trial:
+  problem: double-well
+  dim: 1
+  n: 1e4
+grid:
+  drift: [cubic, neural]
+  method: [moments, sliced]
+  seed: [0, 1, 2]
+figures: [drifts, training, forecast]
+budgets:
+  quick:
+    grid:
+      seed: [0]
