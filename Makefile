@@ -8,6 +8,7 @@ ARGS ?=
 
 BIN := .venv/bin
 READY := .venv/.installed
+STUDIES := $(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml)))
 
 .PHONY: help install test lint reproduce-appendix-c reproduce ui bench
 
@@ -39,7 +40,11 @@ test: lint
 reproduce-appendix-c: $(READY)
 	$(BIN)/snapsde sweep appendix-c budget=$(BUDGET) 'out=$(OUT)' $(ARGS)
 
-reproduce: reproduce-appendix-c
+# A study that fails stops no other. An interrupt does.
+reproduce: $(READY)
+	@failed=0; for study in $(STUDIES); do \
+		$(BIN)/snapsde sweep $$study budget=$(BUDGET) 'out=$(OUT)' $(ARGS) || { [ $$? = 130 ] && exit 130; failed=1; }; \
+	done; exit $$failed
 
 ui: $(READY)
 	$(BIN)/snapsde ui --out '$(OUT)' --port $(PORT)

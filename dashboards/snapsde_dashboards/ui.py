@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import warnings
 import webbrowser
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +12,13 @@ from typing import Any
 from snapsde import InputError
 from snapsde_dashboards.tracking import store_uri
 
-CLOSED = ("/mlflow/assistant", "/mlflow/gateway", "/gateway/", "/3.0/jobs")
-"""Parts of the server that run commands on this host or call other hosts. MLflow has no switch for the assistant."""
+CLOSED = ("/mlflow/assistant", "/3.0/jobs")
+"""Parts of the server that run commands on this host. MLflow has no switch for the assistant."""
 
 
 def serve(out: Path, port: int, browser: bool, announce: Callable[[str], None]) -> None:
     """Serves until interrupted."""
-    uri, url = store_uri(out), f"http://127.0.0.1:{port}"
+    uri, url = store_uri(out), f"http://127.0.0.1:{port}/#/experiments"
     if uri.startswith("http"):
         raise InputError("MLFLOW_TRACKING_URI names a tracking server, which has its own UI. Open that address.")
     if "MLFLOW_TRACKING_URI" not in os.environ and not (out / "mlflow.db").exists():
@@ -30,8 +31,10 @@ def serve(out: Path, port: int, browser: bool, announce: Callable[[str], None]) 
         _MLFLOW_SERVER_FILE_STORE=uri,
         _MLFLOW_SERVER_ARTIFACT_ROOT=str(out / ".artifacts"),
         MLFLOW_SERVER_ALLOWED_HOSTS=f"127.0.0.1:{port},localhost:{port}",
+        MLFLOW_ENABLE_AI_GATEWAY="false",
         MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     )
+    warnings.filterwarnings("ignore", message="starlette.middleware.wsgi")  # Addressed to MLflow, not to its users.
     import uvicorn
     from mlflow.server.fastapi_app import create_fastapi_app  # It reads those settings as it is imported.
     from starlette.responses import PlainTextResponse

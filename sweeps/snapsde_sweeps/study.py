@@ -64,7 +64,10 @@ class Study:
         return self.out / self.name
 
     def label(self, trial: Trial) -> str:
-        return " ".join(f"{axis}={str(trial.config[axis])[:30]}" for axis in self.axes) or self.name
+        """Short, because the MLflow UI has little room for a run's name."""
+        values = {axis: trial.config[axis] for axis in self.axes}
+        words = (value[:30] if isinstance(value, str) else f"{axis}={value}" for axis, value in values.items())
+        return re.sub(r"(?<==[1-9])000+\b", lambda zeros: f"e{len(zeros[0])}", " ".join(words)) or self.name
 
 
 def built_in() -> dict[str, Path]:

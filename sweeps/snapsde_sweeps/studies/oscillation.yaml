@@ -14,7 +14,7 @@ figures: [training]
 budgets:
   standard:
     trial:
-      steps: 5000
+      steps: 4000
       batch: 256
   quick:
     grid:
