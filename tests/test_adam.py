@@ -38,6 +38,7 @@ def test_sliced_learns_the_cubic_and_the_initial_law():
     data = WELL.observe(30_000, 12)
     fit = snapsde.fit(data, SDE("cubic"), method="sliced", steps=1000, t0=0)
     assert scores(fit, WELL, pooled(data))["drift_rel_ise"] < 0.04
+    assert fit.findings.time_step <= 0.05  # A step of 0.1 alone leaves an error of 0.006.
     assert fit.sample(0, 5000).std() == pytest.approx(0.2, abs=0.1)
     assert fit.sample(1, 20_000).std() == pytest.approx(data.clouds[2].std(), rel=0.03)
 

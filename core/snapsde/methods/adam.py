@@ -25,6 +25,7 @@ GUIDED_STAGES = 3
 """These use the sliced loss, whatever the method's: bounded features cannot see where a distant cloud should go."""
 CORRECTED_STAGES = (5, 10, 15)
 """These also measure the error that the time step leaves in the features, and take it out of the loss."""
+REFINED_FROM = 11
 COOLING_STAGES = 2
 """A network that reaches the noise level stops after these, over which the learning rate falls to zero."""
 WARM_UP = 0.1
@@ -80,6 +81,11 @@ class _Objective:
         weight = task.method.simplicity * self.loss.unit * self.chance
         return value + weight * simplicity.penalty(curl, step / task.method.steps)
 
+    def step_tolerance(self, stage: int) -> float:
+        """Named parameters end on a step whose error is below chance. Features are corrected, and networks err more."""
+        late = stage >= REFINED_FROM and not (isinstance(self.exact, FeatureLoss) or self.task.dynamics.has_weights)
+        return self.chance / 4 if late else math.inf
+
     def correct(self, theta: Tensor, initial: InitialLaw, grid: Grid, step: int) -> None:
         if isinstance(exact := self.exact, FeatureLoss):
             starts, seed = initial.draw(TEST_PATHS, self.rng), self.task.stream(6, step)
@@ -112,7 +118,7 @@ def estimate(task: Task, first: Tensor, t0: float) -> Estimate:
         if not within:
             variables.whiten()
             with torch.no_grad():
-                grid = task.grid(variables.theta(), initial)
+                grid = task.grid(variables.theta(), initial, objective.step_tolerance(stage))
                 if dynamics.has_weights and objective.at_noise_level(slice(step - per_stage, step)):
                     end = min(end, step + COOLING_STAGES * per_stage)
                 if stage == GUIDED_STAGES and objective.loss is not objective.exact:

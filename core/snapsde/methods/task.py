@@ -74,7 +74,7 @@ class Task:
         share = min(n // len(self.clouds) + 1, *(cloud.shape[1] for cloud in self.clouds))
         return torch.stack([cloud[:, :share] for cloud in self.clouds], 2).flatten(1)
 
-    def grid(self, theta: Tensor, initial: InitialLaw) -> Grid:
+    def grid(self, theta: Tensor, initial: InitialLaw, tolerance: float = STEP_TOLERANCE) -> Grid:
         """Steps from `initial` through each later snapshot: the method's own, or the longest that resolve `theta`."""
         times = [initial.time, *self.times[self.method.start != "learned" :]]
         if self.method.step is not None:
@@ -88,7 +88,7 @@ class Task:
         if self.method.step is not None:
             return grid
         pilot = initial.draw(PILOT_PATHS, generator(self.seed, theta.device)).detach()
-        return self.stepper.resolve(theta, pilot, grid, STEP_TOLERANCE, grid.steps << MOST_HALVINGS)[0]
+        return self.stepper.resolve(theta, pilot, grid, min(tolerance, STEP_TOLERANCE), grid.steps << MOST_HALVINGS)[0]
 
 
 def _pair(before: Tensor, after: Tensor) -> Tensor:
