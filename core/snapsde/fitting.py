@@ -97,7 +97,7 @@ def _choose(method: str | Method, sde: SDE, budget: str, data: Snapshots) -> tup
         return method, ""
     if method not in ("auto", *METHODS):
         raise unknown("method", method, ("auto", *METHODS))
-    name, why = ("moments", "it is the most accurate, and it tests the model") if method == "auto" else (method, "")
+    name, why = ("moments", "it is fast and accurate, and it tests the model") if method == "auto" else (method, "")
     chosen = preset(name, sde.parametric, budget, sum(data.counts) / len(data.counts), data.dim)
     return chosen.suited(data.labelled, sde.noise != "brownian"), why
 
