@@ -196,7 +196,8 @@ def _assignments(items: list[str]) -> dict[str, float]:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C, which exits with 130.
+    for stop in (signal.SIGINT, signal.SIGTERM):  # Clean up and exit with 130, in a script's background too.
+        signal.signal(stop, signal.default_int_handler)
     try:
         app(arguments, prog_name="snapsde")
     except head.ClusterError as error:

@@ -82,9 +82,12 @@ class _Objective:
         return value + weight * simplicity.penalty(curl, step / task.method.steps)
 
     def step_tolerance(self, stage: int) -> float:
-        """Named parameters end on a step whose error is below chance. Features are corrected, and networks err more."""
+        """Named parameters magnify a step's error, so they end on one that errs far less than chance does.
+
+        Features are corrected instead, and a network's own error is the larger.
+        """
         late = stage >= REFINED_FROM and not (isinstance(self.exact, FeatureLoss) or self.task.dynamics.has_weights)
-        return self.chance / 4 if late else math.inf
+        return self.chance / 10 if late else math.inf
 
     def correct(self, theta: Tensor, initial: InitialLaw, grid: Grid, step: int) -> None:
         if isinstance(exact := self.exact, FeatureLoss):
