@@ -43,6 +43,12 @@ def test_sliced_learns_the_cubic_and_the_initial_law():
     assert fit.sample(1, 20_000).std() == pytest.approx(data.clouds[2].std(), rel=0.03)
 
 
+def test_a_run_cut_short_while_its_parameters_creep_is_not_converged():
+    fit = snapsde.fit(WELL.observe(10_000, 0), SDE("cubic"), method="sliced", budget="quick", t0=0)
+    assert fit.params["sigma_x1"] < 0.93
+    assert not fit.converged
+
+
 def test_the_paper_budget_is_the_published_recipe():
     method = snapsde.preset("sliced", True, "paper")
     assert (method.steps, method.batch, method.projections, method.learning_rate) == (200_000, 1000, 1000, 1e-4)

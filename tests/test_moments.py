@@ -8,6 +8,7 @@ import snapsde
 from conftest import ornstein_uhlenbeck
 from snapsde import SDE, InputError, Snapshots
 from snapsde.problems import problem
+from snapsde.reading import to_table
 
 
 def assert_recovers(fit, **truth):
@@ -70,6 +71,10 @@ def test_the_answer_does_not_depend_on_units(relaxing, relaxing_fit, length, dur
 def test_the_answer_does_not_depend_on_the_order_of_rows(relaxing, relaxing_fit):
     data = Snapshots(relaxing.times[::-1], [np.sort(x, 0) for x in relaxing.clouds[::-1]], ["x"])
     assert snapsde.fit(data, relaxing_fit.sde).params == pytest.approx(relaxing_fit.params, rel=1e-9)
+
+
+def test_a_dataframe_fits_as_its_snapshots_do(relaxing, relaxing_fit):
+    assert snapsde.fit(to_table(relaxing), relaxing_fit.sde).params == pytest.approx(relaxing_fit.params, rel=1e-9)
 
 
 def test_a_wrong_model_is_rejected_first_of_all(relaxing):

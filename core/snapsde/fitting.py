@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from snapsde.methods.stationarity import needs_speed
 from snapsde.methods.task import Task, shuffled
 from snapsde.model.frame import Frame
 from snapsde.model.sde import SDE
+from snapsde.reading import read
 from snapsde.result import Fit
 from snapsde.snapshots import Snapshots, numbers
 
@@ -34,7 +36,7 @@ class Progress:
 
 
 def fit(
-    data: Snapshots,
+    data: Snapshots | pd.DataFrame,
     sde: SDE | None = None,
     *,
     method: str | Method = "auto",
@@ -53,6 +55,7 @@ def fit(
     starting values for named parameters. With `same_particles`, every snapshot shows the same particles, unlabelled.
     A fit that runs out of `steps` returns with `converged` false.
     """
+    data = data if isinstance(data, Snapshots) else read(data)
     began, sde, seed = time.perf_counter(), sde or SDE(), whole("seed", seed, 0)
     chosen, why = _choose(method, sde, budget, data)
     chosen = replace(chosen, start="previous") if same_particles else chosen

@@ -33,6 +33,8 @@ OUTLIER = 3.0
 """A gradient is cut to this many times the typical one, as when a path nearly explodes."""
 PATHS_PER_POINT = 100
 """Training on this many paths leaves about as much chance in the weights as one data point does."""
+CREEP = 0.01
+"""In the frame: a steady move this large over the second half of a run means that it was cut short."""
 TEST_PATHS = 2**17
 
 
@@ -115,11 +117,12 @@ def estimate(task: Task, first: Tensor, t0: float) -> Estimate:
     optimiser = torch.optim.Adam(leaves, betas=(method.momentum, method.memory), fused=True)
 
     per_stage, typical = math.ceil(method.steps / STAGES), first.new_full((), math.inf)
-    step, end, reported = 0, method.steps, 0
+    step, end, reported, trail = 0, method.steps, 0, []
     while step < end:
         stage, within = divmod(step, per_stage)
         if not within:
             variables.whiten()
+            trail.append(variables.named.detach().clone())
             with torch.no_grad():
                 grid = task.grid(variables.theta(), initial, objective.step_tolerance(stage))
                 if dynamics.has_weights and objective.at_noise_level(slice(step - per_stage, step)):
@@ -152,7 +155,8 @@ def estimate(task: Task, first: Tensor, t0: float) -> Estimate:
         ensemble = Ensemble(task, exact, initial.points, TEST_PATHS, task.stream(3))
         ahead = forecast(ensemble, theta, grid, _misfit(losses, exact))
         test = GoodnessOfFit(ahead.chi2(exact), len(ahead.white))
-    return Estimate(theta, initial, end < method.steps or _levelled(losses), end, grid.longest, test)
+    settled = _levelled(losses) and (dynamics.has_weights or not _creeping(torch.stack(trail)))
+    return Estimate(theta, initial, end < method.steps or settled, end, grid.longest, test)
 
 
 def _simulate(
@@ -178,6 +182,12 @@ def _clip(leaves: list[Tensor], typical: Tensor, most: float) -> Tensor:
     for gradient in gradients:
         gradient *= kept / norm
     return torch.where(typical.isinf(), kept, 0.9 * typical + 0.1 * kept)
+
+
+def _creeping(trail: Tensor) -> bool:
+    """Whether a variable moved one way in every late stage, along a valley too flat to show in the loss."""
+    moves = trail[len(trail) // 2 :].diff(dim=0)
+    return bool((((moves > 0).all(0) | (moves < 0).all(0)) & (moves.sum(0).abs() > CREEP)).any())
 
 
 def _levelled(losses: Tensor) -> bool:
