@@ -16,8 +16,6 @@ from snapsde import InputError
 from snapsde_dashboards.results import Record
 
 FORMAT = "1"
-TAGS = {"snapsde_format": FORMAT, "mlflow.experimentKind": "custom_model_development"}
-"""The kind makes the UI open on the runs."""
 BATCH = 1000
 """MLflow's limit on the metrics in one call."""
 
@@ -37,7 +35,9 @@ class Tracker:
             experiment = self.client.get_experiment_by_name(study)
             if experiment is None:
                 artifacts = None if uri.startswith("http") else (out / ".artifacts" / study).as_uri()
-                experiment = self.client.get_experiment(self.client.create_experiment(study, artifacts, TAGS))
+                experiment = self.client.get_experiment(
+                    self.client.create_experiment(study, artifacts, {"snapsde_format": FORMAT})
+                )
         if experiment.lifecycle_stage != "active":
             raise InputError(f"The MLflow experiment {study} was deleted. Restore it, or give the study another name=.")
         if experiment.tags.get("snapsde_format", FORMAT) != FORMAT:
