@@ -86,7 +86,7 @@ def _means(trials: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
     rows, shown = [], SHOWN_BY_DIMENSION if "dim" in axes else SHOWN
     for _, group in trials.groupby(by, dropna=False) if by else [((), trials)]:
         done = group[group.status == "finished"]
-        line = {axis: str(group[axis].iloc[0])[:30] for axis in by} | {
+        line = {axis: str(value)[:30] if pd.notna(value := group[axis].iloc[0]) else "none" for axis in by} | {
             "converged": f"{int(done.converged.sum())}/{len(group)}"
         }
         rows.append(
