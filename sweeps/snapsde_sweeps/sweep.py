@@ -56,7 +56,7 @@ class _Sweep:
         self.stale, self.redraw_at = True, 0.0
 
     def run_missing(self) -> None:
-        study, table = self.study, self.publish()
+        study, table = self.study, self.publish(draw=False)
         missing = [trial for trial, status in zip(study.trials, table.status, strict=True) if status != "finished"]
         self.console.print(f"{self.title}: {len(missing)} of {len(study.trials)} trials to run", highlight=False)
         if not missing:

@@ -87,10 +87,12 @@ def run(trial: Trial, cache: Path | None = None, report: Callable[[Point], None]
     """Makes the data, or finds them in the folder `cache`, then fits and scores. Only the scoring sees the truth."""
     truth = problem(trial.problem, trial.dim)
     sde = snapsde.SDE(trial.drift, trial.diffusion, truth.model.noise)
-    name = f"{trial.problem}-{trial.dim}d-n{trial.n}-{trial.particles}-seed{trial.seed}-v{snapsde.__version__}"
-    make = partial(truth.observe, trial.n, trial.seed, trial.particles != "fresh")
+    particles = "fresh" if trial.particles == "fresh" else "same"  # Labels change no point.
+    name = f"{trial.problem}-{trial.dim}d-n{trial.n}-{particles}-seed{trial.seed}-v{snapsde.__version__}"
+    make = partial(truth.observe, trial.n, trial.seed, particles == "same")
     data = cached(cache, name, make) if cache else make()
-    data = snapsde.Snapshots(data.times, data.clouds, labelled=trial.particles == "labelled")
+    if trial.particles == "labelled":
+        data = snapsde.Snapshots(data.times, data.clouds, labelled=True)
     points, true, began = pooled(data), truth.parameters(sde), time.perf_counter()
     rows: list[dict[str, float]] = []
 

@@ -52,7 +52,9 @@ class Geometry:
         return torch.cat([self.z.new_zeros(0), *(part.flatten() / len(part) ** 0.5 for part in named)])
 
     def fields(self, theta: Tensor) -> Tensor:
-        return self.joined([self.field(term, theta[slots]) for term, slots in self.dynamics.terms])
+        return self.joined(
+            [self.field(term, theta[slots]) if term.names else theta[:0] for term, slots in self.dynamics.terms]
+        )
 
     @torch.enable_grad()
     def jacobian(self, theta: Tensor) -> Tensor:

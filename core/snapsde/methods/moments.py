@@ -141,10 +141,12 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
     while paths[0] > FEWEST_PATHS * 2:
         paths.insert(0, paths[0] // GROWTH)
     # The error bars come from the Jacobian of the sketch, which needs a finer grid than the search did.
-    sketch, wrong = _Sketch(task, loss, task.grid(theta, task.starts).halved(), sketch_paths), False
+    grid = task.grid(theta, task.starts)
+    sketch, wrong = _Sketch(task, loss, grid.halved(), sketch_paths), False
     for turn in range(MOST_ROUNDS):
         wrong = wrong or misfit > WRONG
-        grid = task.grid(theta, task.starts)
+        if turn:
+            grid = task.grid(theta, task.starts)
         if grid.halved().steps > sketch.grid.steps:
             sketch = _Sketch(task, loss, grid.halved(), sketch_paths)
         ensemble = Ensemble(task, loss, task.starts.points, paths[min(turn, len(paths) - 1)], task.stream(3))

@@ -37,10 +37,11 @@ def still(task: Task) -> Tensor:
 
 def needs_speed(task: Task, theta: Tensor) -> set[str]:
     """The named parameters that move as still coordinates speed up (f -> c f, G -> c^(1/α) G), if the model can."""
-    dynamics, resting = task.dynamics, still(task)
-    if task.method.pairs or not (resting.any() and dynamics.names and dynamics.drift.size and dynamics.diffusion.size):
+    dynamics = task.dynamics
+    if task.method.pairs or not (dynamics.names and dynamics.drift.size and dynamics.diffusion.size):
         return set()
-    if dynamics.has_weights and not resting.all():  # A network couples them to the coordinates that move.
+    resting = still(task)
+    if not (resting.all() if dynamics.has_weights else resting.any()):  # A network couples them to those that move.
         return set()
     geometry, values = Geometry(task), dynamics.report(theta)
     moves = geometry.basis(theta).moves

@@ -40,6 +40,12 @@ class Diagonal(Term):
         return [f"{values[i % self.size]} dB{i + 1}" for i in range(self.dim)]
 
 
+def band_entries(columns: Sequence[str], band: int) -> dict[str, tuple[int, int]]:
+    """The row and column of each entry of G, by its name, down to `band` diagonals below the main one."""
+    entries = [(i, j) for i in range(len(columns)) for j in range(max(0, i - band), i + 1)]
+    return {f"sigma_{columns[i]}" + f"[{columns[j]}]" * (i != j): (i, j) for i, j in entries}
+
+
 class Triangular(Term):
     """A lower triangular G, with `band` diagonals below the main one. Every G Gᵀ has one root of the full kind.
 
@@ -49,9 +55,8 @@ class Triangular(Term):
     constant = matrix = True
 
     def __init__(self, frame: Frame, band: int, softplus: bool) -> None:
-        self.frame, self.softplus, columns = frame, softplus, frame.columns
-        self.entries = [(i, j) for i in range(frame.dim) for j in range(max(0, i - band), i + 1)]
-        self.names = tuple(f"sigma_{columns[i]}" + f"[{columns[j]}]" * (i != j) for i, j in self.entries)
+        self.frame, self.softplus, named = frame, softplus, band_entries(frame.columns, band)
+        self.names, self.entries = tuple(named), list(named.values())
         self.size = len(self.names)
         self.rows, self.columns = torch.tensor(self.entries, device=frame.device).T
         self.pivots = (self.rows == self.columns).nonzero()[self.columns, 0]

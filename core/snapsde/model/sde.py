@@ -18,6 +18,7 @@ from snapsde.model.noise import Diagonal, Triangular
 from snapsde.model.polynomial import Cubic, Polynomial
 from snapsde.model.term import Term
 
+NETWORKS = ("neural", "neural-time", "neural-potential")
 DRIFTS = ("neural", "linear", "cubic", "poly:K", "potential:FORMULA", "neural-time", "neural-potential")
 DIFFUSIONS = ("diagonal", "scalar", "bidiagonal", "full", "neural")
 MAX_DEGREE = 12
@@ -59,9 +60,7 @@ class SDE:
     @property
     def parametric(self) -> bool:
         """Whether every unknown is a named parameter, with no network."""
-        return all(
-            isinstance(spec, str) and not (spec in DRIFTS and "neural" in spec) for spec in (self.drift, self.diffusion)
-        )
+        return all(isinstance(spec, str) and spec not in NETWORKS for spec in (self.drift, self.diffusion))
 
     def build(self, frame: Frame, architecture: Architecture) -> Dynamics:
         frame = replace(frame, alpha=_alpha(self.noise))

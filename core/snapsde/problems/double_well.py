@@ -17,11 +17,8 @@ DIFFUSION_BOUND = 8.7
 """The Cramér-Rao bounds on N × drift_rel_ise and N × diffusion_mse for the cubic, when the initial law is unknown."""
 
 
-class CoupledWells(Problem):
-    """Each coordinate also feels the noise of the one before it: eq. 22."""
-
+class _Wells(Problem):
     times = TIMES
-    model = SDE("cubic", "bidiagonal")
 
     def start(self, n: int, rng: np.random.Generator) -> Array:
         return rng.normal(0, 0.2, (n, self.dim))
@@ -29,21 +26,23 @@ class CoupledWells(Problem):
     def drift(self, x: Array) -> Array:
         return x - x * x * x
 
+    def drift_parameters(self) -> dict[str, float]:
+        return {f"a{power}_{column}": value for column in self.columns for power, value in enumerate(COEFFICIENTS)}
+
+
+class CoupledWells(_Wells):
+    """Each coordinate also feels the noise of the one before it: eq. 22."""
+
+    model = SDE("cubic", "bidiagonal")
+
     def diffusion(self) -> Array:
         return np.eye(self.dim) + np.eye(self.dim, k=-1)
 
-    def parameters(self, sde: SDE) -> dict[str, float]:
-        cubic = {f"a{power}_{column}": value for column in self.columns for power, value in enumerate(COEFFICIENTS)}
-        return (cubic if sde.drift == "cubic" else {}) | self.noise_parameters(sde)
 
-
-class DoubleWell(CoupledWells):
+class DoubleWell(_Wells):
     """The coordinates are independent, so fresh particles come from the exact distribution, with no time step."""
 
     model = SDE("cubic", "diagonal")
-
-    def diffusion(self) -> Array:
-        return np.eye(self.dim)
 
     def fresh(self, n: int, rng: np.random.Generator) -> list[Array]:
         edges, cumulative = _distributions()
@@ -54,14 +53,11 @@ class DoubleWell(CoupledWells):
         return clouds
 
 
-class LevyWell(CoupledWells):
+class LevyWell(_Wells):
     """dX = (X - X³) dt + dL, with 1.5-stable L: eq. 14."""
 
     model = SDE("cubic", "diagonal", "levy:1.5")
     step = 0.005
-
-    def diffusion(self) -> Array:
-        return np.eye(self.dim)
 
     def advance(self, x: Array, h: float, rng: np.random.Generator) -> Array:
         """The drift's flow has a closed form, however far a particle has jumped."""

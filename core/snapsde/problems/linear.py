@@ -21,11 +21,8 @@ class DriftingBrownian(Problem):
     def drift(self, x: Array) -> Array:
         return np.ones_like(x)
 
-    def diffusion(self) -> Array:
-        return np.eye(1)
-
-    def parameters(self, sde: SDE) -> dict[str, float]:
-        return ({"a": 1.0} if sde.drift == self.model.drift else {}) | self.noise_parameters(sde)
+    def drift_parameters(self) -> dict[str, float]:
+        return {"a": 1.0}
 
 
 class StationaryOU(Problem):
@@ -44,5 +41,5 @@ class StationaryOU(Problem):
     def diffusion(self) -> Array:
         return 2**0.5 * np.eye(1)
 
-    def parameters(self, sde: SDE) -> dict[str, float]:
-        return ({"a": -1.0} if sde.drift == self.model.drift else {}) | self.noise_parameters(sde)
+    def drift_parameters(self) -> dict[str, float]:
+        return {"a": -1.0}

@@ -26,9 +26,8 @@ class Potential(Problem):
     def diffusion(self) -> Array:
         return np.array([[1.0, 0], [1, 1]])
 
-    def parameters(self, sde: SDE) -> dict[str, float]:
-        shifts = {"a0": 1.0, "a1": 1.0, "a2": -0.5, "a3": -0.5} if sde.drift == self.model.drift else {}
-        return shifts | self.noise_parameters(sde)
+    def drift_parameters(self) -> dict[str, float]:
+        return {"a0": 1.0, "a1": 1.0, "a2": -0.5, "a3": -0.5}
 
     def relabel(self, values: dict[str, float]) -> dict[str, float]:
         if values.get("a0", 0) >= values.get("a2", 0):

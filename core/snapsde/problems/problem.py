@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from snapsde.model.noise import band_entries
 from snapsde.model.sde import SDE
 from snapsde.snapshots import MAX_DIMENSION, Array, Snapshots, unnamed
 
@@ -50,27 +51,30 @@ class Problem(ABC):
         """(n, d) -> (n, d)."""
 
     @abstractmethod
+    def drift_parameters(self) -> dict[str, float]:
+        """Their true values in `model`."""
+
     def diffusion(self) -> Array:
         """G, (d, d)."""
+        return np.eye(self.dim)
 
-    @abstractmethod
     def parameters(self, sde: SDE) -> dict[str, float]:
         """The true values of those named parameters of `sde` that have one."""
+        return (self.drift_parameters() if sde.drift == self.model.drift else {}) | self._noise_parameters(sde)
 
     def relabel(self, values: dict[str, float]) -> dict[str, float]:
         """Fitted values in the order of the true ones, where a symmetry of the model lets them trade places."""
         return values
 
-    def noise_parameters(self, sde: SDE) -> dict[str, float]:
+    def _noise_parameters(self, sde: SDE) -> dict[str, float]:
         """`parameters`, for a built-in diffusion that can be the true one."""
-        g, names = self.diffusion(), self.columns
+        g = self.diffusion()
         band = {"diagonal": 0, "bidiagonal": 1, "full": self.dim}.get(str(sde.diffusion))
         if sde.diffusion == "scalar" and (g == g[0, 0] * np.eye(self.dim)).all():
             return {"sigma": float(g[0, 0])}
         if band is None or np.tril(g, -band - 1).any():
             return {}
-        entries = [(i, j) for i in range(self.dim) for j in range(max(0, i - band), i + 1)]
-        return {f"sigma_{names[i]}" + f"[{names[j]}]" * (i != j): float(g[i, j]) for i, j in entries}
+        return {name: float(g[entry]) for name, entry in band_entries(self.columns, band).items()}
 
     def observe(self, n: int, seed: int, same_particles: bool = False) -> Snapshots:
         """Snapshots of n points each: fresh ones, or the same ones in the same order."""
