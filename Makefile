@@ -10,7 +10,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 STUDIES := $(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml)))
 
-.PHONY: help install test lint reproduce-appendix-c reproduce ui bench
+.PHONY: help install test lint reproduce-appendix-c reproduce ui bench gpu-check
 
 help:
 	@echo "make install               create .venv, with the snapsde command in .venv/bin"
@@ -19,6 +19,7 @@ help:
 	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
 	@echo "make test                  run the linters and the tests"
 	@echo "make bench                 measure speed and the error bars' coverage"
+	@echo "make gpu-check             check CUDA against the CPU, and time it"
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "snapsde needs Python 3.11 or later. Name one with PYTHON=.")'
@@ -52,3 +53,7 @@ ui: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/intervals.py
+
+# This installs nothing, because a GPU host has its own PyTorch. It uses .venv if there is one.
+gpu-check:
+	PYTHONPATH=core $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py

@@ -1,4 +1,4 @@
-"""How often the 95% intervals of `moments` cover the truth, on the 2D double well with the cubic drift."""
+"""How often the 95% intervals of `moments` cover the truth, and how far its estimates scatter."""
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
@@ -6,43 +6,55 @@ from functools import partial
 from multiprocessing import get_context
 
 import numpy as np
+import pandas as pd
 import torch
 
 import snapsde
-from snapsde.problems import problem
+from snapsde.problems import Problem, problem
+from snapsde.problems.double_well import DEVIATION_BOUNDS, DoubleWell
 from snapsde.problems.scores import pooled, scores
 
 
-def one_fit(n: int, seed: int) -> tuple[float, float, bool, bool]:
-    """The share of intervals that cover, N × error, whether the model was rejected, and whether the fit converged."""
+def one_fit(truth: Problem, same: bool, n: int, seed: int) -> tuple[dict[str, float], dict[str, float]]:
+    """Some measures of the fit, and each parameter's error."""
     torch.set_num_threads(1)
-    truth, sde = problem("double-well", 2), snapsde.SDE("cubic")
-    data = truth.observe(n, seed)
-    fit = snapsde.fit(data, sde, seed=seed, device="cpu")
-    found = fit.findings.parameters
-    covered = [  # A parameter with no interval counts as a miss.
-        found[name].identified and abs(found[name].value - true) <= 1.96 * found[name].stderr
-        for name, true in truth.parameters(sde).items()
-    ]
-    return np.mean(covered), n * scores(fit, truth, pooled(data))["drift_rel_ise"], fit.p_value < 0.05, fit.converged
+    data = truth.observe(n, seed, same)
+    fit = snapsde.fit(data, truth.model, seed=seed, device="cpu", same_particles=same)
+    values, aliases = truth.relabel(fit.values), truth.aliases(fit.values)
+    bars = {name: fit.stderr[aliases.get(name, name)] for name in values}
+    errors = {name: values[name] - true for name, true in truth.parameters(truth.model).items()}
+    return {
+        "covered": np.mean([abs(error) <= 1.96 * (bars[name] or 0) for name, error in errors.items()]),
+        "ise": n * scores(fit, truth, pooled(data))["drift_rel_ise"],
+        "rejected": fit.p_value < 0.05,
+        "converged": fit.converged,
+    }, errors
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", type=float, default=[1e3, 1e4])
+    parser.add_argument("--problem", default="double-well")
+    parser.add_argument("--dim", type=int)
+    parser.add_argument("--same-particles", action="store_true")
     parser.add_argument("--fits", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--workers", type=int)
     options = parser.parse_args()
-    seeds = range(options.first_seed, options.first_seed + options.fits)
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+    truth, seeds = problem(options.problem, options.dim), range(options.first_seed, options.first_seed + options.fits)
+    with ProcessPoolExecutor(options.workers, get_context("spawn")) as pool:
         for n in map(int, options.sizes):
-            rows = np.array(list(pool.map(partial(one_fit, n), seeds)))
-            (cover, error, rejected, converged), sem = rows.mean(0), rows.std(0, ddof=1) / len(rows) ** 0.5
+            rows = pool.map(partial(one_fit, truth, options.same_particles, n), seeds)
+            fits, errors = map(pd.DataFrame, zip(*rows, strict=True))
+            mean, sem, scatter = fits.mean(), fits.sem(), (errors**2).mean() ** 0.5
             print(
-                f"N = {n:,}, {len(rows)} fits: intervals cover {cover:.1%} ± {sem[0]:.1%}; N × drift_rel_ise "
-                f"{error:.0f} ± {sem[1]:.0f}; rejected at 5%: {rejected:.1%}; converged: {converged:.1%}",
+                f"N = {n:,}, {len(fits)} fits: intervals cover {mean.covered:.1%} ± {sem.covered:.1%}; "
+                f"N × drift_rel_ise {mean.ise:.0f} ± {sem.ise:.0f}; rejected at 5%: {mean.rejected:.1%}; "
+                f"converged: {mean.converged:.1%}\n  root mean square errors: {scatter.round(4).to_dict()}",
                 flush=True,
             )
+            if truth == DoubleWell(1) and not options.same_particles:
+                print(f"  over the Cramér-Rao bound: {(scatter * n**0.5 / DEVIATION_BOUNDS).round(2).to_dict()}")
 
 
 if __name__ == "__main__":

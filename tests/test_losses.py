@@ -8,7 +8,8 @@ from scipy import stats
 from scipy.special import xlogy
 
 from conftest import CPU
-from snapsde.losses.features import FeatureLoss, Features, whitener
+from snapsde.losses.augmented import masked
+from snapsde.losses.features import FeatureLoss, Features, means, whitener
 from snapsde.losses.mmd import mmd
 from snapsde.losses.sinkhorn import sinkhorn_divergence
 from snapsde.losses.sliced import sliced_wasserstein
@@ -44,7 +45,7 @@ def test_features_are_bounded_and_their_fast_sums_are_right(seed, d, n):
     z = normal(seed, d, n)
     phi = Features(z, 6, 500)
     assert phi(1e6 * z).abs().max() <= 1 + 1e-9
-    torch.testing.assert_close(phi.sums(z), phi(z).sum(1))
+    torch.testing.assert_close(means(phi.sums(z)), phi(z).mean(1))
 
 
 def test_features_are_chebyshev_products():
@@ -60,7 +61,7 @@ def test_the_feature_loss_of_a_small_batch_is_unbiased():
     data = normal(0, 1, 2000)
     loss = FeatureLoss([data], 6)
     values = [loss([normal(seed, 1, 200) + 0.3], None) for seed in range(1, 1001)]
-    exact = (loss.white @ (loss.sums([normal(0, 1, 10**6) + 0.3]) / 10**6 - loss.target)).square().sum()
+    exact = (loss.white @ (means(loss.sums([normal(0, 1, 10**6) + 0.3])) - loss.target)).square().sum()
     assert np.mean(values) == pytest.approx(float(exact), abs=4 * stats.sem(values) + 2)
     assert stats.sem(values) < 5
 
@@ -123,3 +124,28 @@ def test_a_trained_critic_reaches_the_penalised_optimum(times):
     for _ in range(150):
         loss.adapt(lambda k: list(near[..., : 64 * k]), rng)
     assert float(loss(list(near), rng)) == pytest.approx(0.4 * 3 + 0.2 * 2, rel=0.15)
+
+
+@given(seeds, st.integers(1, 4), st.integers(1, 3), st.booleans(), st.sampled_from([None, [0.2, 1]]))
+def test_the_critics_gradient_is_autograds(seed, d, depth, residual, times):
+    made, seen, between = normal(seed, 3, 2, d, 12)
+    loss = CriticLoss(list(seen), times, Architecture(7, depth, "leaky-relu", False, residual), 5, 1e-3, seed)
+    loss.weights = normal(seed + 1, *loss.weights.shape)
+    weights, at = loss.weights.clone().requires_grad_(), between.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(loss.score(weights, at).sum(), at, create_graph=True)
+    value = loss.score(weights, made) - loss.score(weights, seen) + 0.1 * (slope.norm(dim=1) - 1) ** 2
+    (expected,) = torch.autograd.grad(value.mean(1).sum(), weights)
+    torch.testing.assert_close(loss.gradient(made, seen, between), expected)
+
+
+@given(seeds, st.integers(1, 3))
+def test_whole_weights_count_as_repeats(seed, d):
+    z, weights = normal(seed, d, 400), torch.randint(3, (400,), generator=generator(seed, CPU))
+    cloud = torch.cat([z, weights[None]])
+    phi, expected = Features(cloud, 6, 500, weighted=True), Features(z, 6, 500)(z.repeat_interleave(weights, 1)).mean(1)
+    torch.testing.assert_close(means(phi.sums(cloud)), expected)
+    torch.testing.assert_close(phi(cloud).mean(1), expected)
+
+
+def test_the_mask_keeps_only_the_points_inside():
+    assert masked(torch.tensor([[1.0, 2, 3, 4, 5], [0, 0.1, 0, 1, 0]])).tolist() == [[2, 4, 2, 4, 2]]

@@ -121,7 +121,6 @@ def test_starting_values_choose_among_equal_answers(relaxing):
         ({"seed": -1}, "seed must be"),
         ({"device": "tpu"}, "Unknown device"),
         ({"t0": 0.5}, "after the first snapshot"),
-        ({"t0": -1}, "use sliced"),
         ({"init": {"z": 1}}, "Unknown parameter"),
     ],
 )

@@ -100,6 +100,6 @@ def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path):
                 (tmp_path / trial.key / path).write_bytes(content)
         rows.append(results.row(trial.key, trial.config, record))
     view = View(pd.DataFrame(rows), study.axes, name, lambda key, path: tmp_path / key / path)
-    results.write_report(tmp_path, view, study.figures)
+    results.write_report(tmp_path, view, study.figures, study.scores)
     assert (tmp_path / "report.html").read_text().count("data:image/png") == len(study.figures)
     assert len(load(name, ["budget=paper"]).trials) == len(load(name).trials) > len(study.trials)

@@ -3,6 +3,7 @@
 import shlex
 import signal
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -49,6 +50,14 @@ def fit(
         str | None, typer.Option("--id", help="The column that labels particles that were followed.")
     ] = None,
     noise: Annotated[str, typer.Option(help="brownian, or levy:ALPHA for symmetric stable jumps.")] = "brownian",
+    measurement_noise: Annotated[
+        str | None,
+        typer.Option(help="The standard deviation of each measured coordinate: a number, or a name to learn."),
+    ] = None,
+    window: Annotated[
+        str | None,
+        typer.Option(help="Where particles can be seen, as 'x1 < 0.5', or one for each snapshot, split by ';'."),
+    ] = None,
     t0: Annotated[
         float | None, typer.Option(help="The time of a learned initial law. By default, the first snapshot's.")
     ] = None,
@@ -72,7 +81,8 @@ def fit(
 
     folder = out.expanduser() if out else _unused(Path(f"{data.stem}-fit"))
     check_free(folder)
-    sde, first = snapsde.SDE(drift, diffusion, noise), _assignments(init.split(",") if init else [])
+    sde = snapsde.SDE(drift, diffusion, noise, measurement_noise, window)
+    first = _assignments(init.split(",") if init else [])
     snapshots = snapsde.read(data, time, columns.split(",") if columns else None, label)
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Fitting", total=None)
@@ -104,7 +114,7 @@ def example(
     settings: Annotated[list[str] | None, typer.Argument(help="Any of n=10000 dim=2 seed=0.")] = None,
 ) -> None:
     """Write snapshots from an equation whose truth is known."""
-    from snapsde import InputError, problems
+    from snapsde import SDE, InputError, problems
     from snapsde.errors import unknown, whole
     from snapsde.reading import to_table
 
@@ -119,8 +129,8 @@ def example(
         to_table(data).to_csv(out, index=False, mode="x")
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
-    model = ["--drift", str(truth.model.drift), "--diffusion", str(truth.model.diffusion)]
-    model += ["--noise", truth.model.noise] * (truth.model.noise != "brownian")
+    plain = asdict(SDE())
+    model = [f"--{name.replace('_', '-')}={spec}" for name, spec in asdict(truth.model).items() if spec != plain[name]]
     print(f"{data}\nSaved in {out}. Try: {shlex.join(['snapsde', 'fit', str(out), *model])}")
 
 

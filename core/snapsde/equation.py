@@ -76,7 +76,7 @@ class Equation:
             :, torch.cat([torch.linspace(0, n - 1, PILOT_PATHS, dtype=torch.float64, device=z.device).long(), extremes])
         ]
         grid, resolved = stepper.resolve(self.theta, pilot, grid, TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
-        size, large = chunk_size(d, z.device), z.numel() * grid.steps > COMPILE_ABOVE
+        size, large = chunk_size(d, z.device), z.numel() * grid.steps > COMPILE_ABOVE[z.device.type]
         chunks = [
             list(stepper.march(self.theta[None], part, grid, rng, large and part.shape[1] == size))
             for part in z.split(size, 1)

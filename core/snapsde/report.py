@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from snapsde.findings import Findings, Parameter
 from snapsde.model.dynamics import Dynamics
+from snapsde.model.initial import InitialLaw, Learned, Mixture
 from snapsde.model.term import plus
 from snapsde.snapshots import describe
 
@@ -30,7 +31,7 @@ th, td {{ padding: 0.2rem 0.8rem; text-align: right; font-variant-numeric: tabul
 """
 
 
-def summary(dynamics: Dynamics, findings: Findings) -> str:
+def summary(dynamics: Dynamics, findings: Findings, window: str | None, initial: InitialLaw) -> str:
     method, test = findings.method, findings.test
     ended = "converged" if findings.converged else "stopped"
     facts = [
@@ -40,6 +41,15 @@ def summary(dynamics: Dynamics, findings: Findings) -> str:
         f"{findings.seconds:.1f} s on {findings.device}",
         f"Goodness of fit: {test}" if test else "Goodness of fit: not tested",
     ]
+    if isinstance(initial, Learned):
+        kind = "a network"
+        if isinstance(initial, Mixture):
+            kind = f"{len(initial.parts(initial.weights)[0])} Gaussian(s)"
+        when = dynamics.frame.origin + dynamics.frame.span * initial.time
+        when = 0 if abs(when) < 1e-9 * dynamics.frame.span else when  # Rounding error.
+        facts.insert(1, f"Initial law: learned at t = {when:.10g}, as {kind}")
+    if window:
+        facts.insert(1, f"Window: {window}")
     if dynamics.frame.jumps:
         facts.insert(1, f"Noise: L is a symmetric {dynamics.frame.alpha:g}-stable process")
     if dynamics.has_weights:
@@ -61,13 +71,16 @@ def _wrap(line: str) -> str:
 
 def _equation(dynamics: Dynamics, findings: Findings) -> list[str]:
     shown = {name: "?" if p.value is None else f"{p.value:.4g}" for name, p in findings.parameters.items()}
-    drifts, kicks = (term.text([shown[name] for name in term.names]) for term, _ in dynamics.terms)
+    drifts, kicks, *blur = (term.text([shown[name] for name in term.names]) for term, _ in dynamics.terms)
     if dynamics.frame.jumps:
         kicks = [re.sub(r" dB(?=\d*( |$))", " dL", kick) for kick in kicks]
-    return [
+    lines = [
         f"d{column} = " + plus([f"({f}) dt", g])
         for column, f, g in zip(dynamics.frame.columns, drifts, kicks, strict=True)
     ]
+    for levels in blur:
+        lines.append(f"measured with Gaussian noise of {'; '.join(levels[:1] if len({*levels}) == 1 else levels)}")
+    return lines
 
 
 def _table(parameters: Mapping[str, Parameter]) -> list[str]:

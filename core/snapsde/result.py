@@ -16,6 +16,7 @@ from snapsde.methods.task import Estimate, Task
 from snapsde.model.initial import Empirical, InitialLaw
 from snapsde.model.sde import SDE
 from snapsde.model.stepping import generator
+from snapsde.model.window import windows
 from snapsde.snapshots import Array, Snapshots, numbers
 
 KEPT_POINTS = 100_000
@@ -84,7 +85,7 @@ class Fit(Equation):
 
     def summary(self) -> str:
         """The verdict, the equation, the estimates with their error bars, and the goodness of fit."""
-        return report.summary(self.dynamics, self.findings)
+        return report.summary(self.dynamics, self.findings, self.sde.window, self.initial)
 
     def __repr__(self) -> str:
         return self.summary()
@@ -98,6 +99,16 @@ class Fit(Equation):
                 f"t = {t:g} is before this fit's initial law, at t = {frame.origin + frame.span * begin:g}."
             )
         return self._carry(self.initial.draw(whole("n", n, 1), rng).double(), [begin, max(begin, end)], rng)[0]
+
+    def observe(self, t: float, n: int, seed: int = 0) -> Array:
+        """What a snapshot of n particles would show at one of the data's times: with its noise, in its window."""
+        frame, times = self.dynamics.frame, self.findings.times
+        if t not in times:
+            raise InputError(f"There was no snapshot at t = {t!r}. Choose from: {', '.join(map(repr, times))}.")
+        z, rng = frame.inward(self.sample(t, n, seed))[None], generator(seed + 1, frame.device)
+        cloud = frame.outward(self.dynamics.measured(self.theta[None], z, frame.time(t), rng)[0])
+        each = windows(self.sde.window, self.columns, times)
+        return cloud[each[times.index(t)].holds(cloud)] if each else cloud
 
     def save(self, folder: str | Path, figures: Mapping[str, bytes] | None = None) -> None:
         """Writes result.json, model.safetensors and report.html. `figures` are the report's PNGs, by caption."""

@@ -17,21 +17,24 @@ from snapsde.methods.presets import Method
 from snapsde.methods.task import GoodnessOfFit
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.frame import Frame
-from snapsde.model.initial import Empirical, Generative, InitialLaw
+from snapsde.model.initial import Empirical, Generative, InitialLaw, Mixture
 from snapsde.model.module import UserModule
-from snapsde.model.network import Perceptron
 from snapsde.model.sde import SDE
 
 FORMAT = 1
 RESULT, TENSORS, REPORT = "result.json", "model.safetensors", "report.html"
 
+_OBSERVED = ("noise", "measurement_noise", "window")
 _PLAIN = [field.name for field in fields(Findings) if field.name not in ("method", "parameters", "test", "warnings")]
 
 
 def encode(sde: SDE, dynamics: Dynamics, theta: Tensor, initial: InitialLaw, findings: Findings) -> dict[str, bytes]:
     frame, test = dynamics.frame, findings.test
     tensors = {"theta": theta, "centre": frame.centre, "scale": frame.scale}
-    tensors |= {"points": initial.points} if isinstance(initial, Empirical) else {"generator": initial.weights}
+    if isinstance(initial, Empirical):
+        tensors["points"] = initial.points
+    else:
+        tensors["mixture" if isinstance(initial, Mixture) else "generator"] = initial.weights
     for role, module in _modules(dynamics).items():  # Buffers and frozen weights are not in θ.
         tensors |= {f"{role}.{name}": value for name, value in module.state_dict().items()}
     blob = safetensors.torch.save({name: value.contiguous().clone() for name, value in tensors.items()})
@@ -49,7 +52,7 @@ def encode(sde: SDE, dynamics: Dynamics, theta: Tensor, initial: InitialLaw, fin
         "model": {
             "drift": sde.drift if isinstance(sde.drift, str) else None,
             "diffusion": sde.diffusion if isinstance(sde.diffusion, str) else None,
-            "noise": sde.noise,
+            **{name: getattr(sde, name) for name in _OBSERVED},
             "columns": frame.columns,
             "origin": frame.origin,
             "span": frame.span,
@@ -117,7 +120,7 @@ def read(
     for role, spec in specs.items():
         if spec is None:
             raise InputError(f"This fit's {role} is your own module. Pass one like it: load(folder, {role}=module).")
-    sde = SDE(**specs, noise=model["noise"])  # type: ignore[arg-type]
+    sde = SDE(**specs, **{name: model.get(name) for name in _OBSERVED})  # type: ignore[arg-type]
     dynamics = sde.build(frame, architecture)
     for role, module in _modules(dynamics).items():
         try:
@@ -129,6 +132,8 @@ def read(
     initial: InitialLaw
     if "points" in tensors:
         initial = Empirical(model["initial_time"], tensors["points"])
+    elif "mixture" in tensors:
+        initial = Mixture(model["initial_time"], tensors["mixture"], frame.dim)
     else:
-        initial = Generative(model["initial_time"], Perceptron(frame.dim, architecture), tensors["generator"])
+        initial = Generative(model["initial_time"], tensors["generator"], frame.dim, architecture)
     return dynamics, tensors["theta"], sde, initial, findings

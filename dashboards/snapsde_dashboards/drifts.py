@@ -6,12 +6,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from snapsde_dashboards.view import COLOURS, View, legend, mark_short, truth
+from snapsde_dashboards.view import COLOURS, GREY, View, legend, mark_short, truth
 
 
 def draw(view: View) -> Figure:
     figure = Figure(layout="constrained")
-    for plot, trials in view.panels(figure, across="dim" if "dim" in view.varied else "method"):
+    for plot, trials in view.panels(figure, view.across):
         if trials and not truth(trials[0]).separable:
             _arrows(plot, view, trials[0])
         else:
@@ -36,7 +36,7 @@ def _arrows(plot: Axes, view: View, trial: Any) -> None:
     """In the plane, where the particles are."""
     true, fit = truth(trial), view.fit(trial)
     x = np.stack(np.meshgrid(np.linspace(-1.5, 1.5, 8), np.linspace(-1.5, 1.5, 8)), -1).reshape(-1, 2)
-    plot.plot(*np.concatenate(true.observe(300, 0, True).clouds).T, ".", color="#c5ced6", markersize=2, zorder=0)
+    plot.plot(*np.concatenate(true.observe(300, 0, True).clouds).T, ".", color=GREY, markersize=2, zorder=0)
     scale = 2.5 * np.median(np.linalg.norm(true.drift(x), axis=1)) / 0.6
     for field, colour, width, name in (
         (true.drift(x), "black", 0.007, "truth"),

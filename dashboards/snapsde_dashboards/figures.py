@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
-from snapsde_dashboards import drifts, forecast, scaling, training
+from snapsde_dashboards import clouds, densities, drifts, scaling, training
 from snapsde_dashboards.view import View
 
 FIGURES: dict[str, Callable[[View], Figure]] = {
@@ -14,5 +14,8 @@ FIGURES: dict[str, Callable[[View], Figure]] = {
     "training": training.parameters,
     "wall-time": training.wall_time,
     "drifts": drifts.draw,
-    "forecast": forecast.draw,
+    "clouds": clouds.draw,
+    "forecast": densities.forecast,
+    "densities": densities.over_time,
+    "density-errors": densities.errors,
 }

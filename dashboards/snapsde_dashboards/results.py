@@ -11,14 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from snapsde import report
-from snapsde.problems.scores import SCORES
+from snapsde.problems.scores import OCCASIONAL, SCORES
 from snapsde_dashboards.figures import FIGURES
 from snapsde_dashboards.images import render
 from snapsde_dashboards.view import View
 
-NUMBERS = ("seconds", *SCORES, "p_value")
-SHOWN = ("drift_rel_ise", "drift_rel_mse_data", "diffusion_mse")
-SHOWN_BY_DIMENSION = ("drift_rel_l2_mean", "drift_rel_l2_max", "diffusion_abs_mean")
+NUMBERS = ("seconds", *SCORES, *OCCASIONAL)
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ def write_table(folder: Path, trials: pd.DataFrame) -> None:
     _replace(folder / "trials.csv", trials.map(_inert).to_csv(index=False).encode())
 
 
-def write_report(folder: Path, view: View, figures: Sequence[str]) -> None:
+def write_report(folder: Path, view: View, figures: Sequence[str], scores: Sequence[str]) -> None:
     """Replaces the figures and report.html."""
     trials, images = view.trials, ""
     for name in figures:
@@ -64,7 +62,7 @@ def write_report(folder: Path, view: View, figures: Sequence[str]) -> None:
         for key, error in zip(trials.key, trials.error, strict=True)
         if error
     )
-    means = _means(trials, view.axes).to_html(index=False, border=0)
+    means = _means(trials, view.axes, scores).to_html(index=False, border=0)
     body = f"<p>Trials: {counts}.</p>{failures}{images}<h2>Means over seeds</h2>{means}"
     _replace(folder / "report.html", report.page(view.title, body).encode())
 
@@ -80,10 +78,10 @@ def _replace(path: Path, content: bytes) -> None:
     draft.replace(path)
 
 
-def _means(trials: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
+def _means(trials: pd.DataFrame, axes: Sequence[str], scores: Sequence[str]) -> pd.DataFrame:
     """As text: the mean of the finished trials for each point of the grid, over its seeds."""
     by = sorted((axis for axis in axes if axis != "seed"), key=lambda axis: axis == "n")
-    rows, shown = [], SHOWN_BY_DIMENSION if "dim" in axes else SHOWN
+    rows = []
     for _, group in trials.groupby(by, dropna=False) if by else [((), trials)]:
         done = group[group.status == "finished"]
         line = {axis: str(value)[:30] if pd.notna(value := group[axis].iloc[0]) else "none" for axis in by} | {
@@ -91,14 +89,14 @@ def _means(trials: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
         }
         rows.append(
             line
-            | {name: f"{done[name].mean():.2e}" if len(done) else "" for name in shown}
+            | {name: f"{done[name].mean():.2e}" if done[name].count() else "" for name in scores}
             | {"seconds": f"{done.seconds.mean():.0f}" if len(done) else ""}
         )
     return pd.DataFrame(rows)
 
 
-def terminal_table(trials: pd.DataFrame, axes: Sequence[str], title: str) -> Table:
-    means = _means(trials, axes)
+def terminal_table(trials: pd.DataFrame, axes: Sequence[str], scores: Sequence[str], title: str) -> Table:
+    means = _means(trials, axes, scores)
     table = Table(title=Text(f"{title}: means over seeds"), box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for name in means:
         table.add_column(str(name).replace("_", " "), justify="right", overflow="fold", no_wrap=name in axes)

@@ -1,10 +1,9 @@
-"""Curves against the optimiser's steps or the clock: Yang et al.'s Figures 8a-c, 10a, 10c, 11a and 13."""
+"""Curves against the optimiser's steps or the clock: Yang et al.'s Figures 8a-c, 9, 10a, 10c, 11a and 13."""
 
 import re
 
 from matplotlib.figure import Figure
 
-from snapsde import SDE
 from snapsde_dashboards.images import literal
 from snapsde_dashboards.view import COLOURS, View, legend, mark_short, truth
 
@@ -12,7 +11,7 @@ from snapsde_dashboards.view import COLOURS, View, legend, mark_short, truth
 def parameters(view: View) -> Figure:
     """The first seed's parameters, coloured by kind."""
     figure, kinds = Figure(layout="constrained"), dict[str, str]()
-    for plot, trials in view.panels(figure, across="dim" if "dim" in view.varied else "method"):
+    for plot, trials in view.panels(figure, view.across):
         for trial in trials[:1]:
             curves = view.curves(trial)
             for name in curves.filter(like="param/").columns:
@@ -21,7 +20,7 @@ def parameters(view: View) -> Figure:
                 )
                 colour = kinds.setdefault(kind, COLOURS[len(kinds) % len(COLOURS)])
                 plot.plot(curves.step, curves[name], color=colour, linewidth=1, label=literal(kind))
-            for value in set(truth(trial).parameters(SDE(trial.drift, trial.diffusion)).values()):
+            for value in set(truth(trial).parameters(view.sde(trial)).values()):
                 plot.axhline(value, color="black", linestyle=":", linewidth=1, label="truth")
         plot.set_xlabel("step")
         mark_short(plot, trials[:1])

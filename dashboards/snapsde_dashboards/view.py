@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -14,7 +14,11 @@ from snapsde.problems import Problem, problem
 from snapsde_dashboards.images import literal
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#000000")
+GREY = "#c5ced6"
 MOST_PANELS = 60
+MOST_ROWS = 12
+
+Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
@@ -31,14 +35,40 @@ class View:
         return [axis for axis in self.axes if axis != "seed"]
 
     @property
+    def across(self) -> str:
+        """The axis to lay out from left to right."""
+        return next((axis for axis in ("dim", "arm") if axis in self.varied), "method")
+
+    @property
     def heading(self) -> str:
         return f"{self.title}: {(self.trials.status == 'finished').sum()} of {len(self.trials)} trials."
 
     def fit(self, trial: Any) -> Fit:
         return snapsde.load(self.artifact(trial.key, "model"))
 
+    def sde(self, trial: Any) -> snapsde.SDE:
+        level = trial.measurement_noise if pd.notna(trial.measurement_noise) else None
+        return snapsde.SDE(trial.drift, trial.diffusion, measurement_noise=level)
+
     def curves(self, trial: Any) -> pd.DataFrame:
         return pd.read_csv(self.artifact(trial.key, "curves.csv"))
+
+    def firsts(self) -> list[tuple[str, Any]]:
+        """The first finished trial at each point of the grid, after that point's name."""
+        done = self.trials[self.trials.status == "finished"]
+        trials = done.drop_duplicates(self.varied) if self.varied else done.head(1)
+        names = (
+            label(self.varied, [getattr(trial, axis) for axis in self.varied], "\n") for trial in trials.itertuples()
+        )
+        return list(zip(names, trials.itertuples(), strict=True))
+
+    def rows(self, figure: Figure, rows: Sequence[Row], columns: int) -> Iterator[tuple[list[Axes], Row]]:
+        """Small panels on common scales, `columns` of them for each of `rows`."""
+        count = min(max(len(rows), 1), MOST_ROWS)
+        figure.set_size_inches(max(9, 1.7 * columns), 1.2 + 1.7 * count)
+        return zip(
+            map(list, figure.subplots(count, columns, squeeze=False, sharex=True, sharey=True)), rows, strict=False
+        )
 
     def panels(self, figure: Figure, across: str, within: Sequence[str] = ()) -> Iterator[tuple[Axes, list[Any]]]:
         """A titled panel for each point of the grid, with its finished trials. The axes `within` share a panel."""
@@ -56,12 +86,12 @@ class View:
             yield plot, list(group[group.status == "finished"].itertuples())
 
 
-def label(axes: Sequence[str], values: Sequence[object]) -> str:
+def label(axes: Sequence[str], values: Sequence[object], between: str = ", ") -> str:
     parts = (
         value[:30] if isinstance(value, str) else f"no {axis}" if value != value else f"{axis} {value}"
         for axis, value in zip(axes, values, strict=True)
     )
-    return literal(", ".join(parts))
+    return literal(between.join(parts))
 
 
 def truth(trial: Any) -> Problem:

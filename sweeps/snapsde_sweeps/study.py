@@ -19,7 +19,9 @@ from snapsde.errors import InputError, unknown, whole
 from snapsde.fitting import DEVICES, MIN_POINTS
 from snapsde.methods.presets import BUDGETS, SETTINGS
 from snapsde.model.frame import Frame
+from snapsde.model.window import windows
 from snapsde.problems import problem
+from snapsde.problems.scores import OCCASIONAL, SCORES
 from snapsde_cluster.session import user_path
 from snapsde_sweeps.trial import Trial
 
@@ -29,11 +31,13 @@ PARTICLES = ("fresh", "same", "labelled")
 _STUDY: dict[str, Any] = {
     "name": None,
     "trial": {},
+    "arms": {},
     "grid": {},
     "budget": "standard",
     "budgets": {},
     "out": "runs",
     "figures": ["errors"],
+    "scores": ["drift_rel_ise", "drift_rel_mse_data", "diffusion_mse"],
 }
 _TRIAL = {
     "problem": "double-well",
@@ -42,6 +46,9 @@ _TRIAL = {
     "particles": "fresh",
     "drift": "parametric",
     "diffusion": "parametric",
+    "measurement_noise": "parametric",
+    "window": "parametric",
+    "arm": None,
     "seed": 0,
     "device": "auto",
     "method": "moments",
@@ -50,12 +57,13 @@ _TRIAL = {
 
 @dataclass(frozen=True)
 class Study:
-    """`axes` are the grid's fields."""
+    """`axes` are the grid's fields, and `scores` are those that its tables show."""
 
     name: str
     budget: str
     out: Path
     figures: tuple[str, ...]
+    scores: tuple[str, ...]
     axes: tuple[str, ...]
     trials: tuple[Trial, ...]
 
@@ -100,18 +108,22 @@ def load(source: str, overrides: Sequence[str] = ()) -> Study:
     if not isinstance(config["out"], str):
         raise InputError(f"out must be a folder's path, not {config['out']!r}.")
 
-    grid = {axis: values if isinstance(values, list) else [values] for axis, values in config["grid"].items()}
+    grid = {axis: _listed(values) for axis, values in config["grid"].items()}
     if not 0 < (size := math.prod(map(len, grid.values()))) <= MAX_TRIALS:
         raise InputError(f"The grid has {size:,} trials, and must have from 1 to {MAX_TRIALS:,}.")
     trials = [
-        _trial({**_TRIAL, **config["trial"], **dict(zip(grid, point, strict=True))}, config["budget"])
+        _trial({**config["trial"], **dict(zip(grid, point, strict=True))}, config["arms"], config["budget"])
         for point in product(*grid.values())
     ]
-    out = user_path(config["out"])
-    figures = config["figures"] if isinstance(config["figures"], list) else [config["figures"]]
-    return Study(
-        str(config["name"]), config["budget"], out, tuple(map(str, figures)), tuple(grid), tuple(dict.fromkeys(trials))
-    )
+    figures, scores = (tuple(map(str, _listed(config[key]))) for key in ("figures", "scores"))
+    for score in set(scores) - {*SCORES, *OCCASIONAL}:
+        raise unknown("score", score, (*SCORES, *OCCASIONAL))
+    name, out = str(config["name"]), user_path(config["out"])
+    return Study(name, config["budget"], out, figures, scores, tuple(grid), tuple(dict.fromkeys(trials)))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _plain(config: Any) -> Any:
@@ -134,28 +146,39 @@ def _merge(base: Mapping[str, Any], layer: object) -> dict[str, Any]:
     return {**merged, "grid": {axis: values for axis, values in merged["grid"].items() if axis not in fixed}}
 
 
-def _trial(fields: Mapping[str, Any], budget: str) -> Trial:
+def _trial(given: Mapping[str, Any], arms: Mapping[str, Any], budget: str) -> Trial:
+    if (arm := given.get("arm")) not in (None, *arms):
+        raise unknown("arm", arm, map(str, arms))
+    if not isinstance(defaults := {} if arm is None else arms[arm], dict):
+        raise InputError(f"The arm {arm} must be a mapping of a trial's fields, not {defaults!r}.")
+    fields = {**_TRIAL, **defaults, **given}
     for field in fields:
         if field not in (*_TRIAL, *SETTINGS):
             raise unknown("field of a trial", field, (*_TRIAL, *SETTINGS))
     if fields["device"] not in DEVICES:
         raise unknown("device", fields["device"], DEVICES)
     truth = problem(str(fields["problem"]), fields["dim"])
-    drift, diffusion = (
-        str(getattr(truth.model, role) if fields[role] == "parametric" else fields[role])
-        for role in ("drift", "diffusion")
-    )
-    sde = snapsde.SDE(drift, diffusion, truth.model.noise)
+    specs = {
+        part: getattr(truth.model, part) if fields[part] == "parametric" else fields[part]
+        for part in ("drift", "diffusion", "measurement_noise", "window")
+    }
+    drift, diffusion = str(specs["drift"]), str(specs["diffusion"])
+    sde = snapsde.SDE(drift, diffusion, truth.model.noise, specs["measurement_noise"], specs["window"])
     if fields["particles"] not in PARTICLES:
         raise unknown("kind of particles", fields["particles"], PARTICLES)
     n, seed = whole("n", fields["n"], MIN_POINTS, truth.most_points), whole("seed", fields["seed"], 0)
     method = snapsde.preset(fields["method"], sde.parametric, budget, n, truth.dim)
-    if fields["particles"] != "fresh" and method.start == "first":  # The paper's methods keep their learned start.
-        method = replace(method, start="previous")
-    method = method.suited(fields["particles"] == "labelled", sde.noise != "brownian")
+    # These refuse unsuitable formulas.
+    windows(sde.window, truth.columns, truth.times)
+    unknowns = sde.build(Frame.identity(truth.columns, torch.device("cpu")), method.architecture).size
+    afresh = fields["particles"] == "same" and method.start == "first"  # The paper's methods keep their learned start.
+    method = method.suited(sde, afresh, fields["particles"] == "labelled", unseen_start=not unknowns)
     method = replace(method, **{name: fields[name] for name in SETTINGS if name in fields})
-    method.check(sde.parametric)
-    sde.build(Frame.identity(truth.columns, torch.device("cpu")), method.architecture)  # Refuses unsuitable formulas.
+    method.check(sde)
+    data, level = (
+        (fields["problem"], truth.dim, n),
+        None if sde.measurement_noise is None else str(sde.measurement_noise),
+    )
     return Trial(
-        fields["problem"], truth.dim, n, drift, diffusion, seed, budget, fields["device"], method, fields["particles"]
+        *data, drift, diffusion, seed, budget, fields["device"], method, fields["particles"], level, sde.window, arm
     )

@@ -40,7 +40,7 @@ def run(study: Study, console: Console) -> bool:
         finally:
             sweep.tracker.abandon_running()
             table = sweep.publish()
-    console.print(results.terminal_table(table, study.axes, sweep.title))
+    console.print(results.terminal_table(table, study.axes, study.scores, sweep.title))
     for row in table[table.status == "failed"].itertuples():
         console.print(f"Trial {row.key} failed: {row.error}", markup=False, highlight=False, emoji=False)
     console.print(f"Results are in {study.folder}", markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -85,7 +85,10 @@ class _Sweep:
             began, configs = time.monotonic(), pd.DataFrame([trial.config for trial in study.trials])
             everything = configs.join(table.drop(columns=list(study.axes)))
             results.write_report(
-                study.folder, View(everything, study.axes, self.title, self.tracker.artifact), study.figures
+                study.folder,
+                View(everything, study.axes, self.title, self.tracker.artifact),
+                study.figures,
+                study.scores,
             )
             self.redraw_at = time.monotonic() + REST * (time.monotonic() - began)
         return table

@@ -9,16 +9,19 @@ from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import snapsde
 from snapsde.methods.adam import REPORTS
-from snapsde.problems import problem
-from snapsde.problems.scores import pooled, scores
+from snapsde.problems import Problem, densities, problem
+from snapsde.problems.scores import final_scores, pooled, scores
 from snapsde_sweeps.cache import cached
 
 MOST_VALUES = 10_000
 """In the curves that one trial reports as it runs. Its curves.csv has every point."""
+DENSITY_POINTS = 200_000
+"""Fewer are used for late times, which take longer to simulate."""
 CURVE_SCORES = ("drift_rel_ise", "drift_rel_mse_data", "diffusion_mse")
 
 
@@ -36,6 +39,14 @@ class Trial:
     device: str
     method: snapsde.Method
     particles: str = "fresh"
+    measurement_noise: str | None = None
+    window: str | None = None
+    arm: str | None = None
+
+    @property
+    def sde(self) -> snapsde.SDE:
+        noise = problem(self.problem, self.dim).model.noise
+        return snapsde.SDE(self.drift, self.diffusion, noise, self.measurement_noise, self.window)
 
     @cached_property
     def config(self) -> dict[str, object]:
@@ -85,12 +96,13 @@ class Outcome:
 
 def run(trial: Trial, cache: Path | None = None, report: Callable[[Point], None] = lambda point: None) -> Outcome:
     """Makes the data, or finds them in the folder `cache`, then fits and scores. Only the scoring sees the truth."""
-    truth = problem(trial.problem, trial.dim)
-    sde = snapsde.SDE(trial.drift, trial.diffusion, truth.model.noise)
-    particles = "fresh" if trial.particles == "fresh" else "same"  # Labels change no point.
-    name = f"{trial.problem}-{trial.dim}d-n{trial.n}-{particles}-seed{trial.seed}-v{snapsde.__version__}"
-    make = partial(truth.observe, trial.n, trial.seed, particles == "same")
-    data = cached(cache, name, make) if cache else make()
+    truth, sde, same = problem(trial.problem, trial.dim), trial.sde, trial.particles != "fresh"
+
+    def stored(name: str, make: Callable[[], snapsde.Snapshots]) -> snapsde.Snapshots:
+        return cached(cache, f"{trial.problem}-{trial.dim}d-{name}-v{snapsde.__version__}", make) if cache else make()
+
+    name = f"n{trial.n}-{'same' if same else 'fresh'}-seed{trial.seed}"  # Labels change no point.
+    data = stored(name, partial(truth.observe, trial.n, trial.seed, same))
     if trial.particles == "labelled":
         data = snapsde.Snapshots(data.times, data.clouds, labelled=True)
     points, true, began = pooled(data), truth.parameters(sde), time.perf_counter()
@@ -114,14 +126,27 @@ def run(trial: Trial, cache: Path | None = None, report: Callable[[Point], None]
         budget=trial.budget,
         seed=trial.seed,
         device=trial.device,
+        same_particles=same,
         t0=t0,
         progress=progress,
     )
-    final = scores(fit, truth, points) | ({} if fit.p_value is None else {"p_value": fit.p_value})
+    final = final_scores(fit, truth, points)
     with tempfile.TemporaryDirectory() as folder:
         fit.save(folder)
         files = {f"model/{path.name}": path.read_bytes() for path in Path(folder).iterdir()}
     files["curves.csv"] = (
         pd.DataFrame(rows or {"step": [], "seconds": [], "curve/drift_rel_ise": []}).to_csv(index=False).encode()
     )
+    if truth.dim == 1 and truth.density_times:
+        count = min(100 * trial.n, round(DENSITY_POINTS / (1 + 2 * truth.density_times[-1])))
+        later = stored(f"truth{count}", partial(_population, truth, count))
+        table = densities.compare(fit, later, data)
+        final, files["densities.csv"] = (
+            final | densities.density_scores(table),
+            table.round(6).to_csv(index=False).encode(),
+        )
     return Outcome(final, fit.converged, fit.findings.seconds, files)
+
+
+def _population(truth: Problem, n: int) -> snapsde.Snapshots:
+    return snapsde.Snapshots(truth.density_times, truth.follow(n, truth.density_times, np.random.default_rng(n)))

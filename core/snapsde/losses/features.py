@@ -38,13 +38,17 @@ CHUNK = 2**14
 
 
 class Features:
-    """Chebyshev polynomials of u = tanh((z - centre) / (WIDTH spread)), and products of pairs of them."""
+    """Chebyshev polynomials of u = tanh((z - centre) / (WIDTH spread)), and products of pairs of them.
 
-    def __init__(self, like: Tensor, highest: int, most: float, given: int = 0) -> None:
+    If they are `weighted`, a cloud has one more row, which is each point's weight in the means.
+    """
+
+    def __init__(self, like: Tensor, highest: int, most: float, given: int = 0, weighted: bool = False) -> None:
         """As many features as suit the snapshot `like` (d, n), but at most `most`, up to the order `highest`.
 
         None is of the first `given` coordinates alone, which no model can change.
         """
+        self.weighted, like = weighted, like[:-1] if weighted else like
         d, n = like.shape
         centre, spread = (
             like.new_tensor(part)[:, None] for part in location(like[:, :COVARIANCE_POINTS].T.cpu().numpy())
@@ -69,10 +73,10 @@ class Features:
         self.left, self.right = torch.tensor(pairs, dtype=torch.long, device=like.device).view(-1, 2).T
         self.factors = d * (self.joint - 1)
         self.kept = torch.arange(d * self.order, device=like.device).view(-1, d)[:, given:].flatten()
-        self.size = len(self.kept) + len(pairs)
+        self.size, self.products = len(self.kept) + len(pairs), self.left * self.factors + self.right
 
     def _singles(self, z: Tensor) -> Tensor:
-        u = ((z - self.centre) * self.gain).tanh()
+        u = ((z[..., : len(self.centre), :] - self.centre) * self.gain).tanh()
         twice = 2 * u
         terms = [u, twice * u - 1]
         while len(terms) < self.order:
@@ -80,21 +84,31 @@ class Features:
         return torch.cat(terms, -2)
 
     def __call__(self, z: Tensor) -> Tensor:
-        """(..., d, n) -> (..., size, n)."""
+        """(..., d, n) -> (..., size, n). With weights, values whose plain mean varies as the weighted mean does."""
         singles = self._singles(z)
-        return torch.cat([singles[..., self.kept, :], singles[..., self.left, :] * singles[..., self.right, :]], -2)
+        values = torch.cat([singles[..., self.kept, :], singles[..., self.left, :] * singles[..., self.right, :]], -2)
+        if not self.weighted:
+            return values
+        weight = z[..., -1:, :] / z[..., -1:, :].mean(-1, keepdim=True).clamp(min=1e-12)
+        mean = (weight * values).mean(-1, keepdim=True)
+        return mean + weight * (values - mean)
 
     def sums(self, z: Tensor) -> Tensor:
-        """(..., d, n) -> the sum over points, (..., size), in double precision. The products are never stored."""
+        """(..., d, n) -> (2, ..., size): the sum over points, and their weight. The products are never stored."""
         total = z.new_zeros((), dtype=torch.float64)
         for part in z.split(CHUNK if z.device.type == "cpu" else CHUNK * 16, -1):
             singles = self._singles(part)
-            low = singles[..., : self.factors, :]
-            total = (
-                total
-                + torch.cat([singles.sum(-1)[..., self.kept], (low @ low.mT)[..., self.left, self.right]], -1).double()
-            )
-        return total
+            counted = singles * part[..., -1:, :] if self.weighted else singles
+            products = (counted[..., : self.factors, :] @ singles[..., : self.factors, :].mT).flatten(-2)
+            both = [counted.sum(-1).index_select(-1, self.kept), products.index_select(-1, self.products)]
+            total = total + torch.cat(both, -1).double()
+        if self.weighted:
+            return torch.stack([total, z[..., -1:, :].sum(-1, dtype=torch.float64).expand_as(total)])
+        return torch.stack([total, torch.full_like(total, z.shape[-1])])
+
+
+def means(sums: Tensor) -> Tensor:
+    return sums[0] / sums[1].clamp(min=1e-12)
 
 
 class Covariance:
@@ -132,16 +146,16 @@ def whitener(omega: Tensor) -> Tensor:
 class FeatureLoss(Loss):
     """The features of some snapshots, end to end, with the data's means and those means' covariance.
 
-    With `pairs`, the first half of each point's coordinates are where it started.
+    `given` and `weighted` are as for `Features`.
     """
 
-    def __init__(self, data: Sequence[Tensor], order: int, pairs: bool = False) -> None:
+    def __init__(self, data: Sequence[Tensor], order: int, given: int = 0, weighted: bool = False) -> None:
         super().__init__(data)
-        most, given = MAX_FEATURES / max(len(data), 4), len(data[0]) // 2 * pairs
-        self.features = [Features(cloud, order, most, given) for cloud in data]
+        self.features = [Features(cloud, order, MAX_FEATURES / max(len(data), 4), given, weighted) for cloud in data]
         self.counts = [cloud.shape[1] for cloud in data]
-        self.target = torch.cat(
-            [phi.sums(cloud) / cloud.shape[1] for phi, cloud in zip(self.features, data, strict=True)]
+        self.target = means(self.sums(data))
+        self.snapshot = torch.cat(
+            [torch.full((phi.size,), k, device=data[0].device) for k, phi in enumerate(self.features)]
         )
         spreads = [
             Covariance(map(phi, cloud[:, :COVARIANCE_POINTS].split(CHUNK, 1))).value
@@ -157,13 +171,13 @@ class FeatureLoss(Loss):
         loss.target = self.target - change
         return loss
 
-    def sampling_covariance(self, spread: Tensor) -> Tensor:
-        """The covariance of independent snapshots' means, if one point's features have covariance `spread`."""
-        blocks, first = [], 0
-        for phi, count in zip(self.features, self.counts, strict=True):
-            blocks.append(spread[first : first + phi.size, first : first + phi.size] / count)
-            first += phi.size
-        return torch.block_diag(*blocks)
+    def sampling_covariance(self, spread: Tensor, visible: Tensor | float = 1, joint: bool = False) -> Tensor:
+        """The covariance of the snapshots' means, if one particle's features have covariance `spread`.
+
+        Each snapshot shows the share `visible` of some particles. If `joint`, they all have the same ones.
+        """
+        scale = (visible / spread.new_tensor(self.counts)).sqrt()[self.snapshot]
+        return spread * scale.outer(scale) * (joint or self.snapshot == self.snapshot[:, None])
 
     def values(self, clouds: Iterable[Tensor]) -> Tensor:
         return torch.cat([phi(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -2)
@@ -174,6 +188,6 @@ class FeatureLoss(Loss):
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
         """χ² under the data's covariance. The product of two independent halves is unbiased, unlike a square."""
         half = clouds[0].shape[1] // 2
-        means = self.sums(torch.stack([cloud[:, :half], cloud[:, half : 2 * half]]) for cloud in clouds) / half
-        first, second = (means - self.target) @ self.white.T
+        sums = self.sums(cloud[:, : 2 * half].unflatten(1, (2, half)).transpose(0, 1) for cloud in clouds)
+        first, second = (means(sums) - self.target) @ self.white.T
         return first @ second

@@ -12,6 +12,8 @@ class Loss(ABC):
 
     unit = 1.0
     """About the loss of a cloud that is off by its own size."""
+    on_device = True
+    """Whether a GPU can compute it without waiting for the CPU."""
 
     def __init__(self, data: Sequence[Tensor]) -> None:
         self.data = data
@@ -25,11 +27,10 @@ class Loss(ABC):
 
     def batches(self, n: int, rng: torch.Generator) -> Tensor:
         """n random points of each snapshot, (snapshots, d, n)."""
-        return torch.stack([batch(seen, n, rng) for seen in self.data])
-
-
-def batch(seen: Tensor, n: int, rng: torch.Generator) -> Tensor:
-    return seen[:, torch.randint(seen.shape[1], (n,), generator=rng, device=seen.device)]
+        picks = (torch.randint(seen.shape[1], (n,), generator=rng, device=seen.device) for seen in self.data)
+        return torch.stack(
+            [seen.gather(1, pick.expand(len(seen), n)) for seen, pick in zip(self.data, picks, strict=True)]
+        )
 
 
 def squared_distances(x: Tensor, y: Tensor) -> Tensor:

@@ -18,5 +18,7 @@ def wasserstein(x: Tensor, y: Tensor) -> Tensor:
 
 
 class WassersteinLoss(Loss):
+    on_device = False
+
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
         return wasserstein(torch.stack(list(clouds)), self.batches(clouds[0].shape[1], rng)).sum()

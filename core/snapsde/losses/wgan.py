@@ -1,12 +1,13 @@
 """The Wasserstein-1 distance as a trained critic sees it (WGAN-GP): Yang et al., eqs. 8 and 9."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from snapsde.losses.loss import Loss
-from snapsde.model.network import Architecture, Perceptron
+from snapsde.model.network import LEAK, Architecture, Perceptron
 
 PENALTY = 0.1
 BETAS = (0.5, 0.9)
@@ -29,30 +30,69 @@ class CriticLoss(Loss):
         self.network = Perceptron(len(data[0]) + (times is not None), architecture, outputs=1)
         rng = torch.Generator().manual_seed(seed)
         weights = [self.network.start(rng) for _ in range(len(data) if times is None else 1)]
-        self.weights = torch.stack(weights).to(data[0]).requires_grad_()
-        self.optimiser = torch.optim.Adam([self.weights], learning_rate, BETAS, fused=True)
+        self.weights = torch.stack(weights).to(data[0])
+        self.optimiser = torch.optim.Adam([self.weights], learning_rate, BETAS, fused=True, capturable=data[0].is_cuda)
 
-    def _score(self, weights: Tensor, z: Tensor) -> Tensor:
+    def _inputs(self, z: Tensor) -> Tensor:
+        return z if self.times is None else torch.cat([z, self.times.expand(-1, 1, z.shape[-1])], 1)
+
+    def score(self, weights: Tensor, z: Tensor) -> Tensor:
         """Clouds (snapshots, d, n) -> (snapshots, n)."""
-        if self.times is not None:
-            z = torch.cat([z, self.times.expand(-1, 1, z.shape[-1])], 1)
-        return self.network.bind(weights.expand(len(z), -1), z.dtype)(z, z.new_zeros(()))[:, 0]
+        return self.network.bind(weights.expand(len(z), -1), z.dtype)(self._inputs(z), z.new_zeros(()))[:, 0]
 
-    def _gap(self, weights: Tensor, made: Tensor, seen: Tensor) -> Tensor:
-        return (self._score(weights, seen).mean(1) - self._score(weights, made).mean(1)).sum()
+    def gradient(self, made: Tensor, seen: Tensor, between: Tensor) -> Tensor:
+        """Of eq. 8 by the weights, from clouds (snapshots, d, n).
 
+        The critic is piecewise linear. So the penalty's gradient needs no second derivatives: it is that of the
+        critic's slope along a fixed direction, which passes through the layers as an input does, less the biases.
+        """
+        (count, d, n), residual = made.shape, self.network.architecture.residual
+        *hidden, (_, last) = self.network.layers(self.weights.expand(count, -1))
+        inputs, outputs = [self._inputs(torch.cat([made, seen, between], 2)).mT.contiguous()], []
+        for layer, (bias, weight) in enumerate(hidden):
+            outputs.append(torch.nn.functional.leaky_relu_(torch.baddbmm(bias.mT, inputs[-1], weight.mT), LEAK))
+            inputs.append(inputs[-1] + outputs[-1] if layer and residual else outputs[-1])
+
+        # The scores of made points count as 1/n, those of seen points as -1/n, and the slope is taken at the rest.
+        signs = torch.cat([made.new_full((count, n, 1), sign) for sign in (1 / n, -1 / n, 1)], 1)
+        pull, pulls = signs * last, list[Tensor]()
+        for layer in reversed(range(len(hidden))):
+            pulls.insert(0, _gate(pull, outputs[layer]))
+            if layer:
+                pull = torch.baddbmm(pull, pulls[0], hidden[layer][1], beta=int(residual))
+        slope = pulls[0][:, 2 * n :] @ hidden[0][1]
+        slope[..., d:].zero_()
+        along = slope * (2 * PENALTY / n) * (1 - 1 / slope.norm(dim=2, keepdim=True).clamp(min=1e-6))
+
+        blocks = []
+        for layer, (_, weight) in enumerate(hidden):
+            change = _gate(along @ weight.mT, outputs[layer][:, 2 * n :])
+            inputs[layer][:, 2 * n :], along = along, along + change if layer and residual else change
+            blocks += [torch.cat([pulls[layer][:, : 2 * n].sum(1)[..., None], _outer(pulls[layer], inputs[layer])], 2)]
+        inputs[-1][:, 2 * n :] = along
+        blocks += [torch.nn.functional.pad(_outer(signs, inputs[-1]), (1, 0))]
+        return torch.cat([block.flatten(1) for block in blocks], 1).sum_to_size(self.weights.shape)
+
+    @torch.no_grad()
     def adapt(self, simulate: Callable[[int], list[Tensor]], rng: torch.Generator) -> None:
-        with torch.no_grad():
-            clouds = torch.stack(simulate(self.steps)).nan_to_num()
-        for made in clouds.chunk(self.steps, -1):
-            seen = self.batches(made.shape[-1], rng)
-            share = torch.rand(made[:, :1].shape, generator=rng, device=made.device, dtype=made.dtype)
-            between = made.lerp(seen, share).requires_grad_()
-            (slope,) = torch.autograd.grad(self._score(self.weights, between).sum(), between, create_graph=True)
-            excess = ((slope.square().sum(1) + 1e-12).sqrt() - 1).square().mean(1).sum()
-            self.optimiser.zero_grad()
-            (PENALTY * excess - self._gap(self.weights, made, seen)).backward()
+        made = torch.stack(simulate(self.steps)).nan_to_num()
+        seen = self.batches(made.shape[-1], rng)
+        share = torch.rand(made[:, :1].shape, generator=rng, device=made.device, dtype=made.dtype)
+        for clouds in zip(*(z.chunk(self.steps, -1) for z in (made, seen, made.lerp(seen, share))), strict=True):
+            self.weights.grad = self.gradient(*clouds)
             self.optimiser.step()
 
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
-        return self._gap(self.weights.detach(), torch.stack(list(clouds)), self.batches(clouds[0].shape[1], rng))
+        seen, made = self.batches(clouds[0].shape[1], rng), torch.stack(list(clouds))
+        return (self.score(self.weights, seen) - self.score(self.weights, made)).mean(1).sum()
+
+
+def _gate(values: Tensor, output: Tensor) -> Tensor:
+    """`values` times the slope of the leaky ReLU that gave `output`."""
+    return torch.ops.aten.leaky_relu_backward(values, output, LEAK, True)
+
+
+def _outer(a: Tensor, b: Tensor) -> Tensor:
+    """aᵀ b for (K, n, i) and (K, n, j). It sums in parts, because one long, thin product leaves a GPU idle."""
+    parts = math.gcd(a.shape[1], 24) if a.is_cuda else 1
+    return (a.unflatten(1, (parts, -1)).mT @ b.unflatten(1, (parts, -1))).sum(1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from snapsde.losses.features import Covariance, FeatureLoss, whitener
+from snapsde.losses.features import Covariance, FeatureLoss, means, whitener
 from snapsde.methods.task import Task
 from snapsde.model.stepping import COMPILE_ABOVE, Grid, chunk_size, generator
 
@@ -32,13 +32,17 @@ class Correction:
 
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """At least `paths` paths, shared equally among as many of `starts` (..., d, n) as that allows."""
+    """At least `paths` paths, shared equally among as many of `starts` (..., d, n) as that allows.
+
+    `anchor` is as for `Task.march`.
+    """
 
     task: Task
     loss: FeatureLoss
     starts: Tensor
     paths: int
     seed: int
+    anchor: Tensor | None = None
 
     @property
     def used(self) -> int:
@@ -50,42 +54,45 @@ class Ensemble:
 
     def _chunks(self, theta: Tensor, grid: Grid, size: int) -> Iterator[Iterator[Tensor]]:
         rng, width = generator(self.seed, theta.device), max(1, size // self.repeats)
-        large = self.paths * grid.steps * self.starts.shape[-2] > COMPILE_ABOVE
+        large = self.paths * grid.steps * self.task.dynamics.frame.dim > COMPILE_ABOVE[theta.device.type]
         for starts in self.starts[..., : self.used].split(width, -1):
-            yield self.task.march(
-                theta, starts.tile(self.repeats), grid, rng, compiled=large and starts.shape[-1] == width
-            )
+            fused = large and starts.shape[-1] == width
+            yield self.task.march(theta, starts.tile(self.repeats), grid, rng, fused, self.anchor)
 
     def means(self, theta: Tensor, grid: Grid, together: int = 1) -> Tensor:
         """(B, size) -> (B, K), stepping `together` rows of θ at a time. That number sets the noise too."""
-        size = chunk_size(self.starts.shape[-2] * together, theta.device)
+        size = chunk_size(self.task.dynamics.frame.dim * together, theta.device)
         sums = [
             sum((self.loss.sums(clouds) for clouds in self._chunks(rows, grid, size)), theta.new_zeros(()))
             for rows in theta.split(together)
         ]
-        return torch.cat(sums) / (self.used * self.repeats)
+        return means(torch.cat(sums, 1))
 
-    def _values(self, theta: Tensor, grid: Grid) -> Iterator[Tensor]:
-        for clouds in self._chunks(theta[None], grid, chunk_size(self.starts.shape[-2], theta.device) // 4):
-            yield self.loss.values(cloud[0] for cloud in clouds)
+    def _clouds(self, theta: Tensor, grid: Grid) -> Iterator[list[Tensor]]:
+        for clouds in self._chunks(theta[None], grid, chunk_size(self.task.dynamics.frame.dim, theta.device) // 4):
+            yield [cloud[0] for cloud in clouds]
 
     def covariance(self, theta: Tensor, grid: Grid, trusted: bool) -> Tensor:
         """Ω, of the means less the data's. Unless the model is `trusted`, the data's part comes from the data.
 
         Each start's mean over its paths is an independent draw, so the spread of those counts both the sample of starts
         and the simulation, and it correlates the times. If the data's particles set out from these very starts, only
-        the variance given a start is left.
+        the variance given a start is left. If they are the same particles from a learned law, the data's part
+        correlates the times too.
         """
         loss, same = self.loss, self.task.method.start == "previous"
         repeats = max(self.repeats, 1 + same)
         used = min(self.used, max(COVARIANCE_PATHS // repeats, 2))
-        per_start, per_path = Covariance(), Covariance()
-        for values in replace(self, starts=self.starts[..., :used], paths=used * repeats)._values(theta, grid):
+        per_start, per_path, inside = Covariance(), Covariance(), Covariance()
+        for clouds in replace(self, starts=self.starts[..., :used], paths=used * repeats)._clouds(theta, grid):
+            values = loss.values(clouds)
             per_start.add(values.unflatten(1, (repeats, -1)).mean(1))
             per_path.add(values)
+            if self.task.fades:
+                inside.add(torch.stack([cloud[-1] > 0 for cloud in clouds]))
         if not (same and trusted):
-            seen = loss.sampling_covariance(per_path.value) if trusted else loss.data_covariance
-            return per_start.value / self.used + seen
+            modelled = loss.sampling_covariance(per_path.value, inside.mean if inside.count else 1, self.task.same)
+            return per_start.value / self.used + (modelled if trusted else loss.data_covariance)
         n, given = self.starts.shape[-1], per_path.scatter / per_path.count - per_start.scatter / per_start.count
         unused = per_start.value * (n / self.used - 1)
         return loss.sampling_covariance(given * repeats / (repeats - 1) * (1 + n / self.used / self.repeats) + unused)
@@ -97,8 +104,8 @@ class Ensemble:
         """
         coarse, fine = grid.coupled()
         pilot, change = replace(self, paths=LEVEL_PILOT), Covariance()
-        for a, b in zip(pilot._values(theta, coarse), pilot._values(theta, fine), strict=True):
-            change.add(b - a)
+        for a, b in zip(pilot._clouds(theta, coarse), pilot._clouds(theta, fine), strict=True):
+            change.add(self.loss.values(b) - self.loss.values(a))
         needed = float((white @ change.value @ white.T).trace().nan_to_num()) / (LEVEL_NOISE * len(white))
         if needed <= LEVEL_PILOT:
             return change.mean, change.value / LEVEL_PILOT

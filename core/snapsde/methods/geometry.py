@@ -44,7 +44,7 @@ class Geometry:
         return term.bind(theta.expand(len(self.z), -1)[: len(z)], torch.float64)(z, self.t[: len(z)]).flatten(1)
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
-        """Values (points, ...) of the drift and the diffusion, end to end, leaving out a term with no names.
+        """Values (points, ...) of each term, end to end, leaving out a term with no names.
 
         They are scaled so that the norm is a root mean square over points.
         """

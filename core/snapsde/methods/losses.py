@@ -1,10 +1,11 @@
 """Each loss by its name, made for a task's snapshots with the method's settings."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
-from snapsde.losses.bounded import BoundedLoss
+from snapsde.losses.augmented import AugmentedLoss, masked, squeezed
 from snapsde.losses.features import FeatureLoss
 from snapsde.losses.loss import Loss
 from snapsde.losses.mmd import MMDLoss
@@ -27,7 +28,6 @@ def _critic(data: Sequence[Tensor], task: Task) -> Loss:
 
 
 _LOSSES: dict[str, Callable[[Sequence[Tensor], Task], Loss]] = {
-    "features": lambda data, task: FeatureLoss(data, task.method.order, task.method.pairs),
     "sliced": lambda data, task: SlicedLoss(data, task.method.projections),
     "wgan": _critic,
     "wgan-conditional": _critic,
@@ -37,8 +37,18 @@ _LOSSES: dict[str, Callable[[Sequence[Tensor], Task], Loss]] = {
 }
 
 
+def feature_loss(task: Task) -> FeatureLoss:
+    given = task.dynamics.frame.dim if task.method.pairs and task.law is None else 0
+    return FeatureLoss(task.seen, task.method.order, given, task.weighted)
+
+
 def make_loss(name: str, task: Task) -> Loss:
-    make, bound = _LOSSES[name], task.method.bound
-    if bound is None or name == "features":  # Those are bounded already.
-        return make(task.seen, task)
-    return BoundedLoss(task.seen, bound, lambda data: make(data, task))
+    if name == "features":  # Those are bounded and weighted already.
+        return feature_loss(task)
+    data = [cloud[:-1] for cloud in task.seen] if task.weighted else task.seen
+    if task.method.bound is None:
+        loss = _LOSSES[name](data, task)
+    else:
+        bounded = partial(squeezed, task.method.bound)
+        loss = AugmentedLoss(_LOSSES[name]([*map(bounded, data)], task), bounded)
+    return AugmentedLoss(loss, masked) if task.weighted else loss

@@ -5,17 +5,18 @@ how far off the sketch is, and that offset barely changes nearby. So the cost is
 of parameters and iterations.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
 from torch import Tensor
 
-from snapsde.losses.features import FeatureLoss, whitener
+from snapsde.losses.features import whitener
 from snapsde.methods.ensemble import Ensemble, forecast
 from snapsde.methods.gauss_newton import descend
 from snapsde.methods.geometry import Basis, Geometry
+from snapsde.methods.losses import feature_loss
 from snapsde.methods.signs import lifted, with_positive_signs
 from snapsde.methods.task import Estimate, GoodnessOfFit, Task
 from snapsde.methods.uncertainty import standard_errors
@@ -51,13 +52,13 @@ class _Slopes:
 
 
 class _Sketch:
-    """The feature means as a cheap, smooth function of θ."""
+    """The feature means as a cheap, smooth function of θ, near `anchor`."""
 
-    def __init__(self, task: Task, loss: FeatureLoss, grid: Grid, paths: int) -> None:
-        self.grid, self.geometry, self.together = grid, Geometry(task), min(TOGETHER, task.dynamics.size + 1)
+    def __init__(self, run: "_Run", anchor: Tensor, grid: Grid, paths: int) -> None:
+        task, self.grid, self.geometry, self.together = run.task, grid, run.geometry, min(TOGETHER, len(anchor) + 1)
         self.halves = [
-            Ensemble(task, loss, starts, paths // 2, task.stream(2, i))
-            for i, starts in enumerate(task.starts.points.tensor_split(2, -1))
+            Ensemble(task, run.loss, starts, paths // 2, task.stream(2, i), anchor)
+            for i, starts in enumerate(task.origins(paths).tensor_split(2, -1))
         ]
         self._slopes: _Slopes | None = None
 
@@ -68,17 +69,19 @@ class _Sketch:
         return self._means(theta[None]).mean(0)[0]
 
     def slopes(self, theta: Tensor) -> _Slopes:
-        fields = self.geometry.fields(theta)
+        law = theta[self.geometry.dynamics.size :]  # Its weights are in the frame's units already.
+        fields = torch.cat([self.geometry.fields(theta), law])
         if self._slopes is None or (fields - self._slopes.fields).norm() > STILL_LINEAR:
             basis = self.geometry.basis(theta)
+            basis = replace(basis, moves=torch.block_diag(basis.moves, torch.ones_like(law).diag()))
             means = self._means(torch.cat([theta[None], theta + NUDGE * basis.moves.T]))
             self._slopes = _Slopes(fields, basis, (means[:, 1:] - means[:, :1]).nan_to_num().mT / NUDGE)
         return self._slopes
 
     def errors(self, theta: Tensor, white: Tensor) -> tuple[Tensor, Tensor, int]:
         """As `standard_errors`, at θ."""
-        slopes = self.slopes(theta)
-        to_reported = self.geometry.dynamics.report_jacobian(theta) @ slopes.basis.moves
+        slopes, dynamics = self.slopes(theta), self.geometry.dynamics
+        to_reported = dynamics.report_jacobian(theta) @ slopes.basis.moves[: dynamics.size]
         vague = 3 * max(1, float(slopes.fields.norm()))
         errors, determined, rank = standard_errors(white @ slopes.halves, to_reported, vague)
         return errors, determined & ~slopes.basis.redundant, rank
@@ -87,9 +90,8 @@ class _Sketch:
 class _Run:
     """One fit: the loss, and the steps spent on it so far."""
 
-    def __init__(self, task: Task) -> None:
-        self.task, self.loss, self.steps = task, FeatureLoss(task.seen, task.method.order, task.method.pairs), 0
-        self.geometry = Geometry(task)
+    def __init__(self, task: Task, steps: int) -> None:
+        self.task, self.loss, self.geometry, self.steps = task, feature_loss(task), Geometry(task), steps
 
     @property
     def exhausted(self) -> bool:
@@ -112,26 +114,37 @@ class _Run:
     def search(self, theta: Tensor) -> tuple[float, Tensor]:
         """A rough minimum near `theta`, after its χ² per feature. The search is repeated if the step must shrink."""
         loss, grid = self.loss, None
-        count = torch.cat([theta.new_full((phi.size,), n) for phi, n in zip(loss.features, loss.counts, strict=True)])
+        count = theta.new_tensor(loss.counts)[loss.snapshot]
         spread = loss.data_covariance * count
         share = 1 / count + 1 / min(SEARCH_PATHS, self.task.clouds[0].shape[1])
         white = whitener((spread + SEARCH_RIDGE * spread.diag().mean() * torch.eye(len(spread)).to(spread)) * share)
-        while (needed := self.task.grid(theta, self.task.starts)).steps > (grid.steps if grid else 0):
+        while (needed := self.task.grid(theta)).steps > (grid.steps if grid else 0):
             grid = needed
-            sketch = _Sketch(self.task, loss, grid, SEARCH_PATHS)
+            sketch = _Sketch(self, theta, grid, SEARCH_PATHS)
             theta = self.minimise(sketch, theta, loss.target, white, lambda chi2: 0.05 + 0.005 * chi2)
         return float((white @ (sketch(theta) - loss.target)).square().mean()), theta
 
 
-def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
+def estimate(tasks: Iterator[Task], starts: Sequence[Tensor]) -> Estimate:
+    """`tasks` have ever richer initial laws. The next is tried while the model is rejected, and kept if it helps."""
+    best = _estimate(task := next(tasks), starts, 0)
+    while best.test and best.test.rejected and (richer := next(tasks, None)):
+        found = _estimate(richer, [best.theta], best.steps)
+        added = len(richer.with_law(best.theta)) - len(task.with_law(best.theta))
+        if not (found.test and best.test.chi2 - found.test.chi2 > 2 * added * found.test.misfit):  # Akaike's rule.
+            return replace(best, steps=found.steps)
+        task, best = richer, found
+    return best
+
+
+def _estimate(task: Task, starts: Sequence[Tensor], spent: int) -> Estimate:
     """Searches from each of `starts`, then refines the best."""
-    run, dynamics, first = _Run(task), task.dynamics, task.clouds[0]
-    loss, p = run.loss, dynamics.size
+    run, dynamics, first, starts = _Run(task, spent), task.dynamics, task.clouds[0], [*map(task.with_law, starts)]
+    loss, p = run.loss, len(starts[0])
     if p > len(loss.target):
         reason = f"The model has {p} parameters, and these data support only {len(loss.target)} features."
-        return Estimate(
-            starts[0], task.starts, False, 0, 0.0, undetermined=frozenset(dynamics.names), warnings=(reason,)
-        )
+        lost = frozenset(dynamics.names)
+        return Estimate(*task.apart(starts[0]), False, spent, 0.0, undetermined=lost, warnings=(reason,))
 
     misfit, theta = min(map(run.search, starts), key=lambda found: found[0])
     theta = with_positive_signs(run.geometry, theta)
@@ -141,15 +154,16 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
     while paths[0] > FEWEST_PATHS * 2:
         paths.insert(0, paths[0] // GROWTH)
     # The error bars come from the Jacobian of the sketch, which needs a finer grid than the search did.
-    grid = task.grid(theta, task.starts)
-    sketch, wrong = _Sketch(task, loss, grid.halved(), sketch_paths), False
+    grid = task.grid(theta)
+    sketch, wrong = _Sketch(run, theta, grid.halved(), sketch_paths), False
     for turn in range(MOST_ROUNDS):
         wrong = wrong or misfit > WRONG
         if turn:
-            grid = task.grid(theta, task.starts)
+            grid = task.grid(theta)
         if grid.halved().steps > sketch.grid.steps:
-            sketch = _Sketch(task, loss, grid.halved(), sketch_paths)
-        ensemble = Ensemble(task, loss, task.starts.points, paths[min(turn, len(paths) - 1)], task.stream(3))
+            sketch = _Sketch(run, theta, grid.halved(), sketch_paths)
+        count = paths[min(turn, len(paths) - 1)]
+        ensemble = Ensemble(task, loss, task.origins(count), count, task.stream(3))
         ahead = forecast(ensemble, theta, grid, max(misfit, WRONG) if wrong else None)
         white, target = ahead.white, loss.target + sketch(theta) - ahead.means
         theta = run.minimise(sketch, theta, target, white, lambda chi2: 0.01 * p * max(1, chi2 / len(loss.target)))
@@ -170,10 +184,9 @@ def estimate(task: Task, starts: Sequence[Tensor]) -> Estimate:
     # A level σ near zero has an error in σ², measured at the raised level. Its bar reaches the upper 95% limit.
     level, higher = dynamics.report(theta), dynamics.report(raised)
     upper = (level**2 + 1.96 * 2 * higher * errors).sqrt()
-    errors = torch.where(raised == theta, errors, (upper - level) / 1.96)
+    errors = torch.where((raised == theta)[: dynamics.size], errors, (upper - level) / 1.96)
     return Estimate(
-        theta,
-        task.starts,
+        *task.apart(theta),
         converged=settled and ahead.resolved and not run.exhausted,
         steps=run.steps,
         step=ahead.grid.longest,

@@ -8,6 +8,7 @@ from typing import Self
 from snapsde.errors import InputError, unknown, whole
 from snapsde.model.network import ACTIVATIONS, Architecture
 from snapsde.model.schemes import TRANSITIONS
+from snapsde.model.sde import SDE
 
 METHODS = ("moments", "sliced", "wgan", "wgan-conditional", "mmd", "sinkhorn", "wasserstein")
 BUDGETS = ("quick", "standard", "paper")
@@ -87,22 +88,25 @@ class Method:
         for name in ("published", "pairs"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}.")
-        if self.pairs and self.start != "previous":
-            raise InputError("Matching pairs needs start=previous.")
-        if self.optimiser == "gauss-newton" and (self.loss != "features" or self.start == "learned"):
-            raise InputError("Gauss-Newton needs loss=features and cannot learn the start. Use optimiser=adam.")
+        if self.pairs and self.start == "first":
+            raise InputError("Matching pairs needs start=previous or start=learned.")
+        if self.optimiser == "gauss-newton" and self.loss != "features":
+            raise InputError("Gauss-Newton needs loss=features. Use optimiser=adam.")
         if self.loss in _PAIRWISE:
             whole(f"With {self.loss}, batch", self.batch, 4, MAX_PAIRWISE_BATCH)
 
-    def check(self, parametric: bool) -> None:
+    def check(self, sde: SDE) -> None:
         """Refuses a kind of model that this method cannot fit."""
-        if self.optimiser == "gauss-newton" and not parametric:
+        if self.optimiser == "gauss-newton" and not sde.parametric:
             raise InputError("A network has too many weights for Gauss-Newton. Use optimiser=adam.")
+        if sde.distorted and self.start != "learned":
+            raise InputError("Particles cannot start from a snapshot that is noisy or in a window. Use start=learned.")
 
-    def suited(self, labelled: bool, jumps: bool) -> Self:
+    def suited(self, sde: SDE, same: bool, labelled: bool, unseen_start: bool) -> Self:
         """This method for such data. The bound is the paper's for jumps."""
-        start = "previous" if labelled else self.start
-        return replace(self, start=start, pairs=self.pairs or labelled, bound=self.bound or (2.0 if jumps else None))
+        start = "learned" if sde.distorted or unseen_start else "previous" if same or labelled else self.start
+        bound = self.bound or (2.0 if sde.noise != "brownian" else None)
+        return replace(self, start=start, pairs=self.pairs or labelled, bound=bound)
 
     @property
     def architecture(self) -> Architecture:

@@ -11,12 +11,14 @@ FAINT = 0.2
 
 
 def _is_even(geometry: Geometry, theta: Tensor, group: list[int]) -> bool:
-    """Whether flipping these parameters together changes neither f nor G Gᵀ."""
+    """Whether flipping these parameters together changes none of f, G Gᵀ and the measurement's variance."""
 
     def law(values: Tensor) -> Tensor:
-        f, g = (geometry.field(term, values[slots]) for term, slots in geometry.dynamics.terms)
+        f, g, *blur = (geometry.field(term, values[slots]) for term, slots in geometry.dynamics.terms)
         g = g.view(len(g), geometry.dynamics.frame.dim, -1)
-        return torch.cat([f.flatten(), (g @ g.mT if g.shape[2] > 1 else g**2).flatten()])
+        return torch.cat(
+            [f.flatten(), (g @ g.mT if g.shape[2] > 1 else g**2).flatten(), *(e.flatten() ** 2 for e in blur)]
+        )
 
     flipped = theta.clone()
     flipped[group] *= -1
@@ -36,7 +38,7 @@ def with_positive_signs(geometry: Geometry, theta: Tensor) -> Tensor:
 def lifted(geometry: Geometry, theta: Tensor, among: Tensor) -> Tensor:
     """θ, with each faint noise level among those marked raised to `FAINT`."""
     effect, raised = geometry.jacobian(theta).norm(dim=0), theta.clone()
-    for i in geometry.dynamics.terms[1][1].tolist():
+    for i in torch.cat([slots for _, slots in geometry.dynamics.terms[1:]]).tolist():
         if among[i] and 0 < abs(theta[i]) * effect[i] < FAINT and _is_even(geometry, theta, [i]):
             raised[i] = FAINT / effect[i]
     return raised

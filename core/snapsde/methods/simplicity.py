@@ -19,12 +19,12 @@ SMOOTHING = 1e-4
 """Keeps the root differentiable at zero."""
 
 
-def penalty(curl: Tensor, progress: float) -> Tensor:
+def penalty(curl: Tensor, progress: Tensor) -> Tensor:
     """Steep at zero, which removes circulation that the data barely see; nearly flat where they have shown it.
 
     It sets in gradually, so that training can find real circulation first.
     """
-    return min(progress / ONSET, 1) ** 2 * SLIGHT * (curl / SLIGHT).log1p()
+    return (progress / ONSET).clamp(max=1) ** 2 * SLIGHT * (curl / SLIGHT).log1p()
 
 
 def circulation(dynamics: Dynamics, theta: Tensor, z: Tensor, t: Tensor, rng: torch.Generator) -> Tensor:

@@ -17,6 +17,8 @@ from snapsde.snapshots import Array, numbers
 
 PULL = 0.5
 """Formulas start as near as they can to the drift -PULL z. A drift of zero would hide m in k*(m - x)."""
+START_BLUR = 0.3
+"""Measurement noise starts at this share of the narrowest snapshot's spread."""
 PLAUSIBLE = 30
 """The largest field, in the frame, with which a formula's plain start is worth a try."""
 
@@ -35,7 +37,7 @@ def starts(task: Task, init: Mapping[str, float]) -> list[Tensor]:
             raise InputError("The equation is not finite at the data. Check its formulas and any starting values.")
     if not free:
         return [theta]
-    gentle = _nearest_to_gentle(geometry, theta, free)
+    gentle = _nearest_to_gentle(task, geometry, theta, free)
     return [gentle, theta] if geometry.fields(theta).norm() < PLAUSIBLE else [gentle]
 
 
@@ -55,12 +57,16 @@ def _with_values(dynamics: Dynamics, theta: Tensor, init: Mapping[str, float]) -
     return theta
 
 
-def _nearest_to_gentle(geometry: Geometry, theta: Tensor, free: list[int]) -> Tensor:
+def _nearest_to_gentle(task: Task, geometry: Geometry, theta: Tensor, free: list[int]) -> Tensor:
     from scipy.optimize import least_squares  # Slow to import, and only formulas need it.
 
     drift, diffusion = geometry.dynamics.drift, geometry.dynamics.diffusion
     noise = torch.full_like(geometry.points(diffusion), START_NOISE)
-    goal = geometry.joined([-PULL * geometry.points(drift), as_matrix(noise) if diffusion.matrix else noise])
+    goals = [-PULL * geometry.points(drift), as_matrix(noise) if diffusion.matrix else noise]
+    if task.dynamics.blur:
+        narrowest = torch.stack([cloud.std(1, keepdim=True) for cloud in task.clouds]).amin(0)
+        goals.append(START_BLUR * narrowest.clamp(0.01, 1).double().expand_as(geometry.z))
+    goal = geometry.joined(goals)
 
     def at(values: Array) -> Tensor:
         return theta.index_copy(0, torch.tensor(free, device=theta.device), theta.new_tensor(values))

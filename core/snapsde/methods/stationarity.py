@@ -3,6 +3,7 @@
 Chance differences between its snapshots still give a best fit with a curved loss, and so a confident wrong speed.
 """
 
+from dataclasses import replace
 from itertools import compress
 
 import torch
@@ -23,12 +24,17 @@ AFFECTED = 0.05
 
 def still(task: Task) -> Tensor:
     """For each coordinate, whether a χ² test finds its distribution the same in all snapshots."""
-    pooled, found = task.pooled(COVARIANCE_POINTS // 10), []
-    counts = pooled.new_tensor([cloud.shape[1] for cloud in task.clouds], dtype=torch.float64)
+    clouds, found = task.clouds, []
+    for fade in task.fades:  # Only what every window shows can be compared.
+        clouds = tuple(cloud[:, fade(cloud) > 0] for cloud in clouds)
+    counts = clouds[0].new_tensor([cloud.shape[1] for cloud in clouds], dtype=torch.float64)
+    pooled = replace(task, clouds=clouds).pooled(COVARIANCE_POINTS // 10)
+    if counts.min() <= ORDER:
+        return pooled.new_zeros(len(pooled), dtype=torch.bool)
     for i, z in enumerate(pooled.split(1)):
         phi = Features(z, ORDER, ORDER)
         white = whitener(Covariance([phi(z)]).value)
-        sums = torch.stack([phi.sums(cloud[i : i + 1]) for cloud in task.clouds])
+        sums = torch.stack([phi.sums(cloud[i : i + 1])[0] for cloud in clouds])
         gaps = (sums / counts[:, None] - sums.sum(0) / counts.sum()) @ white.T
         p_value = GoodnessOfFit(float(counts @ gaps.square().sum(1)), len(white) * (len(counts) - 1)).p_value
         found.append(p_value is None or p_value > CHANGING)
@@ -48,8 +54,11 @@ def needs_speed(task: Task, theta: Tensor) -> set[str]:
     slopes, to_reported = geometry.jacobian(theta) @ moves, dynamics.report_jacobian(theta) @ moves
     flagged = torch.zeros_like(values, dtype=torch.bool)
     for faster in (resting, *resting.diag()[resting]):
-        f, g = (geometry.field(term, theta[slots]).unflatten(1, (len(faster), -1)) for term, slots in dynamics.terms)
-        change = geometry.joined([f * faster[:, None], g * faster[:, None] / dynamics.frame.alpha])
+        powers = (1, 1 / dynamics.frame.alpha, 0)  # Of the speed, in each term.
+        fields = (geometry.field(term, theta[slots]).unflatten(1, (len(faster), -1)) for term, slots in dynamics.terms)
+        change = geometry.joined(
+            [field * faster[:, None] * power for field, power in zip(fields, powers, strict=False)]
+        )
         along = slopes.T @ change  # The moves are orthonormal in their effect on the fields.
         if (slopes @ along - change).norm() <= EXACT * change.norm():
             flagged |= (to_reported @ along).abs() > AFFECTED * values.abs()

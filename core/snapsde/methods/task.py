@@ -1,8 +1,9 @@
 """What an optimiser is given, and what it gives back."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise, starmap
 
 import numpy as np
 import torch
@@ -12,9 +13,11 @@ from snapsde.errors import InputError
 from snapsde.methods.presets import Method
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.frame import Frame
-from snapsde.model.initial import Empirical, InitialLaw
+from snapsde.model.initial import Empirical, InitialLaw, Learned, Mixture
 from snapsde.model.jumps import FAR
+from snapsde.model.module import UserModule
 from snapsde.model.stepping import Grid, Stepper, generator
+from snapsde.model.window import Weight
 from snapsde.snapshots import Snapshots
 
 LONGEST_STEP = 1 / 8
@@ -30,7 +33,8 @@ MAX_STEPS = 100_000
 class Task:
     """Snapshots in the frame, as shuffled clouds (d, n), with the model and the method to fit them by.
 
-    `report(step, loss, theta)` is told of progress.
+    `report(step, loss, theta)` is told of progress. `same` says that every snapshot shows the same particles, and
+    `fades` are their windows' weights. The weights of a learned initial `law` follow the equation's in θ.
     """
 
     dynamics: Dynamics
@@ -39,6 +43,9 @@ class Task:
     method: Method
     seed: int
     report: Callable[[int, float, Tensor], None]
+    same: bool = False
+    fades: tuple[Weight, ...] = ()
+    law: Learned | None = None
 
     @cached_property
     def stepper(self) -> Stepper:
@@ -49,34 +56,76 @@ class Task:
         """A seed for the purpose that `path` numbers, independent of those for all others."""
         return int(np.random.SeedSequence(self.seed, spawn_key=path).generate_state(1)[0])
 
+    @property
+    def on_device(self) -> bool:
+        """Whether a GPU can simulate without waiting for the CPU. A user's module may do anything."""
+        return self.stepper.regular and not any(isinstance(term, UserModule) for term, _ in self.dynamics.terms)
+
+    @property
+    def weighted(self) -> bool:
+        """Whether `seen` and `march` give clouds one more row, which is each point's weight."""
+        return bool(self.fades) or isinstance(self.law, Mixture)
+
+    def with_law(self, theta: Tensor) -> Tensor:
+        return theta if self.law is None else torch.cat([theta, self.law.weights])
+
+    def apart(self, theta: Tensor) -> tuple[Tensor, InitialLaw]:
+        """The equation's parameters, and the initial law."""
+        size = self.dynamics.size
+        return theta[:size], self._snapshots if self.law is None else replace(self.law, weights=theta[size:])
+
     @cached_property
-    def starts(self) -> Empirical:
-        """Where particles set out, unless the initial law is learned."""
-        return Empirical(
-            self.times[0], torch.stack(self.clouds[:-1]) if self.method.start == "previous" else self.clouds[0]
-        )
+    def _snapshots(self) -> Empirical:
+        each = self.method.start == "previous"
+        return Empirical(self.times[0], torch.stack(self.clouds[:-1]) if each else self.clouds[0])
+
+    def origins(self, paths: int) -> Tensor:
+        """The points that particles set out from. A learned law places its own, so it has only a count: (0, paths)."""
+        return self._snapshots.points if self.law is None else self.clouds[0].new_empty(0, paths)
+
+    def draw(self, n: int, rng: torch.Generator) -> Tensor:
+        """n of the `origins`."""
+        return self._snapshots.draw(n, rng) if self.law is None else self.origins(n)
 
     @cached_property
     def seen(self) -> list[Tensor]:
         """What the model must match: each snapshot that particles do not merely start from, as `march` gives them."""
-        later = self.clouds[self.method.start != "learned" :]
-        return list(map(_pair, self.clouds, later) if self.method.pairs else later)
+        clouds = starmap(_pair, pairwise(self.clouds)) if self.method.pairs else self.clouds[self.law is None :]
+        return [self._weigh(k, cloud, cloud.new_ones(())) for k, cloud in enumerate(clouds)]
 
     def march(
-        self, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator, compiled: bool = False
+        self, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator, fused: int = 0, anchor: Tensor | None = None
     ) -> Iterator[Tensor]:
-        """As the stepper's, but each point is joined to its start if the method matches pairs."""
-        clouds = self.stepper.march(theta, z, grid, rng, compiled)
-        return map(_pair, z, clouds) if self.method.pairs else clouds
+        """As the stepper's, but as observed: with measurement noise, in pairs if the method says so, and weighted.
+
+        Under `anchor`, by default θ's first row, a learned law's points all count once.
+        """
+        if self.law is None:
+            clouds = self.stepper.march(theta, z, grid, rng, fused)
+            return map(_pair, z, clouds) if self.method.pairs else clouds
+        own, weights = theta.tensor_split([self.dynamics.size], 1)
+        anchor = weights[0] if anchor is None else anchor[self.dynamics.size :]
+        z, counts = self.law.place(weights, z.shape[-1], rng, anchor)
+        states = zip(self.stepper.march(own, z[None], grid, rng, fused), self.times, strict=True)
+        clouds = (self.dynamics.measured(own, state, t, rng) for state, t in states)
+        clouds = starmap(_pair, pairwise(clouds)) if self.method.pairs else clouds
+        return (self._weigh(k, cloud, counts) for k, cloud in enumerate(clouds))
+
+    def _weigh(self, k: int, cloud: Tensor, counts: Tensor) -> Tensor:
+        if not self.weighted:
+            return cloud
+        weight = counts * self.fades[k](cloud)[..., None, :] if self.fades else counts
+        return torch.cat([cloud, weight.expand_as(cloud[..., :1, :])], -2)
 
     def pooled(self, n: int) -> Tensor:
         """About n points (d, n), from each snapshot in turn."""
         share = min(n // len(self.clouds) + 1, *(cloud.shape[1] for cloud in self.clouds))
         return torch.stack([cloud[:, :share] for cloud in self.clouds], 2).flatten(1)
 
-    def grid(self, theta: Tensor, initial: InitialLaw, tolerance: float = STEP_TOLERANCE) -> Grid:
-        """Steps from `initial` through each later snapshot: the method's own, or the longest that resolve `theta`."""
-        times = [initial.time, *self.times[self.method.start != "learned" :]]
+    def grid(self, theta: Tensor, tolerance: float = STEP_TOLERANCE) -> Grid:
+        """Steps from the start through each later snapshot: the method's own, or the longest that resolve `theta`."""
+        initial = self.apart(theta)[1]
+        times = [initial.time, *self.times[self.law is None :]]
         if self.method.step is not None:
             grid = Grid.over(times, self.method.step / self.dynamics.frame.span)
         else:
@@ -87,7 +136,7 @@ class Task:
             )
         if self.method.step is not None:
             return grid
-        pilot = initial.draw(PILOT_PATHS, generator(self.seed, theta.device)).detach()
+        pilot = initial.draw(PILOT_PATHS, generator(self.seed, theta.device))
         return self.stepper.resolve(theta, pilot, grid, min(tolerance, STEP_TOLERANCE), grid.steps << MOST_HALVINGS)[0]
 
 

@@ -1,6 +1,7 @@
-"""A drift and a diffusion in one frame, over one vector of parameters."""
+"""A drift, a diffusion and any measurement noise in one frame, over one vector of parameters."""
 
 from collections.abc import Callable
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -14,19 +15,23 @@ MAX_PARAMETERS = 2000
 
 
 class Dynamics:
-    """θ holds the named parameters first, then any weights. Formulas that use one name share that parameter."""
+    """θ holds the named parameters first, then any weights. Formulas that use one name share that parameter.
 
-    def __init__(self, frame: Frame, drift: Term, diffusion: Term) -> None:
-        self.frame, self.drift, self.diffusion = frame, drift, diffusion
-        shared = {*drift.names} & {*diffusion.names}
-        if shared and not (isinstance(drift, Formulas) and isinstance(diffusion, Formulas)):
-            raise InputError(f"The name {shared.pop()!r} belongs to a built-in term. Rename it in the formula.")
-        self.names = tuple(dict.fromkeys(drift.names + diffusion.names))
+    Anything after those `size` numbers is ignored. `blur` is the standard deviation of each measured coordinate.
+    """
+
+    def __init__(self, frame: Frame, drift: Term, diffusion: Term, blur: Term | None = None) -> None:
+        self.frame, self.drift, self.diffusion, self.blur = frame, drift, diffusion, blur
+        terms = [drift, diffusion, *([blur] if blur else [])]
+        for a, b in combinations(terms, 2):
+            if (shared := {*a.names} & {*b.names}) and not (isinstance(a, Formulas) and isinstance(b, Formulas)):
+                raise InputError(f"The name {shared.pop()!r} belongs to a built-in term. Rename it in the formula.")
+        self.names = tuple(dict.fromkeys(name for term in terms for name in term.names))
         self.size = len(self.names)
         if self.size > MAX_PARAMETERS:
             raise InputError(f"The model has {self.size:,} named parameters and the limit is {MAX_PARAMETERS:,}.")
         self.terms: list[tuple[Term, Tensor]] = []
-        for term in (drift, diffusion):
+        for term in terms:
             slots = [self.names.index(name) for name in term.names] or list(range(self.size, self.size + term.size))
             self.size += term.size - len(term.names)
             self.terms.append((term, torch.tensor(slots, dtype=torch.long, device=frame.device)))
@@ -43,12 +48,19 @@ class Dynamics:
 
     def bind(self, theta: Tensor, dtype: torch.dtype) -> tuple[Field, Field]:
         """The drift and the diffusion at parameters `theta`, (B, size)."""
-        f, g = (term.bind(theta[:, slots], dtype) for term, slots in self.terms)
+        f, g = (term.bind(theta.index_select(1, slots), dtype) for term, slots in self.terms[:2])
         return f, g
+
+    def measured(self, theta: Tensor, z: Tensor, t: float, rng: torch.Generator) -> Tensor:
+        """Clouds (B, d, n) with the measurement noise added: Yang et al., eq. 11."""
+        for blur, slots in self.terms[2:]:
+            noise = torch.randn(z.shape[1:], generator=rng, device=z.device, dtype=torch.float32)
+            z = z + blur.bind(theta.index_select(1, slots), z.dtype)(z, z.new_full((), t)) * noise
+        return z
 
     def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
         """Each term's `whitening`, over all the weights."""
-        networks = [(term, slots) for term, slots in self.terms if not term.names]
+        networks = [(term, slots) for term, slots in self.terms if term.size > len(term.names)]
         maps, sizes = [term.whitening(theta[slots], z) for term, slots in networks], [len(s) for _, s in networks]
         return lambda change: torch.cat([to(part) for to, part in zip(maps, change.split(sizes), strict=True)])
 
@@ -62,7 +74,8 @@ class Dynamics:
 
     def report_jacobian(self, theta: Tensor) -> Tensor:
         """Of `report`, by the named part of θ."""
-        p = len(self.names)
+        if not (p := len(self.names)):
+            return theta.new_zeros(0, 0)
         return torch.autograd.functional.jacobian(lambda named: self.report(torch.cat([named, theta[p:]])), theta[:p])
 
 

@@ -1,4 +1,4 @@
-"""A drift or a diffusion written as formulas in the data's own units."""
+"""A drift, a diffusion or a measurement noise, written as formulas in the data's own units."""
 
 import ast
 import math
@@ -20,27 +20,28 @@ class Formulas(Term):
     Formulas are evaluated in double precision, because the data's units may have a large offset.
     """
 
-    def __init__(self, text: str, frame: Frame, noise: bool) -> None:
-        self.frame, self.noise = frame, noise
+    def __init__(self, text: str, frame: Frame, role: str) -> None:
+        self.frame, self.role = frame, role
+        self.unit = {"drift": frame.drift_unit, "diffusion": frame.noise_unit, "measurement noise": frame.scale}[role]
         self.columns = [normalize("NFKC", column) for column in frame.columns]  # As the parser spells names.
         self.rows = syntax.parse(text)
         used = list(dict.fromkeys(name for row in self.rows for entry in row for name in syntax.names(entry)))
         self.names = tuple(name for name in used if name not in (*self.columns, "t", "pi"))
         self.size = len(self.names)
         self.constant = not {*self.columns, "t"} & {*used}
-        if noise and self.constant and [len(row) for row in self.rows] == [1]:
+        if role != "drift" and self.constant and [len(row) for row in self.rows] == [1]:
             self.rows *= frame.dim  # One noise level serves every coordinate.
         self.matrix = any(len(row) != 1 for row in self.rows)
         self._check(used)
         self.entries = [syntax.build(entry) for row in self.rows for entry in row]
 
     def _check(self, used: list[str]) -> None:
-        role, d, columns = "diffusion" if self.noise else "drift", self.frame.dim, ", ".join(self.frame.columns)
+        role, d, columns = self.role, self.frame.dim, ", ".join(self.frame.columns)
         if len(self.rows) != d:
             raise InputError(
                 f"The {role} has {len(self.rows)} formula(s) for {d} column(s) ({columns}). Give one each, with ';'."
             )
-        if self.matrix and not (self.noise and all(len(row) == d for row in self.rows)):
+        if self.matrix and not (role == "diffusion" and all(len(row) == d for row in self.rows)):
             raise InputError(f"Only the diffusion may be a matrix, and it must be {d} by {d}.")
         for name in self.names:
             for column in self.columns:
@@ -53,10 +54,9 @@ class Formulas(Term):
         return torch.ones(self.size, dtype=torch.float64)
 
     def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        frame = self.frame
+        frame, unit = self.frame, self.unit
         one = theta.new_ones(len(theta), 1)
         known = {"1": one, "pi": one * math.pi, **dict(zip(self.names, theta[..., None].unbind(1), strict=True))}
-        unit = frame.noise_unit if self.noise else frame.drift_unit
 
         def field(z: Tensor, t: Tensor) -> Tensor:
             values = known
@@ -70,7 +70,7 @@ class Formulas(Term):
 
     def text(self, values: Sequence[str]) -> list[str]:
         named = dict(zip(self.names, values, strict=True))
-        if not self.noise:
+        if self.role != "diffusion":
             return [syntax.show(row[0], named) for row in self.rows]
 
         def kick(entry: ast.expr, j: int) -> str:

@@ -16,7 +16,7 @@ MOST_SUBSTEPS = 48
 PUBLISHED_CLIP = 100
 
 
-def stable(alpha: float, shape: tuple[int, int], rng: torch.Generator) -> Tensor:
+def stable(alpha: float, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
     """Draws whose characteristic function is exp(-|u|^α): Yang et al., eq. 24."""
     v, u = torch.rand(2, *shape, generator=rng, device=rng.device, dtype=torch.float32)
     v, w = (v - 0.5) * (math.pi - 1e-6), (-u.log()).clamp(1e-8, 20)

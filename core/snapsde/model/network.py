@@ -11,10 +11,11 @@ from torch import Tensor
 from snapsde.model.frame import Frame
 from snapsde.model.term import Field, Term
 
+LEAK = 0.2
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
     "tanh": torch.tanh,
-    "leaky-relu": partial(torch.nn.functional.leaky_relu, negative_slope=0.2),
+    "leaky-relu": partial(torch.nn.functional.leaky_relu, negative_slope=LEAK),
 }
 RIDGE = 0.003
 """In whitening, as a share of the mean variance: combinations of units with less than this are not magnified."""
@@ -57,10 +58,13 @@ class Perceptron(Term):
                 layer *= 0 if layer is layers[-1] else inputs**-0.5
         return torch.cat([layer.flatten() for layer in layers])
 
+    def layers(self, theta: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's bias (B, rows, 1) and weights (B, rows, inputs)."""
+        blocks = [part.unflatten(1, shape) for part, shape in zip(theta.split(self.sizes, 1), self.shapes, strict=True)]
+        return [(block[..., :1], block[..., 1:].contiguous()) for block in blocks]
+
     def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        parts = theta.to(dtype).split(self.sizes, 1)
-        blocks = [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
-        *hidden, last = [(block[..., :1], block[..., 1:].contiguous()) for block in blocks]
+        *hidden, last = self.layers(theta.to(dtype))
         activation = ACTIVATIONS[self.architecture.activation]
 
         def field(z: Tensor, t: Tensor) -> Tensor:

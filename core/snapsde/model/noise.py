@@ -68,7 +68,7 @@ class Triangular(Term):
         """(..., size) -> (..., d, d)."""
         if self.softplus:
             theta = torch.where(self.rows == self.columns, torch.nn.functional.softplus(theta), theta)
-        theta, d = torch.where(theta[..., self.pivots] < 0, -theta, theta), self.frame.dim
+        theta, d = torch.where(theta.index_select(-1, self.pivots) < 0, -theta, theta), self.frame.dim
         return (
             theta.new_zeros(*theta.shape[:-1], d * d)
             .index_copy(-1, self.rows * d + self.columns, theta)

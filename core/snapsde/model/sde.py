@@ -36,6 +36,9 @@ class SDE:
     `neural-potential` or a module. `diffusion` is formulas for G's diagonal, a matrix of formulas, `scalar`,
     `diagonal`, `bidiagonal`, `full`, `neural` or a module. With `noise="levy:1.5"`, B is symmetric and 1.5-stable.
 
+    `measurement_noise` is the standard deviation of each measured coordinate: a number, a name to learn, or formulas.
+    `window` is where measured positions can be seen, as in "x1 < 0.5", or a window for each snapshot, split by `;`.
+
     >>> SDE(drift="a*x - b*x^3", diffusion="s").parametric
     True
     """
@@ -43,9 +46,14 @@ class SDE:
     drift: str | torch.nn.Module = "neural"
     diffusion: str | torch.nn.Module = "diagonal"
     noise: str = "brownian"
+    measurement_noise: str | float | None = None
+    window: str | None = None
 
     def __post_init__(self) -> None:
         _alpha(self.noise)
+        object.__setattr__(self, "measurement_noise", _level(self.measurement_noise))
+        if self.window is not None and not isinstance(self.window, str):
+            raise InputError(f"The window must be text, as in 'x1 < 0.5', not {self.window!r}.")
         for role, spec, kinds in (("drift", self.drift, DRIFTS), ("diffusion", self.diffusion, DIFFUSIONS)):
             if not isinstance(spec, str | torch.nn.Module):
                 raise InputError(f"The {role} must be text or a torch.nn.Module, not {spec!r}.")
@@ -62,9 +70,16 @@ class SDE:
         """Whether every unknown is a named parameter, with no network."""
         return all(isinstance(spec, str) and spec not in NETWORKS for spec in (self.drift, self.diffusion))
 
+    @property
+    def distorted(self) -> bool:
+        """Whether a snapshot differs from the population, so that particles cannot start from it."""
+        return self.measurement_noise is not None or self.window is not None
+
     def build(self, frame: Frame, architecture: Architecture) -> Dynamics:
         frame = replace(frame, alpha=_alpha(self.noise))
-        return Dynamics(frame, self._drift(frame, architecture), self._diffusion(frame, architecture))
+        level = self.measurement_noise
+        blur = None if level is None else Formulas(str(level), frame, "measurement noise")
+        return Dynamics(frame, self._drift(frame, architecture), self._diffusion(frame, architecture), blur)
 
     def _drift(self, frame: Frame, architecture: Architecture) -> Term:
         if not isinstance(self.drift, str):
@@ -76,7 +91,7 @@ class SDE:
         if self.drift == "neural-potential":
             return PotentialNetwork(frame, architecture)
         if self.drift.startswith(_POTENTIAL):
-            return Formulas(force(self.drift.removeprefix(_POTENTIAL), frame.columns), frame, noise=False)
+            return Formulas(force(self.drift.removeprefix(_POTENTIAL), frame.columns), frame, "drift")
         if self.drift == "cubic":
             return Cubic(frame, first=-0.5 if architecture.published and frame.dim > 1 else 0.0)
         if degree := _degree(self.drift):
@@ -85,7 +100,7 @@ class SDE:
                     f"{self.drift} in {frame.dim}D has {size:,} coefficients and the limit is {MAX_PARAMETERS:,}."
                 )
             return Polynomial(frame, degree)
-        return Formulas(self.drift, frame, noise=False)
+        return Formulas(self.drift, frame, "drift")
 
     def _diffusion(self, frame: Frame, architecture: Architecture) -> Term:
         if not isinstance(self.diffusion, str):
@@ -96,7 +111,7 @@ class SDE:
             return Triangular(frame, frame.dim if self.diffusion == "full" else 1, architecture.published)
         if self.diffusion in DIFFUSIONS:
             return Diagonal(frame, shared=self.diffusion == "scalar", softplus=architecture.published)
-        return Formulas(self.diffusion, frame, noise=True)
+        return Formulas(self.diffusion, frame, "diffusion")
 
 
 def _alpha(noise: str) -> float:
@@ -105,6 +120,16 @@ def _alpha(noise: str) -> float:
     if (match := re.fullmatch(r"l[eé]vy: *(\d*\.?\d+)", str(noise))) and 0.5 <= float(match[1]) < 2:
         return float(match[1])
     raise InputError(f"The noise must be 'brownian', or 'levy:ALPHA' with 0.5 <= ALPHA < 2, not {noise!r}.")
+
+
+def _level(spec: object) -> str | None:
+    """A measurement noise as formulas, or None if there is none."""
+    if spec is None:
+        return None
+    known = [syntax.literal(entry) for row in syntax.parse(str(spec)) for entry in row]
+    if any(value is not None and value < 0 for value in known) or str(spec).strip().lower() in ("nan", "inf"):
+        raise InputError(f"The measurement noise is a standard deviation, so it cannot be {spec!r}.")
+    return None if set(known) == {0} else str(spec)
 
 
 def _degree(spec: str) -> int | None:

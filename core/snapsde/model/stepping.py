@@ -13,10 +13,11 @@ from torch import Tensor
 
 from snapsde.model import jumps, schemes
 from snapsde.model.dynamics import Dynamics
+from snapsde.model.term import Field
 
 log = logging.getLogger("snapsde")
 
-COMPILE_ABOVE = 500_000_000
+COMPILE_ABOVE = {"cpu": 5e8, "cuda": 2e11}
 """Coordinate-steps in one simulation. Compiling takes many seconds, which less work would not repay."""
 
 
@@ -69,28 +70,35 @@ class Stepper:
     transition: str = "platen"
     wall: float = math.inf
 
-    def march(
-        self, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator, compiled: bool = False
-    ) -> Iterator[Tensor]:
+    @property
+    def regular(self) -> bool:
+        """Whether every step is the same work. Sub-steps after jumps vary in number and size."""
+        return self.transition == "euler" or not self.dynamics.frame.jumps
+
+    def march(self, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator, fused: int = 0) -> Iterator[Tensor]:
         """From points z (d, n), the clouds (B, d, n) at `grid.times[1:]` for each row of `theta`, (B, size).
 
-        Given points (intervals, d, n), each interval sets out afresh from its own.
+        Given points (intervals, d, n), each interval sets out afresh from its own; given (1, B, d, n), each row does.
+        If `fused` is not 0, that many steps at a time are compiled into one kernel.
         """
         scheme, rows = schemes.select(self.transition, self.dynamics)
         f, g = self.dynamics.bind(theta, z.dtype)
-        frame, wall, shape = self.dynamics.frame, z.new_full((), self.wall), (rows, z.shape[-1])
-        normal = partial(torch.randn, shape, generator=rng, device=z.device, dtype=torch.float32)
-        draw = partial(jumps.stable, frame.alpha, shape, rng) if frame.jumps else normal
-        starts = iter(z.reshape(-1, *z.shape[-2:]))
+        frame, wall, fused = self.dynamics.frame, z.new_full((), self.wall), fused * self.regular
+        normal = partial(torch.randn, generator=rng, device=z.device, dtype=torch.float32)
+        draw: Callable[..., Tensor] = partial(jumps.stable, frame.alpha, rng=rng) if frame.jumps else normal
+        starts = iter(z if z.ndim > 2 else [z])
         for (begin, end), count in zip(pairwise(grid.times), grid.counts, strict=True):
             z = next(starts, z).expand(len(theta), -1, -1).contiguous()
             h = z.new_full((), (end - begin) / max(count, 1))
-            for k in range(count):
-                noise = (draw() if grid.merge == 1 else (draw() + draw()) / 2 ** (1 / frame.alpha)).to(z.dtype)
-                if compiled and not frame.jumps:  # Sub-steps after jumps vary in number and size.
-                    z = _compiled_step()(scheme, self.dynamics, theta, z, begin + k * h, h, noise, wall)
+            clock = begin + h * torch.arange(count, device=z.device)
+            for first in range(0, count, fused or 1):
+                times = clock[first : first + (fused or 1)]
+                noise = draw(shape := (len(times), rows, z.shape[-1]))
+                noise = (noise if grid.merge == 1 else (noise + draw(shape)) / 2 ** (1 / frame.alpha)).to(z.dtype)
+                if len(times) == fused:
+                    z = _compiled_steps()(scheme, self.dynamics, theta, z, times, h, noise, wall)
                 else:
-                    z = scheme(f, g, z, begin + k * h, h, noise).clamp(-self.wall, self.wall)
+                    z = _steps(scheme, f, g, z, times, h, noise, self.wall)
             yield z
 
     @torch.no_grad()
@@ -118,33 +126,32 @@ def _gap(coarse: Tensor, fine: Tensor) -> float:
     return float((change.mean(1).abs() - 2 * change.std(1, correction=0) / change.shape[1] ** 0.5).max())
 
 
-def _step(
-    scheme: schemes.Scheme,
-    dynamics: Dynamics,
-    theta: Tensor,
-    z: Tensor,
-    t: Tensor,
-    h: Tensor,
-    noise: Tensor,
-    wall: Tensor,
+def _steps(
+    scheme: schemes.Scheme, f: Field, g: Field, z: Tensor, times: Tensor, h: Tensor, noise: Tensor, wall: Any
 ) -> Tensor:
-    return scheme(*dynamics.bind(theta, z.dtype), z, t, h, noise).clamp(-wall, wall)
+    for k in range(len(times)):
+        z = scheme(f, g, z, times[k], h, noise[k]).clamp(-wall, wall)
+    return z
+
+
+def _bound_steps(scheme: schemes.Scheme, dynamics: Dynamics, theta: Tensor, z: Tensor, *rest: Tensor) -> Tensor:
+    return _steps(scheme, *dynamics.bind(theta, z.dtype), z, *rest)
 
 
 @cache
-def _compiled_step() -> Callable[..., Tensor]:
-    """`_step` as one fused kernel; or, from the moment that compiling fails, as it stands."""
-    step: Callable[..., Tensor] = torch.compile(_step, dynamic=False)
+def _compiled_steps() -> Callable[..., Tensor]:
+    """`_bound_steps` as one fused kernel; or, from the moment that compiling fails, as it stands."""
+    step: Callable[..., Tensor] = torch.compile(_bound_steps, dynamic=False)
 
     def guarded(*arguments: Any) -> Tensor:
         nonlocal step
         try:
             return step(*arguments)
         except Exception as error:
-            if step is _step:
+            if step is _bound_steps:
                 raise
             log.warning("Could not compile the simulation, so it runs more slowly: %s", str(error).partition("\n")[0])
-            step = _step
+            step = _bound_steps
             return step(*arguments)
 
     return guarded

@@ -50,16 +50,20 @@ Compiled = Callable[[Mapping[str, Tensor]], Tensor]
 
 def parse(text: str) -> list[list[ast.expr]]:
     """Rows of checked formulas: one to a row from "f; g", or a matrix from "[[a, b], [c, d]]"."""
-    if len(text) > MAX_LENGTH:
-        raise InputError(f"The formula has {len(text):,} characters and the limit is {MAX_LENGTH:,}.")
-    trees = [_tree(part) for part in text.strip().removesuffix(";").split(";")]
-    rows = [[tree] for tree in trees]
-    if len(trees) == 1 and isinstance(trees[0], ast.List):
-        rows = [row.elts if isinstance(row, ast.List) else [row] for row in trees[0].elts]
+    rows = [[tree] for tree in trees(text)]
+    if len(rows) == 1 and isinstance(matrix := rows[0][0], ast.List):
+        rows = [row.elts if isinstance(row, ast.List) else [row] for row in matrix.elts]
     for row in rows:
         for entry in row:
             build(entry)
     return rows
+
+
+def trees(text: str) -> list[ast.expr]:
+    """The parts of `text` between semicolons, not yet checked."""
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"The formula has {len(text):,} characters and the limit is {MAX_LENGTH:,}.")
+    return [_tree(part) for part in text.strip().removesuffix(";").split(";")]
 
 
 def _tree(text: str) -> ast.expr:

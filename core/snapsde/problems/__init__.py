@@ -2,8 +2,9 @@
 
 from snapsde.errors import unknown, whole
 from snapsde.problems.double_well import CoupledWells, DoubleWell, LevyWell
+from snapsde.problems.humps import TwoHumps
 from snapsde.problems.linear import DriftingBrownian, StationaryOU
-from snapsde.problems.potential import Potential
+from snapsde.problems.potential import NoisyPotential, Potential, TruncatedPotential
 from snapsde.problems.problem import Problem
 
 __all__ = ["PROBLEMS", "Problem", "problem"]
@@ -13,6 +14,9 @@ PROBLEMS: dict[str, type[Problem]] = {
     "coupled-wells": CoupledWells,
     "levy-well": LevyWell,
     "potential": Potential,
+    "noisy-potential": NoisyPotential,
+    "truncated-potential": TruncatedPotential,
+    "two-humps": TwoHumps,
     "drifting-brownian": DriftingBrownian,
     "stationary-ou": StationaryOU,
 }

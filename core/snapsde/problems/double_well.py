@@ -15,10 +15,13 @@ COEFFICIENTS = (0.0, 1.0, 0.0, -1.0)
 DRIFT_BOUND = 42.0
 DIFFUSION_BOUND = 8.7
 """The Cramér-Rao bounds on N × drift_rel_ise and N × diffusion_mse for the cubic, when the initial law is unknown."""
+DEVIATION_BOUNDS = (1.89, 3.27, 2.06, 4.66, 2.96)
+"""The same bound on √N × the standard deviation of a0 to a3, and σ."""
 
 
 class _Wells(Problem):
     times = TIMES
+    density_times = (5.0,)
 
     def start(self, n: int, rng: np.random.Generator) -> Array:
         return rng.normal(0, 0.2, (n, self.dim))

@@ -1,5 +1,8 @@
 """A potential with two valleys, and correlated noise: Yang et al., section 4.3."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 import numpy as np
 
 from snapsde.model.sde import SDE
@@ -29,7 +32,25 @@ class Potential(Problem):
     def drift_parameters(self) -> dict[str, float]:
         return {"a0": 1.0, "a1": 1.0, "a2": -0.5, "a3": -0.5}
 
-    def relabel(self, values: dict[str, float]) -> dict[str, float]:
-        if values.get("a0", 0) >= values.get("a2", 0):
-            return values
-        return values | {f"a{i}": values[f"a{(i + 2) % 4}"] for i in range(4) if f"a{(i + 2) % 4}" in values}
+    def aliases(self, values: Mapping[str, float]) -> dict[str, str]:
+        swap = {"a0": "a2", "a1": "a3", "a2": "a0", "a3": "a1"}
+        return swap if swap.keys() <= values.keys() and values["a0"] < values["a2"] else {}
+
+
+class NoisyPotential(Potential):
+    """Each measured coordinate is off by Gaussian noise: section 4.4."""
+
+    model = replace(Potential.model, measurement_noise="e")
+    measurement_noise = 0.2
+
+    def measure(self, cloud: Array, rng: np.random.Generator) -> Array:
+        return cloud + self.measurement_noise * rng.standard_normal(cloud.shape, np.float32)
+
+
+class TruncatedPotential(Potential):
+    """Particles move everywhere, and are seen only on one side: section 4.4."""
+
+    model = replace(Potential.model, window="x1 < 0.5")
+
+    def measure(self, cloud: Array, rng: np.random.Generator) -> Array:
+        return cloud[cloud[:, 0] < 0.5]

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import ClassVar
@@ -33,6 +33,9 @@ class Problem(ABC):
     step: ClassVar[float] = 0.0025
     separable: ClassVar[bool] = True
     """Whether each coordinate's drift depends on that coordinate alone."""
+    measurement_noise: ClassVar[float] = 0.0
+    density_times: ClassVar[tuple[float, ...]] = ()
+    """When, in 1D, a fit's density is compared with the true one."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -60,11 +63,17 @@ class Problem(ABC):
 
     def parameters(self, sde: SDE) -> dict[str, float]:
         """The true values of those named parameters of `sde` that have one."""
-        return (self.drift_parameters() if sde.drift == self.model.drift else {}) | self._noise_parameters(sde)
+        found = (self.drift_parameters() if sde.drift == self.model.drift else {}) | self._noise_parameters(sde)
+        name = sde.measurement_noise
+        return found | ({name: self.measurement_noise} if isinstance(name, str) and name.isidentifier() else {})
 
-    def relabel(self, values: dict[str, float]) -> dict[str, float]:
-        """Fitted values in the order of the true ones, where a symmetry of the model lets them trade places."""
-        return values
+    def aliases(self, values: Mapping[str, float]) -> dict[str, str]:
+        """The true parameter that each fitted one stands for, where a symmetry of the model lets them trade places."""
+        return {}
+
+    def relabel(self, values: Mapping[str, float]) -> dict[str, float]:
+        aliases = self.aliases(values)
+        return {name: values[aliases.get(name, name)] for name in values}
 
     def _noise_parameters(self, sde: SDE) -> dict[str, float]:
         """`parameters`, for a built-in diffusion that can be the true one."""
@@ -77,9 +86,14 @@ class Problem(ABC):
         return {name: float(g[entry]) for name, entry in band_entries(self.columns, band).items()}
 
     def observe(self, n: int, seed: int, same_particles: bool = False) -> Snapshots:
-        """Snapshots of n points each: fresh ones, or the same ones in the same order."""
+        """Snapshots of n particles each: fresh ones, or the same ones in the same order."""
         rng = np.random.default_rng([seed, n, self.dim])
-        return Snapshots(self.times, self.follow(n, self.times, rng) if same_particles else self.fresh(n, rng))
+        clouds = self.follow(n, self.times, rng) if same_particles else self.fresh(n, rng)
+        return Snapshots(self.times, [self.measure(cloud, rng) for cloud in clouds])
+
+    def measure(self, cloud: Array, rng: np.random.Generator) -> Array:
+        """What is recorded of some particles."""
+        return cloud
 
     def fresh(self, n: int, rng: np.random.Generator) -> list[Array]:
         return [self.follow(n, [t], rng)[0] for t in self.times]

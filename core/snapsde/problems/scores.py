@@ -7,6 +7,7 @@ from torch.quasirandom import SobolEngine
 
 from snapsde.equation import Equation
 from snapsde.problems.problem import Problem
+from snapsde.result import Fit
 from snapsde.snapshots import Array, Snapshots
 
 SCORES = (
@@ -18,6 +19,19 @@ SCORES = (
     "diffusion_abs_mean",
     "diffusion_abs_max",
 )
+OCCASIONAL = (
+    "drift_rel_mse_dense",
+    "drift_parameters_rel_rms",
+    "diffusion_rel_rms",
+    "measurement_noise_rel",
+    "density_ise",
+    "kernel_ise",
+    "forecast_ise",
+    "p_value",
+)
+"""Scores that only some problems, models or methods have."""
+DENSE = 0.05
+CELL = 0.25
 NODES = 4096
 DATA_POINTS = 30_000
 
@@ -42,6 +56,25 @@ def scores(equation: Equation, truth: Problem, points: Array) -> dict[str, float
     errors = np.abs(fitted - true)[:, (true != 0) | fitted.any(0)]
     drift = inner[0].sum() / inner[1].sum(), near[0].sum() / near[1].sum(), l2.mean(), l2.max()
     return dict(zip(SCORES, map(float, (*drift, np.mean(errors**2), errors.mean(), errors.mean(0).max())), strict=True))
+
+
+def final_scores(fit: Fit, truth: Problem, points: Array) -> dict[str, float]:
+    """`scores`, and those of the `OCCASIONAL` ones that need no densities."""
+    found = scores(fit, truth, points) | ({} if fit.p_value is None else {"p_value": fit.p_value})
+    if truth.dim <= 2 and len(dense := _dense(points)):
+        found["drift_rel_mse_dense"] = scores(fit, truth, dense)["drift_rel_mse_data"]
+    values, true = truth.relabel(fit.values), truth.parameters(fit.sde)
+    names = ("drift_parameters_rel_rms", "diffusion_rel_rms", "measurement_noise_rel")
+    for score, (term, _) in zip(names, fit.dynamics.terms, strict=False):
+        if errors := [values[name] / true[name] - 1 for name in term.names if true.get(name)]:
+            found[score] = float(np.sqrt(np.mean(np.square(errors))))
+    return found
+
+
+def _dense(points: Array) -> Array:
+    """Those where the density of them all, in cells of side `CELL`, is at least `DENSE`: section 4.3."""
+    _, cell, counts = np.unique(np.floor(points / CELL), axis=0, return_inverse=True, return_counts=True)
+    return points[counts[cell.ravel()] >= DENSE * len(points) * CELL ** points.shape[1]]
 
 
 @cache

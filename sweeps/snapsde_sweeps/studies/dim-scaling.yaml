@@ -9,6 +9,7 @@ grid:
   method: [moments, sliced, wgan]
   seed: [0, 1, 2]
 figures: [dimensions, training, drifts]
+scores: [drift_rel_l2_mean, drift_rel_l2_max, diffusion_abs_mean]
 budgets:
   quick:
     trial:

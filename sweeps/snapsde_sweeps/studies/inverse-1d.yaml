@@ -9,6 +9,7 @@ grid:
   method: [moments, sliced]
   seed: [0, 1, 2]
 figures: [drifts, training, forecast]
+scores: [drift_rel_l2_mean, drift_rel_mse_data, diffusion_rel_rms, forecast_ise]
 budgets:
   quick:
     grid:

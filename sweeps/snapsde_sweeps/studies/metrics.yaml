@@ -8,6 +8,7 @@ grid:
   method: [moments, sliced, wgan, wgan-conditional, mmd, sinkhorn, wasserstein]
   seed: [0, 1, 2]
 figures: [wall-time]
+scores: [drift_rel_ise, drift_rel_l2_mean, diffusion_abs_mean]
 budgets:
   quick:
     grid:

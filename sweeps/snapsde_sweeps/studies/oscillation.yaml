@@ -11,6 +11,7 @@ grid:
   method: [moments, sliced, wgan]
   seed: [0, 1, 2]
 figures: [training]
+scores: [drift_parameters_rel_rms, diffusion_rel_rms]
 budgets:
   standard:
     trial:

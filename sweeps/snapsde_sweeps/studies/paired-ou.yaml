@@ -9,6 +9,7 @@ grid:
   method: [moments, sliced]
   seed: [0, 1, 2]
 figures: [drifts, training]
+scores: [drift_parameters_rel_rms, drift_rel_mse_data, diffusion_rel_rms]
 budgets:
   quick:
     grid:

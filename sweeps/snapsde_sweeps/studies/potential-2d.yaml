@@ -8,7 +8,8 @@ grid:
   drift: [parametric, neural-potential]
   method: [moments, sliced]
   seed: [0, 1, 2]
-figures: [training, drifts]
+figures: [clouds, training, drifts]
+scores: [drift_parameters_rel_rms, diffusion_rel_rms, drift_rel_mse_dense]
 budgets:
   quick:
     trial:

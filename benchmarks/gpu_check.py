@@ -1,0 +1,182 @@
+"""Checks every method and noise on CUDA against the CPU, then prints timings as JSON. It needs only the core."""
+
+import json
+import os
+import sys
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from multiprocessing import get_context
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+import snapsde
+from snapsde import SDE
+from snapsde.methods import adam
+from snapsde.methods.presets import METHODS
+from snapsde.model import stepping
+from snapsde.problems import problem
+
+# Each case is a problem, the changes to its model, the method and the kind of particles.
+ADAM = {
+    **{name: ("double-well", {}, name, "fresh") for name in METHODS[1:]},
+    "neural drift": ("double-well", {"drift": "neural"}, "moments", "fresh"),
+    "neural time and noise": ("double-well", {"drift": "neural-time", "diffusion": "neural"}, "sliced", "fresh"),
+    "a user's module": ("double-well", {"drift": "module"}, "sliced", "fresh"),
+    "jumps by Adam": ("levy-well", {}, "sliced", "fresh"),
+    "a mask": ("truncated-potential", {}, "sliced", "same"),
+    "a noisy neural potential": ("noisy-potential", {"drift": "neural-potential"}, "moments", "same"),
+    "a neural potential in a window": ("truncated-potential", {"drift": "neural-potential"}, "moments", "same"),
+    "pairs by Adam": ("stationary-ou", {}, "sliced", "labelled"),
+    "published sliced": ("coupled-wells", {}, "sliced", "same"),
+    "published wgan": ("double-well", {}, "wgan", "same"),
+}
+GAUSS_NEWTON = {
+    "moments": ("double-well", {}, "moments", "fresh"),
+    "coupled noise": ("coupled-wells", {}, "moments", "same"),
+    "noise that varies": ("double-well", {"diffusion": "s + r*x1^2; u"}, "moments", "fresh"),
+    "jumps": ("levy-well", {}, "moments", "fresh"),
+    "measurement noise": ("noisy-potential", {}, "moments", "same"),
+    "a window": ("truncated-potential", {}, "moments", "same"),
+    "pairs": ("stationary-ou", {}, "moments", "labelled"),
+}
+STEPS = 100
+TOLERANCE = 0.05
+"""Of the distance that the parameters travel. Adam magnifies rounding errors wherever a gradient is small."""
+
+
+class CPUNoise(TorchFunctionMode):
+    """Gives a GPU the random numbers that the CPU would draw."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.twins: dict[torch.Generator, torch.Generator] = {}
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        rng = (options or {}).get("generator")
+        if rng is None or rng.device.type == "cpu":
+            return function(*arguments, **(options or {}))
+        twin = self.twins.setdefault(rng, torch.Generator().manual_seed(rng.initial_seed()))
+        return function(*arguments, **options | {"generator": twin, "device": "cpu"}).to(rng.device)
+
+
+def unreplayed():
+    return patch.object(adam, "repeated", lambda step, rng, on_device: iter(step, None))
+
+
+def prepare(case: tuple, n: int) -> tuple[snapsde.Snapshots, SDE, str, bool]:
+    name, changes, method, particles = case
+    truth = problem(name)
+    data = truth.observe(n, 0, particles != "fresh")
+    sde = replace(truth.model, **changes)
+    if sde.drift == "module":
+        sde = replace(sde, drift=torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2)))
+    data = snapsde.Snapshots(data.times, data.clouds, labelled=particles == "labelled")
+    return data, sde, method, particles == "same"
+
+
+def check_adam(name: str, device: str) -> dict[str, float]:
+    """On the same random numbers, plain steps on the GPU follow the CPU's, and compiled, replayed ones follow those."""
+    (data, sde, method, same), published = prepare(ADAM[name], 2000), name.startswith("published")
+    settings = snapsde.preset(method, sde.parametric, "paper" if published else "quick")
+    settings = settings.suited(sde, False, data.labelled, unseen_start=False)
+    settings = replace(settings, steps=STEPS, batch=128, projections=8, step=0.01 if published else 0.05)
+    settings = replace(settings, learning_rate=1e-3, critic_rate=1e-4)
+
+    def travel(where: str, *contexts) -> torch.Tensor:
+        trail = []
+        with ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
+            fit = snapsde.fit(data, sde, method=settings, device=where, same_particles=same, progress=trail.append)
+        assert np.isfinite(fit.observe(data.times[1], 100)).any()
+        return fit.theta - trail[0].equation.theta.cpu()
+
+    def gap(a: torch.Tensor, b: torch.Tensor) -> float:
+        return float((a - b).norm() / b.norm())
+
+    fuse = patch.object(adam, "FUSE_ABOVE", 0 if published else np.inf)
+    uncompiled = patch.object(stepping, "_compiled_steps", lambda: stepping._bound_steps)
+    return {
+        "against the CPU": gap(travel(device, unreplayed(), CPUNoise()), travel("cpu")) / TOLERANCE,
+        "replayed": gap(travel(device, fuse), travel(device, unreplayed(), fuse, uncompiled)) / TOLERANCE,
+    }
+
+
+def check_gauss_newton(name: str, device: str) -> dict[str, float]:
+    """The two devices simulate on different noise, which moves an estimate by a third of its standard error."""
+    data, sde, _, same = prepare(GAUSS_NEWTON[name], 10_000)
+    cpu, gpu = (snapsde.fit(data, sde, device=where, same_particles=same) for where in ("cpu", device))
+    assert gpu.converged and not gpu.findings.undetermined, gpu.summary()
+    first, second = (problem(GAUSS_NEWTON[name][0]).relabel(fit.params) for fit in (cpu, gpu))
+    errors = np.array([sorted(fit.stderr.values()) for fit in (cpu, gpu)])
+    return {
+        "estimates": max(abs(first[key] - second[key]) for key in first) / errors.max(),
+        "error bars": np.abs(np.log(errors[0] / errors[1])).max() / 0.25,
+    }
+
+
+def check(name: str, device: str = "cuda") -> bool:
+    """Each difference is a share of what is allowed."""
+    torch.set_num_threads(1)
+    try:
+        shares = (check_adam if name in ADAM else check_gauss_newton)(name, device)
+    except Exception:
+        print(f"FAILED {name}:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+        return False
+    passed = all(share <= 1 for share in shares.values())
+    detail = ", ".join(f"{part} {share:.2g}" for part, share in shares.items())
+    print(f"{'ok' if passed else 'FAILED'} {name}: {detail}", file=sys.stderr, flush=True)
+    return passed
+
+
+class Enough(Exception):
+    pass
+
+
+def step_milliseconds(method: str, dim: int, steps: int) -> float:
+    """Between the second and fourth reports of the published recipe, in a run of so many `steps`."""
+    marks = []
+
+    def mark(state: snapsde.Progress) -> None:
+        marks.append((time.perf_counter(), state.step))
+        if len(marks) == 4:
+            raise Enough
+
+    data = problem("double-well", dim).observe(100_000, 0)
+    with suppress(Enough):
+        snapsde.fit(data, SDE("cubic"), method=method, budget="paper", steps=steps, t0=0, device="cuda", progress=mark)
+    seconds, count = np.subtract(marks[3], marks[1])
+    return round(1000 * seconds / count, 3)
+
+
+def timings() -> dict[str, object]:
+    found: dict[str, object] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    for method, dim in (("sliced", 2), ("wgan", 20)):
+        with unreplayed():
+            plain = step_milliseconds(method, dim, 2000)
+        fast = step_milliseconds(method, dim, 40_000)
+        found[f"{method} step in {dim}D, ms"] = {"plain": plain, "compiled and replayed": fast}
+    for dim, n in ((2, 10**7), (20, 10**5)):
+        data = problem("double-well", dim).observe(n, 0)
+        fit = snapsde.fit(data, SDE("cubic"), device="cuda")
+        found[f"moments in {dim}D, N = {n:,}, s"] = round(fit.findings.seconds, 2)
+    return found
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit(f"PyTorch {torch.__version__} finds no GPU here, so there is nothing to check.")
+    with ProcessPoolExecutor(min(12, os.cpu_count() or 1), get_context("spawn")) as pool:
+        passed = list(pool.map(check, [*reversed(ADAM), *GAUSS_NEWTON]))
+    print(json.dumps(timings(), indent=2))
+    sys.exit(None if all(passed) else f"{passed.count(False)} of {len(passed)} checks failed.")
+
+
+if __name__ == "__main__":
+    main()

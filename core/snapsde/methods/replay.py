@@ -1,0 +1,52 @@
+"""A training step as a CUDA graph. Its hundreds of small kernels otherwise wait on Python to launch them."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import cache
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger("snapsde")
+
+WARM_UP = 2
+"""Real steps before the capture, in which the optimisers make their state and the libraries their handles."""
+
+
+def repeated(step: Callable[[], Tensor], rng: torch.Generator, on_device: bool) -> Iterator[Tensor]:
+    """Runs `step` at each turn, and yields its result, which the next turn may overwrite.
+
+    A graph repeats the same work on the same memory. So `step` must change its state in place, and draw from `rng`.
+    """
+    if rng.device.type == "cuda":
+        yield from _replayed(step, rng) if on_device else _say_once("it needs the CPU at every step")
+    while True:
+        yield step()
+
+
+def _replayed(step: Callable[[], Tensor], rng: torch.Generator) -> Iterator[Tensor]:
+    main, side, graph = torch.cuda.current_stream(), _side_stream(), torch.cuda.CUDAGraph()
+    for _ in range(WARM_UP):
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            value = step()
+        main.wait_stream(side)
+        yield value
+    graph.register_generator_state(rng)
+    with torch.cuda.graph(graph, stream=side):
+        value = step()
+    while True:
+        graph.replay()
+        yield value
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    """Only one, because the matrix library keeps a workspace for each."""
+    return torch.cuda.Stream()
+
+
+@cache
+def _say_once(cause: str) -> tuple[()]:
+    log.warning("This fit cannot replay as a CUDA graph, so it runs more slowly: %s.", cause)
+    return ()
