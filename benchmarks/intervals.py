@@ -54,7 +54,7 @@ def main() -> None:
                 flush=True,
             )
             if truth == DoubleWell(1) and not options.same_particles:
-                print(f"  over the Cramér-Rao bound: {(scatter * n**0.5 / DEVIATION_BOUNDS).round(2).to_dict()}")
+                print(f"  over the Cramér-Rao bound: {(scatter * n**0.5 / list(DEVIATION_BOUNDS)).round(2).to_dict()}")
 
 
 if __name__ == "__main__":

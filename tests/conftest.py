@@ -34,6 +34,12 @@ def ornstein_uhlenbeck(n, seed, times=(0, 0.4, 1), k=1.5, m=1.0, s=0.6):
     return snapsde.Snapshots(times, [rng.normal(a, b**0.5, n) for a, b in zip(means, variances, strict=True)], ["x"])
 
 
+def assert_recovers(fit, **truth):
+    assert fit.converged
+    for name, value in truth.items():
+        assert abs(fit.params[name] - value) < 3.5 * fit.stderr[name] < 0.5 * max(abs(value), 1), fit.summary()
+
+
 def user_environment(**extra):
     """Without the variables by which MLflow silences itself in tests, and those that snapsde must set itself."""
     hidden = ("PYTEST", "CI", "GITHUB", "GITLAB", "MLFLOW", "RAY", "DO_NOT_TRACK")

@@ -5,16 +5,10 @@ import pytest
 from scipy.linalg import expm, solve_continuous_lyapunov
 
 import snapsde
-from conftest import ornstein_uhlenbeck
+from conftest import assert_recovers, ornstein_uhlenbeck
 from snapsde import SDE, InputError, Snapshots
 from snapsde.problems import problem
 from snapsde.reading import to_table
-
-
-def assert_recovers(fit, **truth):
-    assert fit.converged
-    for name, value in truth.items():
-        assert abs(fit.params[name] - value) < 3.5 * fit.stderr[name] < 0.5 * max(abs(value), 1), fit.summary()
 
 
 def test_ornstein_uhlenbeck(relaxing_fit):

@@ -19,7 +19,7 @@ from snapsde.methods.geometry import Basis, Geometry
 from snapsde.methods.losses import feature_loss
 from snapsde.methods.signs import lifted, with_positive_signs
 from snapsde.methods.task import Estimate, GoodnessOfFit, Task
-from snapsde.methods.uncertainty import standard_errors
+from snapsde.methods.uncertainty import profiled, standard_errors
 from snapsde.model.stepping import Grid
 
 SEARCH_PATHS = 2**13
@@ -81,10 +81,12 @@ class _Sketch:
     def errors(self, theta: Tensor, white: Tensor) -> tuple[Tensor, Tensor, int]:
         """As `standard_errors`, at θ."""
         slopes, dynamics = self.slopes(theta), self.geometry.dynamics
-        to_reported = dynamics.report_jacobian(theta) @ slopes.basis.moves[: dynamics.size]
+        named = slopes.halves.shape[2] - (len(theta) - dynamics.size)
+        to_reported = dynamics.report_jacobian(theta) @ slopes.basis.moves[: dynamics.size, :named]
         vague = 3 * max(1, float(slopes.fields.norm()))
-        errors, determined, rank = standard_errors(white @ slopes.halves, to_reported, vague)
-        return errors, determined & ~slopes.basis.redundant, rank
+        halves, spent = profiled(white @ slopes.halves, named, vague)
+        errors, determined, rank = standard_errors(halves, to_reported, vague)
+        return errors, determined & ~slopes.basis.redundant, rank + spent
 
 
 class _Run:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 SIGNAL_TO_NOISE = 3.0
 """A direction is determined if its curvature is at least this many times what chance alone would give."""
+LAW_REACH = 1.0
+"""In the frame: about as far as a weight of an initial law can move, even if the data do not hold it."""
 
 
 def standard_errors(halves: Tensor, to_reported: Tensor, vague: float) -> tuple[Tensor, Tensor, int]:
@@ -27,3 +29,16 @@ def standard_errors(halves: Tensor, to_reported: Tensor, vague: float) -> tuple[
         parts[:, ~determined].norm(dim=1) < parts[:, determined].norm(dim=1),
         int(determined.sum()),
     )
+
+
+def profiled(halves: Tensor, wanted: int, vague: float) -> tuple[Tensor, int]:
+    """The first `wanted` columns of `halves`, less what the rest can imitate; and how many directions those determine.
+
+    An initial law has many weights that nothing determines. They matter only where they can mimic the equation.
+    """
+    own, rest = halves.tensor_split([wanted], 2)
+    if not (count := rest.shape[2]):
+        return own, 0
+    jacobian, prior = rest.mean(0), torch.eye(count).to(rest) / LAW_REACH**2
+    imitation = torch.linalg.solve(jacobian.T @ jacobian + prior, jacobian.T @ own.mean(0))
+    return own - rest @ imitation, standard_errors(rest, prior, vague)[2]
