@@ -189,6 +189,13 @@ def test_jumps_in_any_unit_of_time(tmp_path):
     assert " dL1" in snapsde.load(tmp_path).summary()
 
 
+def test_the_noise_does_not_collapse_while_the_drift_is_still_far_off():
+    """On these data, a search of all the parameters at once stalls at σ = 0."""
+    truth = problem("levy-well", 1)
+    fit = snapsde.fit(truth.observe(10_000, 1018), truth.model, seed=1018, steps=40)
+    assert_recovers(fit, sigma_x1=1, a3_x1=-1)
+
+
 def test_labels_give_a_population_at_rest_its_speed():
     """The likelihood of 4 n exact transitions gives the slope a variance of (exp(2δ) - 1) / (4 n δ²)."""
     truth = problem("stationary-ou")

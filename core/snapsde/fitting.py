@@ -12,6 +12,7 @@ from snapsde.equation import Equation
 from snapsde.errors import InputError, unknown, whole
 from snapsde.methods import adam, moments
 from snapsde.methods.laws import with_laws
+from snapsde.methods.polish import polished
 from snapsde.methods.presets import METHODS, Method, preset
 from snapsde.methods.starting import starts
 from snapsde.methods.stationarity import needs_speed
@@ -75,14 +76,18 @@ def fit(
 
     def report(step: int, loss: float, theta: Tensor) -> None:
         if progress:
-            progress(Progress(step, chosen.steps, loss, Equation(dynamics, theta[: dynamics.size])))
+            progress(Progress(step, chosen.steps + chosen.polish, loss, Equation(dynamics, theta[: dynamics.size])))
 
     clouds = tuple(shuffled(data, frame, seed, together=chosen.pairs))
     fades = tuple(region.fading(cloud, frame) for region, cloud in zip(each, data.clouds, strict=False))
     task = Task(dynamics, tuple(map(frame.time, data.times)), clouds, chosen, seed, report, same, fades)
     first, tasks = starts(task, init or {}), with_laws(task, frame.time(t0))
     with torch.no_grad():
-        found = adam.estimate(next(tasks), first[0]) if chosen.optimiser == "adam" else moments.estimate(tasks, first)
+        if chosen.optimiser == "adam":
+            task = next(tasks)
+            found = polished(task, adam.estimate(task, first[0]))
+        else:
+            found = moments.estimate(tasks, first)
     found = replace(found, undetermined=found.undetermined | needs_speed(task, found.theta))
     if outside := given - sum(data.counts):
         note = f"{outside:,} of the {given:,} points lie outside the window, and were left out."

@@ -33,6 +33,8 @@ POINTS_PER_FEATURE = 8
 """With fewer, the features' covariance cannot be estimated."""
 MAX_FEATURES = 1500
 """Over all snapshots. The weight matrix is this size squared."""
+BLUNT = 0.03
+"""Added to the features' variances, as a share of their mean. It mutes the tails, which mislead far from the answer."""
 COVARIANCE_POINTS = 200_000
 CHUNK = 2**14
 
@@ -169,6 +171,14 @@ class FeatureLoss(Loss):
         """The loss for a simulation whose means fall short by `change`."""
         loss = copy.copy(self)
         loss.target = self.target - change
+        return loss
+
+    def blunted(self, paths: float) -> Self:
+        """The loss for a first, rough search on so many simulated paths."""
+        loss, count = copy.copy(self), self.target.new_tensor(self.counts)[self.snapshot]
+        spread = self.data_covariance * count
+        spread = spread + BLUNT * spread.diag().mean() * torch.eye(len(spread)).to(spread)
+        loss.white = whitener(spread * (1 / count + 1 / paths))
         return loss
 
     def sampling_covariance(self, spread: Tensor, visible: Tensor | float = 1, joint: bool = False) -> Tensor:

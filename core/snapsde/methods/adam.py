@@ -19,7 +19,7 @@ REPORTS = 200
 STAGES = 20
 """Each begins by checking the time step and whitening the network again."""
 GUIDED_STAGES = 3
-"""In these, the sliced loss stands in for the features."""
+"""In these, a loss that sees farther stands in for the features."""
 CORRECTED_STAGES = (5, 10, 15)
 REFINED_FROM = 11
 COOLING_STAGES = 2
@@ -114,7 +114,11 @@ def estimate(task: Task, first: Tensor) -> Estimate:
             variables.whiten()
             trail.append(variables.named())
             grid = task.grid(variables.theta(), objective.step_tolerance(stage >= REFINED_FROM))
-            if dynamics.has_weights and objective.at_noise_level(losses[step - per_stage : step]):
+            if (
+                dynamics.has_weights
+                and stage > GUIDED_STAGES
+                and objective.at_noise_level(losses[step - per_stage : step])
+            ):
                 end = min(end, step + COOLING_STAGES * per_stage)
             if stage == GUIDED_STAGES:
                 trainer.end_guidance()

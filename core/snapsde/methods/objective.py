@@ -20,13 +20,17 @@ TEST_PATHS = 2**17
 
 
 class Objective:
-    """`loss` is the one in use. For the features it begins as the sliced one: they cannot see a distant cloud."""
+    """`loss` is the one in use. For the features it begins as the sliced one, since they cannot see a distant cloud.
+
+    In a window it begins as blunted features, since the sliced loss's mask has no gradient at the edge and misleads.
+    """
 
     def __init__(self, task: Task, rng: torch.Generator) -> None:
         self.task, self.rng, method = task, rng, task.method
         data = task.seen
-        self.exact = make_loss(method.loss, task)
-        self.loss = make_loss("sliced", task) if method.loss == "features" else self.exact
+        self.loss = self.exact = make_loss(method.loss, task)
+        if isinstance(self.exact, FeatureLoss):
+            self.loss = self.exact.blunted(math.inf) if task.fades else make_loss("sliced", task)
         self.probes, self.middle = task.pooled(16 * simplicity.POINTS), data[0].new_tensor(task.times).mean()
         points = sum(cloud.shape[1] for cloud in data) / len(data)
         self.chance = (1 / points + PATHS_PER_POINT / (method.batch * method.steps)) ** 0.5

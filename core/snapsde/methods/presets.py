@@ -29,6 +29,7 @@ _LIMITS = {
     "projections": (1, 1e5),
     "width": (1, 4096),
     "depth": (1, 64),
+    "polish": (0, 1e4),
     "critic_steps": (1, 100),
     "critic_width": (1, 4096),
 }
@@ -68,6 +69,7 @@ class Method:
     critic_rate: float = 1e-3
     critic_width: int = 64
     simplicity: float = 0.0
+    polish: int = 0
     width: int = 32
     depth: int = 2
     activation: str = "silu"
@@ -106,7 +108,11 @@ class Method:
         """This method for such data. The bound is the paper's for jumps."""
         start = "learned" if sde.distorted or unseen_start else "previous" if same or labelled else self.start
         bound = self.bound or (2.0 if sde.noise != "brownian" else None)
-        return replace(self, start=start, pairs=self.pairs or labelled, bound=bound)
+        method = replace(self, start=start, pairs=self.pairs or labelled, bound=bound)
+        if sde.drift == "neural-potential" and sde.diffusion != "neural" and self.loss == "features":
+            steps = max(self.steps // (2 if sde.window else 5), 1)  # Adam need only shape the hidden layers.
+            return replace(method, steps=steps, batch=self.batch // 2, polish=self.steps // 100, paths=2)
+        return method
 
     @property
     def architecture(self) -> Architecture:

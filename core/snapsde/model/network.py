@@ -17,6 +17,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "leaky-relu": partial(torch.nn.functional.leaky_relu, negative_slope=LEAK),
 }
+SLOPED: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
+    "silu": lambda a: (h := a * (s := a.sigmoid()), h.lerp(h.new_ones(()), s)),
+    "tanh": lambda a: (h := a.tanh(), 1 - h * h),
+    "leaky-relu": lambda a: (a * (s := torch.where(a > 0, 1, LEAK).to(a)), s),
+}
+"""Each activation with its slope."""
 RIDGE = 0.003
 """In whitening, as a share of the mean variance: combinations of units with less than this are not magnified."""
 
@@ -117,8 +123,23 @@ class PotentialNetwork(Perceptron):
         self.columns, self.metric = frame.columns, (frame.scale.log().mean().exp() / frame.scale) ** 2
 
     def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        network, downhill = super().bind(theta, dtype), -self.metric.to(dtype)
-        return lambda z, t: downhill * torch.func.grad(lambda at: network(at, t).sum())(z)
+        """Back-propagates by hand, so that training differentiates only once."""
+        first, *hidden, (_, last) = self.layers(theta.to(dtype))
+        activation = SLOPED[self.architecture.activation]
+        back = [-self.metric.to(dtype) * first[1].mT, *(weight.mT for _, weight in hidden)]
+        back[-1] = back[-1] * last
+
+        def field(z: Tensor, t: Tensor) -> Tensor:
+            slopes = []
+            for bias, weight in (first, *hidden):
+                z, slope = activation(torch.baddbmm(bias, weight, z))
+                slopes.append(slope)
+            pull = back[-1].bmm(slopes.pop())
+            for weight, slope in zip(back[-2::-1], slopes[::-1], strict=True):
+                pull = weight.bmm(pull * slope)
+            return pull
+
+        return field
 
     def text(self, values: Sequence[str]) -> list[str]:
         return [f"-d network(x)/d{column}" for column in self.columns]
