@@ -90,9 +90,12 @@ def test_sinkhorn_equals_pot(seed, epsilon):
         plan = ot.sinkhorn([], [], cost, epsilon, method="sinkhorn_log", numItermax=5000, stopThr=1e-6)
         return (plan * cost).sum() + epsilon * xlogy(plan, plan * plan.size).sum()
 
-    x, y = normal(seed, 2, 1, 2, 15)
+    x, y = normal(seed, 2, 1, 2, 16)
+    (a, b), (u, v) = x.chunk(2, -1), y.chunk(2, -1)
     found = sinkhorn_divergence(x, y, torch.tensor([epsilon]).double(), rounds=400)
-    assert float(found) == pytest.approx(entropic(x, y) - (entropic(x, x) + entropic(y, y)) / 2, rel=1e-4)
+    assert float(found) == pytest.approx(
+        (entropic(a, u) + entropic(b, v) - entropic(a, b) - entropic(u, v)) / 2, abs=1e-4
+    )
 
 
 def test_sinkhorn_gradient():

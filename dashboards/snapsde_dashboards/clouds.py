@@ -23,5 +23,5 @@ def draw(view: View) -> Figure:
             colour = COLOURS[name != "truth"]
             plot.plot(cloud[:, 0], cloud[:, -1], ".", color=colour, markersize=1.5, rasterized=True)
             plot.set(xlim=(-4, 4), ylim=(-4, 4), title=f"t = {t:g}" if name == "truth" else "")
-    figure.suptitle(f"{view.heading} Snapshots from the truth, and from the first seed's fits.")
+    figure.suptitle(view.heading("Snapshots from the truth, and from the first seed's fits."))
     return figure

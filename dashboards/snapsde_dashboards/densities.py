@@ -22,11 +22,11 @@ def forecast(view: View) -> Figure:
     for plot, trials in view.panels(figure, view.across):
         for i, table in enumerate(filter(len, (_table(view, trial) for trial in trials))):
             _curves(plot, table[table.time == table.time.max()], ground=not i)
-            when = f" The density at t = {table.time.max():g}."
+            when = f"The density at t = {table.time.max():g}."
         plot.set(xlabel="x1", ylabel="density")
         mark_short(plot, trials)
     legend(figure)
-    figure.suptitle(view.heading + when)
+    figure.suptitle(view.heading(when))
     return figure
 
 
@@ -39,7 +39,7 @@ def over_time(view: View) -> Figure:
             _curves(plot, part, ground=True)
             plot.set_title(f"t = {t:g}", fontsize=10)
     legend(figure)
-    figure.suptitle(f"{view.heading} The first seed's densities.")
+    figure.suptitle(view.heading("The first seed's densities."))
     return figure
 
 
@@ -55,7 +55,7 @@ def errors(view: View) -> Figure:
         plot.grid(alpha=0.25)
         mark_short(plot, trials)
     legend(figure)
-    figure.suptitle(f"{view.heading} Lines are means over seeds.")
+    figure.suptitle(view.heading("Lines are means over seeds."))
     return figure
 
 

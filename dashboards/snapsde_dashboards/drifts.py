@@ -19,7 +19,7 @@ def draw(view: View) -> Figure:
                 _lines(plot, view, trial)
         mark_short(plot, trials)
     legend(figure)
-    figure.suptitle(f"{view.heading} Fitted drifts.")
+    figure.suptitle(view.heading("Fitted drifts."))
     return figure
 
 

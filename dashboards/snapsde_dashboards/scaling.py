@@ -9,7 +9,7 @@ from matplotlib.ticker import NullLocator
 
 from snapsde.problems.double_well import DIFFUSION_BOUND, DRIFT_BOUND
 from snapsde_dashboards.images import literal
-from snapsde_dashboards.view import COLOURS, View, label, legend
+from snapsde_dashboards.view import COLOURS, View, cut_short, label, legend
 
 SQUARED = (
     ("drift_rel_ise", "(a) Drift on $[-2, 2]^d$", "relative integrated squared error"),
@@ -58,7 +58,10 @@ def _draw(
             whole, short = (done[done.converged == state] for state in (True, False))
             plot.plot(whole.x, whole[score], MARKERS[i % len(MARKERS)], color=colour, markersize=4.5, fillstyle="none")
             plot.plot(short.x, short[score], "x", color=colour)
-            plot.plot(done.groupby("x")[score].mean(), color=colour, linewidth=2, label=label(series, point) or "mean")
+            style = "--" if cut_short(group).any() else "-"
+            plot.plot(
+                done.groupby("x")[score].mean(), style, color=colour, linewidth=2, label=label(series, point) or "mean"
+            )
         if scaled:
             plot.set(xscale="log", xlim=(trials.x.min() / 1.6, trials.x.max() * 1.6))
             plot.xaxis.set_minor_locator(NullLocator())
@@ -74,5 +77,5 @@ def _draw(
     for plot, results in zip(figure.axes, published, strict=False):
         plot.plot([20] * len(results), list(results.values()), "k*", markersize=9, label="the paper's WGAN-GP")
     legend(figure)
-    figure.suptitle(f"{view.heading} Lines are means over seeds, and markers single runs (× if not converged).")
+    figure.suptitle(view.heading("Lines are means, dashed if cut short. Markers are runs, × if not converged."))
     return figure

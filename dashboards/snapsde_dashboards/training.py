@@ -25,7 +25,7 @@ def parameters(view: View) -> Figure:
         plot.set_xlabel("step")
         mark_short(plot, trials[:1])
     legend(figure)
-    figure.suptitle(f"{view.heading} Parameters during the first seed's fit.")
+    figure.suptitle(view.heading("Parameters during the first seed's fit."))
     return figure
 
 
@@ -41,5 +41,5 @@ def wall_time(view: View) -> Figure:
         if not trials:
             plot.set(xlim=(1, 100), ylim=(1e-3, 1))
     legend(figure)
-    figure.suptitle(f"{view.heading} A dot ends a converged fit, and a cross one cut short.")
+    figure.suptitle(view.heading("A dot ends a converged fit, and a cross one cut short."))
     return figure

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 import snapsde
 from snapsde import Fit
+from snapsde.methods.presets import PUBLISHED_STEPS
 from snapsde.problems import Problem, problem
 from snapsde_dashboards.images import literal
 
@@ -39,9 +40,14 @@ class View:
         """The axis to lay out from left to right."""
         return next((axis for axis in ("dim", "arm") if axis in self.varied), "method")
 
-    @property
-    def heading(self) -> str:
-        return f"{self.title}: {(self.trials.status == 'finished').sum()} of {len(self.trials)} trials."
+    def heading(self, caption: str) -> str:
+        """A figure's title. It owns up to any of the paper's methods that had fewer steps than the paper gave them."""
+        text = f"{self.title}: {(self.trials.status == 'finished').sum()} of {len(self.trials)} trials. {caption}"
+        if len(short := self.trials[cut_short(self.trials)]):
+            steps = " to ".join(f"{count:,}" for count in sorted({short.steps.min(), short.steps.max()}))
+            text += f"\nThe budget cuts {' and '.join(short.method.unique())} short: {steps} of the paper's "
+            text += f"{PUBLISHED_STEPS:,} steps."
+        return text
 
     def fit(self, trial: Any) -> Fit:
         return snapsde.load(self.artifact(trial.key, "model"))
@@ -84,6 +90,10 @@ class View:
         for plot, (values, group) in zip(figure.subplots(rows, columns, squeeze=False).flat, groups, strict=False):
             plot.set_title(label(by, values), fontsize=10)
             yield plot, list(group[group.status == "finished"].itertuples())
+
+
+def cut_short(trials: pd.DataFrame) -> "pd.Series[bool]":
+    return trials.method.isin(["sliced", "wgan"]) & (trials.steps < PUBLISHED_STEPS)
 
 
 def label(axes: Sequence[str], values: Sequence[object], between: str = ", ") -> str:

@@ -27,10 +27,11 @@ class Loss(ABC):
 
     def batches(self, n: int, rng: torch.Generator) -> Tensor:
         """n random points of each snapshot, (snapshots, d, n)."""
-        picks = (torch.randint(seen.shape[1], (n,), generator=rng, device=seen.device) for seen in self.data)
-        return torch.stack(
-            [seen.gather(1, pick.expand(len(seen), n)) for seen, pick in zip(self.data, picks, strict=True)]
-        )
+        return torch.stack([batch(seen, n, rng) for seen in self.data])
+
+
+def batch(seen: Tensor, n: int, rng: torch.Generator) -> Tensor:
+    return seen.gather(1, torch.randint(seen.shape[1], (n,), generator=rng, device=seen.device).expand(len(seen), n))
 
 
 def squared_distances(x: Tensor, y: Tensor) -> Tensor:

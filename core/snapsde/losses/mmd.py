@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snapsde.losses.loss import Loss, squared_distances
 
-WIDTHS = (0.35, 1.4)
+WIDTHS = (0.5, 1.4)
 """In root mean square distances from a snapshot's centre: one kernel sees its shape, and one where it is."""
 
 

@@ -20,16 +20,23 @@ def transport(x: Tensor, y: Tensor, epsilon: Tensor, rounds: int) -> Tensor:
     """
     gains = squared_distances(x, y) / -epsilon[:, None, None] - math.log(x.shape[-1])
     with torch.no_grad():
-        f = g = gains.new_zeros(len(x), x.shape[-1])
+        g = gains.new_zeros(len(x), x.shape[-1])
         for _ in range(rounds):
             f = -(gains + g[:, None]).logsumexp(2)
-            g = (f + g) / 2 if x is y else -(gains + f[..., None]).logsumexp(1)  # By symmetry f = g, a faster route.
+            g = -(gains + f[..., None]).logsumexp(1)
     return epsilon * (g - (gains + g[:, None]).logsumexp(2)).mean(1)
 
 
 def sinkhorn_divergence(x: Tensor, y: Tensor, epsilon: Tensor, rounds: int = ROUNDS) -> Tensor:
-    own = [transport(cloud, cloud, epsilon, rounds // 2) for cloud in (x, y)]
-    return transport(x, y, epsilon, rounds) - (own[0] + own[1]) / 2
+    """Each transport is between half-batches, even a cloud's to itself (Salimans et al., 2018).
+
+    Their sampling errors then cancel. Otherwise the loss would favour clouds that are too small.
+    """
+    (a, b), (u, v) = (cloud[..., : cloud.shape[-1] // 2 * 2].chunk(2, -1) for cloud in (x, y))
+    costs = (
+        transport(torch.cat([a, b, a, u]), torch.cat([u, v, b, v]), epsilon.repeat(4), rounds).view(2, 2, -1).mean(1)
+    )
+    return costs[0] - costs[1]
 
 
 class SinkhornLoss(Loss):

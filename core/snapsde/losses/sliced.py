@@ -1,11 +1,12 @@
 """The squared sliced Wasserstein-2 distance: Yang et al., Appendix B."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from snapsde.losses.loss import Loss
+from snapsde.losses.loss import Loss, batch
 
 NUMPY_SORTS = True
 """On a CPU, where it is several times faster than PyTorch."""
@@ -31,6 +32,7 @@ class SlicedLoss(Loss):
 
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
         x = torch.stack(list(clouds))
-        directions = torch.randn(len(x), self.projections, x.shape[1], generator=rng, device=x.device, dtype=x.dtype)
-        directions = torch.nn.functional.normalize(directions, dim=2)
-        return len(x) * sliced_wasserstein(x, self.batches(x.shape[2], rng), directions)
+        normal = partial(torch.randn, self.projections, x.shape[1], generator=rng, device=x.device, dtype=x.dtype)
+        y, directions = zip(*((batch(seen, x.shape[2], rng), normal()) for seen in self.data), strict=True)
+        units = torch.nn.functional.normalize(torch.stack(directions), dim=2)
+        return len(x) * sliced_wasserstein(x, torch.stack(y), units)

@@ -114,11 +114,8 @@ def estimate(task: Task, first: Tensor) -> Estimate:
             variables.whiten()
             trail.append(variables.named())
             grid = task.grid(variables.theta(), objective.step_tolerance(stage >= REFINED_FROM))
-            if (
-                dynamics.has_weights
-                and stage > GUIDED_STAGES
-                and objective.at_noise_level(losses[step - per_stage : step])
-            ):
+            recent = losses[step - per_stage : step]
+            if dynamics.has_weights and stage > GUIDED_STAGES and objective.at_noise_level(recent):
                 end = min(end, step + COOLING_STAGES * per_stage)
             if stage == GUIDED_STAGES:
                 trainer.end_guidance()

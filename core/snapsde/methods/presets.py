@@ -12,6 +12,7 @@ from snapsde.model.sde import SDE
 
 METHODS = ("moments", "sliced", "wgan", "wgan-conditional", "mmd", "sinkhorn", "wasserstein")
 BUDGETS = ("quick", "standard", "paper")
+PUBLISHED_STEPS = 200_000
 
 _CHOICES = {
     "start": ("first", "previous", "learned"),
@@ -126,7 +127,7 @@ _AS_PUBLISHED = replace(
     _SLICED,
     transition="euler",
     step=0.01,
-    steps=200_000,
+    steps=PUBLISHED_STEPS,
     batch=1000,
     projections=1000,
     learning_rate=1e-4,
@@ -157,17 +158,21 @@ def preset(name: str, parametric: bool, budget: str = "standard", points: float 
     if name == "moments" and parametric:
         return Method("moments")
     more = (min(max(points, 1e4), 1e7) / 1e5) ** 0.15
-    batch = 128 * round(16 * more)
+    batch, harder = 128 * round(16 * more), (max(dim, 2) / 2) ** 0.2
     if name == "moments":
         order = 6 + 2 * (points >= 5e5) + 2 * (points >= 5e6)  # Only much data resolve the tails.
         method = Method(name, optimiser="adam", order=order, batch=batch, learning_rate=0.03, simplicity=2)
         steps = 1500 * max(more, 1) ** 2
     elif name == "sliced":
-        method, steps = replace(_SLICED, batch=batch, projections=4 * dim, learning_rate=0.03), 2000 * more
+        method = replace(_SLICED, batch=batch, projections=max(2 * dim, 8), learning_rate=0.03)
+        steps = 2000 * more * harder
     elif name.startswith("wgan"):
-        method, steps = replace(_SLICED, name=name, loss=name, batch=512, momentum=0.5, memory=0.9), 2000 * more
+        rate = max(0.003, 0.006 / harder**2)  # Any faster, and the equation outruns its critics.
+        method = replace(_SLICED, name=name, loss=name, batch=256, learning_rate=rate, momentum=0.5, memory=0.9)
+        method, steps = replace(method, critic_steps=2, critic_rate=0.003), 2400 * more * harder
     else:
-        method, steps = replace(_SLICED, name=name, loss=name, batch=256, learning_rate=0.03), 2000 * more
+        size = 384 if name == "sinkhorn" else 256  # Each of its transports has half of them.
+        method, steps = replace(_SLICED, name=name, loss=name, batch=size, learning_rate=0.02), 1500 * more
     if budget == "quick":
         return replace(method, steps=300, batch=min(method.batch, 1024))
     return replace(method, steps=int(round(steps, -1)) * (10 if budget == "paper" else 1))
