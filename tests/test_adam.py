@@ -91,6 +91,20 @@ def test_every_loss_learns_a_drifting_brownian_motion(method):
     assert fit.params == pytest.approx({"a": 1, "sigma": 1}, abs=0.15)
 
 
+def test_polishing_a_potential_network_finds_what_a_short_run_of_adam_misses():
+    """A potential of x⁴/4 - x²/2."""
+    truth = problem("double-well", 1)
+    data, sde = truth.observe(30_000, 13), SDE("neural-potential")
+    rough, fine = (
+        snapsde.fit(data, sde, method=replace(snapsde.preset("moments", False), steps=40, batch=256, polish=polish))
+        for polish in (0, 15)
+    )
+    errors = [scores(fit, truth, pooled(data))["drift_rel_mse_data"] for fit in (rough, fine)]
+    assert errors[1] < min(0.03, errors[0] / 3)
+    assert fine.params == pytest.approx({"sigma_x1": 1}, abs=0.06)
+    assert fine.p_value > 1e-3 > rough.p_value
+
+
 def test_a_timed_network_turns_back_where_a_steady_one_could_not():
     rng, times = np.random.default_rng(0), np.linspace(0, 1, 5)
     data = Snapshots(times, [rng.normal(np.sin(np.pi * t), (0.25 + 0.09 * t) ** 0.5, 3000) for t in times])

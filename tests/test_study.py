@@ -31,6 +31,16 @@ def test_overrides_beat_the_budget():
     assert [(trial.seed, trial.method.steps, trial.n) for trial in trials] == [(4, 100, 500)] * 4
 
 
+def test_an_arm_is_a_named_set_of_defaults():
+    trials = load("levy-1d", ["trial.seed=0", "trial.drift=cubic"]).trials
+    assert [(trial.arm, trial.method.name, trial.method.bound, trial.window) for trial in trials[1:]] == [
+        ("plain", "sliced", None, None),
+        ("mask", "sliced", None, "-3 < x1 < 3"),
+        ("bounded", "sliced", 2, None),
+    ]
+    assert {trial.method.name for trial in load("levy-1d", ["trial.method=mmd"]).trials} == {"mmd"}
+
+
 def test_a_key_depends_on_the_config_and_not_on_its_spelling():
     def key(*overrides):
         return load("appendix-c", ["trial.drift=cubic", "trial.method=sliced", *overrides]).trials[0].key
@@ -49,6 +59,9 @@ def test_a_key_depends_on_the_config_and_not_on_its_spelling():
         ("trial.optimiser=gauss-newton", "Gauss-Newton"),
         ("trial.drift=${oc.env:HOME}", r"\$\{oc.env:HOME\}"),
         ("name=../up", "folder's"),
+        ("trial.arm=mask", "Unknown arm"),
+        ("trial.window=y<1", "Unknown column in the window"),
+        ("scores=[drift_ise]", "Did you mean 'drift_rel_ise'"),
         ("quick", "key=value"),
     ],
 )

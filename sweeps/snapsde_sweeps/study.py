@@ -84,7 +84,7 @@ def built_in() -> dict[str, Path]:
 
 def load(source: str, overrides: Sequence[str] = ()) -> Study:
     """A built-in study's name or a YAML file, then its entry under `budgets`, then `key=value` overrides."""
-    path = built_in().get(source, Path(source).expanduser())
+    path = built_in().get(source) or user_path(source)
     if not path.is_file():
         raise InputError(f"There is no file {source}.") if path.suffix else unknown("study", source, built_in())
     for override in overrides:

@@ -172,7 +172,8 @@ def preset(name: str, parametric: bool, budget: str = "standard", points: float 
         method, steps = replace(method, critic_steps=2, critic_rate=0.003), 2400 * more * harder
     else:
         size = 384 if name == "sinkhorn" else 256  # Each of its transports has half of them.
-        method, steps = replace(_SLICED, name=name, loss=name, batch=size, learning_rate=0.02), 1500 * more
+        rate = 0.01 if name == "wasserstein" else 0.03
+        method, steps = replace(_SLICED, name=name, loss=name, batch=size, learning_rate=rate), 1500 * more
     if budget == "quick":
         return replace(method, steps=300, batch=min(method.batch, 1024))
     return replace(method, steps=int(round(steps, -1)) * (10 if budget == "paper" else 1))

@@ -18,8 +18,10 @@ def repeated(step: Callable[[], Tensor], rng: torch.Generator, on_device: bool) 
 
     A graph repeats the same work on the same memory. So `step` must change its state in place, and draw from `rng`.
     """
-    if rng.device.type == "cuda":
-        yield from _replayed(step, rng) if on_device else _say_once("it needs the CPU at every step")
+    if rng.device.type == "cuda" and on_device:
+        yield from _replayed(step, rng)
+    elif rng.device.type == "cuda":
+        _say_once("it needs the CPU at every step")
     while True:
         yield step()
 
@@ -32,9 +34,16 @@ def _replayed(step: Callable[[], Tensor], rng: torch.Generator) -> Iterator[Tens
             value = step()
         main.wait_stream(side)
         yield value
+    spare = rng.clone_state()
     graph.register_generator_state(rng)
-    with torch.cuda.graph(graph, stream=side):
-        value = step()
+    try:
+        with torch.cuda.graph(graph, stream=side):
+            value = step()
+    except RuntimeError as error:
+        rng.graphsafe_set_state(spare)  # The one in use still believes that it is being captured.
+        torch.cuda.set_stream(main)
+        _say_once(str(error).partition("\n")[0])
+        return
     while True:
         graph.replay()
         yield value
@@ -47,6 +56,5 @@ def _side_stream() -> torch.cuda.Stream:
 
 
 @cache
-def _say_once(cause: str) -> tuple[()]:
+def _say_once(cause: str) -> None:
     log.warning("This fit cannot replay as a CUDA graph, so it runs more slowly: %s.", cause)
-    return ()

@@ -22,6 +22,7 @@ SCORES = (
 OCCASIONAL = (
     "drift_rel_mse_dense",
     "drift_parameters_rel_rms",
+    "drift_parameters_bias",
     "diffusion_rel_rms",
     "measurement_noise_rel",
     "density_ise",
@@ -68,6 +69,8 @@ def final_scores(fit: Fit, truth: Problem, points: Array) -> dict[str, float]:
     for score, (term, _) in zip(names, fit.dynamics.terms, strict=False):
         if errors := [values[name] / true[name] - 1 for name in term.names if true.get(name)]:
             found[score] = float(np.sqrt(np.mean(np.square(errors))))
+            if term is fit.dynamics.drift:
+                found["drift_parameters_bias"] = float(np.mean(errors))
     return found
 
 

@@ -1,19 +1,30 @@
-# Why Appendix C of Yang et al. stops improving: the sliced method's error against its batch, its time step and N.
+# Why Appendix C of Yang et al. stops improving: the sliced method's error against N, by its batch and its time step.
+# As in the paper, the optimiser's steps do not grow with N. The batch arms have step control.
 name: batch-size
 trial:
   problem: double-well
   dim: 2
   method: sliced
-  transition: euler
+  steps: 2000
+arms:
+  batch 250: {batch: 250}
+  batch 1000: {batch: 1000}
+  batch 4000: {batch: 4000}
+  batch 1000, Euler 0.05: {batch: 1000, transition: euler, step: 0.05}
+  batch 1000, Euler 0.01: {batch: 1000, transition: euler, step: 0.01}
 grid:
   n: [1e4, 1e5, 1e6]
-  batch: [250, 1000, 4000]
-  step: [0.05, 0.01]
+  arm: [batch 250, batch 1000, batch 4000, "batch 1000, Euler 0.05", "batch 1000, Euler 0.01"]
   seed: [0, 1, 2]
+scores: [drift_rel_ise, drift_parameters_bias, diffusion_mse]
 budgets:
   quick:
+    trial:
+      steps: 300
     grid:
       n: [1e4, 1e5]
-      batch: [250, 1000]
-      step: [0.05]
+      arm: [batch 250, "batch 1000, Euler 0.05"]
       seed: [0]
+  paper:
+    trial:
+      steps: 200000

@@ -3,7 +3,7 @@ name: metrics
 trial:
   problem: double-well
 grid:
-  dim: [2, 5, 10]
+  dim: [2, 10]
   n: [1e3, 1e5]
   method: [moments, sliced, wgan, wgan-conditional, mmd, sinkhorn, wasserstein]
   seed: [0, 1, 2]
