@@ -119,10 +119,10 @@ def _solve(task: Task, starts: Sequence[Tensor], spent: int) -> Estimate:
         lost = frozenset(task.dynamics.names)
         return Estimate(*task.apart(starts[0]), False, spent, 0.0, undetermined=lost, warnings=(reason,))
 
-    found = [*map(run.search, starts)]
-    if min(misfit for misfit, _ in found) > WRONG:
-        found.append(run.search_drift_first(starts[0]))
-    misfit, theta = min(found, key=lambda each: each[0])
+    misfit, theta = min(map(run.search, starts), key=lambda found: found[0])
+    # A wrong model has many poor minima, and the search's own misfit cannot rank those that are close.
+    if misfit > WRONG and (again := run.search_drift_first(starts[0]))[0] < misfit / 2:
+        misfit, theta = again
     return _with_errors(run, refine(run, with_positive_signs(run.geometry, theta), misfit))
 
 
