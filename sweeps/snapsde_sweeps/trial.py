@@ -64,7 +64,7 @@ class Trial:
         """Rough seconds on one core. It orders the trials, and the time remaining rescales it by those that finish."""
         method, points = self.method, self.n * self.dim
         if method.optimiser == "gauss-newton":
-            return 1 + self.dim**2 / 4 + 6e-7 * points * method.paths
+            return (1 + self.dim**2 / 4 + 6e-7 * points * method.paths) * (8 if method.start == "learned" else 1)
         network = 2e-3 * method.depth * method.width * (1 + method.width / 64) * self.drift.startswith("neural")
         per_point = 0.8 / (method.step or 0.1) * (0.3 + 0.1 * self.dim + 7.5 * network)
         if method.loss.startswith("wgan"):

@@ -114,7 +114,7 @@ def estimate(tasks: Iterator[Task], starts: Sequence[Tensor]) -> Estimate:
 def _solve(task: Task, starts: Sequence[Tensor], spent: int) -> Estimate:
     """Searches from each of `starts`, then refines the best."""
     run, starts = Run(task, spent), [*map(task.with_law, starts)]
-    if (p := len(starts[0])) > len(run.loss.target):
+    if (p := task.dynamics.size) > len(run.loss.target):
         reason = f"The model has {p} parameters, and these data support only {len(run.loss.target)} features."
         lost = frozenset(task.dynamics.names)
         return Estimate(*task.apart(starts[0]), False, spent, 0.0, undetermined=lost, warnings=(reason,))
