@@ -110,7 +110,8 @@ def truth(trial: Any) -> Problem:
 
 def mark_short(plot: Axes, trials: Sequence[Any]) -> None:
     if short := sum(not trial.converged for trial in trials):
-        plot.text(0.97, 0.04, f"{short} not converged", transform=plot.transAxes, ha="right", color="#B00020")
+        note = plot.text(0.97, 0.05, f"{short} not converged", transform=plot.transAxes, ha="right", color="#B00020")
+        note.set_bbox({"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1})
 
 
 def legend(figure: Figure) -> None:
