@@ -86,7 +86,7 @@ def check_adam(name: str, device: str) -> dict[str, float]:
     settings = snapsde.preset(method, sde.parametric, "paper" if published else "quick")
     settings = settings.suited(sde, False, data.labelled, unseen_start=False)
     settings = replace(settings, steps=STEPS, batch=128, projections=8, step=0.01 if published else 0.05)
-    settings = replace(settings, learning_rate=1e-3, critic_rate=1e-4)
+    settings = replace(settings, learning_rate=1e-3, critic_rate=1e-4, polish=0)  # Its noise depends on the device.
 
     def travel(where: str, *contexts) -> torch.Tensor:
         trail = []

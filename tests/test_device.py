@@ -32,6 +32,7 @@ class Recorder(TorchDispatchMode):
         ("coupled-wells", "cubic", "sliced", False),
         ("double-well", "poly:2", "wgan", False),
         ("double-well", "neural-time", "wgan-conditional", False),
+        ("double-well", "neural noise", "sliced", False),
         ("double-well", "neural", "moments", False),
         ("noisy-potential", "neural-potential", "moments", False),
         ("truncated-potential", "neural-potential", "moments", False),
@@ -55,7 +56,7 @@ def test_a_step_that_is_replayed_never_waits_and_names_its_device(name, drift, m
     monkeypatch.setattr(adam, "repeated", watched)
     monkeypatch.setattr("snapsde.losses.sliced.NUMPY_SORTS", False)
     truth = problem(name)
-    sde = replace(truth.model, drift=drift)
+    sde = replace(truth.model, diffusion="neural") if drift == "neural noise" else replace(truth.model, drift=drift)
     settings = snapsde.preset(method, sde.parametric).suited(sde, False, False, False)
     snapsde.fit(truth.observe(300, 0), sde, method=replace(settings, steps=21, batch=16, step=0.3), device="cpu")
     assert len(recorder.names) > 100

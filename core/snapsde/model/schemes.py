@@ -44,10 +44,17 @@ def platen(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -
         out = out + (up + down - 2 * here[:, :, r]) * w[r] / 4 + (up - down) * (w[r] ** 2 - h) / (4 * root)
         if d > 1:  # How the other columns of G change along column r.
             others = [j for j in range(d) if j != r]
-            up, down = (as_matrix(g(z + side, t))[:, :, others] for side in (shift, -shift))
+            up, down = (_without(as_matrix(g(z + side, t)), r, 2) for side in (shift, -shift))
             twice = torch.stack([w[r] * w[j] + (area[r, j] if r < j else -area[j, r]) for j in others])
-            out = out + apply(up + down - 2 * here[:, :, others], w[others]) / 4 + apply(up - down, twice) / (4 * root)
+            out = out + apply(up + down - 2 * _without(here, r, 2), _without(w, r, 0)) / 4
+            out = out + apply(up - down, twice) / (4 * root)
     return out
+
+
+def _without(x: Tensor, index: int, dim: int) -> Tensor:
+    """Indexing by a list would copy that list to the device at every step."""
+    before, _, after = x.tensor_split([index, index + 1], dim)
+    return torch.cat([before, after], dim)
 
 
 TRANSITIONS = ("platen", "euler")
