@@ -49,6 +49,15 @@ def test_a_run_cut_short_while_its_parameters_creep_is_not_converged():
     assert not fit.converged
 
 
+def test_a_drift_that_oscillates_against_its_critic_is_not_converged():
+    truth, slopes = problem("drifting-brownian"), []
+    method = replace(snapsde.preset("wgan", True, dim=1), schedule="constant", steps=600, batch=64, critic_rate=1e-3)
+    data = truth.observe(5000, 0)
+    fit = snapsde.fit(data, truth.model, method=method, progress=lambda at: slopes.append(at.equation.values["a"]))
+    assert min(slopes[100:]) < 0.85 < 1.15 < max(slopes[100:])
+    assert not fit.converged
+
+
 def test_the_paper_budget_is_the_published_recipe():
     method = snapsde.preset("sliced", True, "paper")
     assert (method.steps, method.batch, method.projections, method.learning_rate) == (200_000, 1000, 1000, 1e-4)

@@ -64,7 +64,8 @@ class View:
         done = self.trials[self.trials.status == "finished"]
         trials = done.drop_duplicates(self.varied) if self.varied else done.head(1)
         names = (
-            label(self.varied, [getattr(trial, axis) for axis in self.varied], "\n") for trial in trials.itertuples()
+            label(self.varied, [getattr(trial, axis) for axis in self.varied], "\n", 18)
+            for trial in trials.itertuples()
         )
         return list(zip(names, trials.itertuples(), strict=True))
 
@@ -96,9 +97,9 @@ def cut_short(trials: pd.DataFrame) -> "pd.Series[bool]":
     return trials.method.isin(["sliced", "wgan"]) & (trials.steps < PUBLISHED_STEPS)
 
 
-def label(axes: Sequence[str], values: Sequence[object], between: str = ", ") -> str:
+def label(axes: Sequence[str], values: Sequence[object], between: str = ", ", most: int = 30) -> str:
     parts = (
-        value[:30] if isinstance(value, str) else f"no {axis}" if value != value else f"{axis} {value}"
+        value[:most] if isinstance(value, str) else f"no {axis}" if value != value else f"{axis} {value}"
         for axis, value in zip(axes, values, strict=True)
     )
     return literal(between.join(parts))

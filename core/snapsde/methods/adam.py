@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from snapsde.methods.convergence import creeping, levelled
+from snapsde.methods.convergence import creeping, levelled, swinging
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.objective import Objective
 from snapsde.methods.replay import repeated
@@ -134,7 +134,8 @@ def estimate(task: Task, first: Tensor) -> Estimate:
             reported = step
 
     theta, losses = with_positive_signs(Geometry(task), variables.theta()), losses[:end]
-    settled = end < method.steps or (levelled(losses) and (dynamics.has_weights or not creeping(torch.stack(trail))))
+    moving = creeping(torch.stack(trail)) or (method.schedule == "constant" and swinging(torch.stack(trail)))
+    settled = end < method.steps or (levelled(losses) and (dynamics.has_weights or not moving))
     return Estimate(*task.apart(theta), settled, end, grid.longest, objective.test(theta, grid, losses))
 
 

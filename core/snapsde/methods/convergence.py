@@ -5,12 +5,20 @@ from torch import Tensor
 
 CREEP = 0.01
 """In the frame: a steady move this large over the second half of a run means that it was cut short."""
+SWING = 0.2
+"""In the frame: far more than chance moves a variable that has settled."""
 
 
 def creeping(trail: Tensor) -> bool:
     """Whether a variable moved one way in every late stage, along a valley too flat to show in the loss."""
     moves = trail[len(trail) // 2 :].diff(dim=0)
     return bool((((moves > 0).all(0) | (moves < 0).all(0)) & (moves.sum(0).abs() > CREEP)).any())
+
+
+def swinging(trail: Tensor) -> bool:
+    """Whether a variable still ranged widely in the second half of a run, as against a critic that it outruns."""
+    late = trail[len(trail) // 2 :]
+    return bool((late.amax(0) - late.amin(0) > SWING).any())
 
 
 def levelled(losses: Tensor) -> bool:
