@@ -51,7 +51,7 @@ def test_a_run_cut_short_while_its_parameters_creep_is_not_converged():
 
 def test_a_drift_that_oscillates_against_its_critic_is_not_converged():
     truth, slopes = problem("drifting-brownian"), []
-    method = replace(snapsde.preset("wgan", True, dim=1), schedule="constant", steps=600, batch=64, critic_rate=1e-3)
+    method = replace(snapsde.preset("wgan", True, dim=1), schedule="constant", steps=600, batch=64, critic_rate=3e-4)
     data = truth.observe(5000, 0)
     fit = snapsde.fit(data, truth.model, method=method, progress=lambda at: slopes.append(at.equation.values["a"]))
     assert min(slopes[100:]) < 0.85 < 1.15 < max(slopes[100:])
