@@ -25,7 +25,7 @@ def parameters(view: View) -> Figure:
         plot.set_xlabel("step")
         mark_short(plot, trials[:1])
     legend(figure)
-    figure.suptitle(view.heading("Parameters during the first seed's fit."))
+    figure.suptitle(view.heading("The first seed's parameters, from each start that it tried."))
     return figure
 
 
