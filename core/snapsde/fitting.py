@@ -112,7 +112,7 @@ def _choose(method: str | Method, sde: SDE, budget: str, data: Snapshots, same: 
         raise unknown("method", method, ("auto", *METHODS))
     name, why = ("moments", "it is fast and accurate, and it tests the model") if method == "auto" else (method, "")
     chosen = preset(name, sde.parametric, budget, sum(data.counts) / len(data.counts), data.dim)
-    forward = not sde.build(Frame.identity(data.columns, torch.device("cpu")), chosen.architecture).size
+    forward = not sde.unknowns(data.columns, chosen.architecture)
     return chosen.suited(sde, same, data.labelled, unseen_start=forward or t0 < data.times[0]), why
 
 

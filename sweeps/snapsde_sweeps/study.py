@@ -9,7 +9,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -18,7 +17,6 @@ import snapsde
 from snapsde.errors import InputError, unknown, whole
 from snapsde.fitting import DEVICES, MIN_POINTS
 from snapsde.methods.presets import BUDGETS, SETTINGS
-from snapsde.model.frame import Frame
 from snapsde.model.window import windows
 from snapsde.problems import problem
 from snapsde.problems.scores import OCCASIONAL, SCORES
@@ -170,15 +168,10 @@ def _trial(given: Mapping[str, Any], arms: Mapping[str, Any], budget: str) -> Tr
     method = snapsde.preset(fields["method"], sde.parametric, budget, n, truth.dim)
     # These refuse unsuitable formulas.
     windows(sde.window, truth.columns, truth.times)
-    unknowns = sde.build(Frame.identity(truth.columns, torch.device("cpu")), method.architecture).size
+    unknowns = sde.unknowns(truth.columns, method.architecture)
     afresh = fields["particles"] == "same" and method.start == "first"  # The paper's methods keep their learned start.
     method = method.suited(sde, afresh, fields["particles"] == "labelled", unseen_start=not unknowns)
     method = replace(method, **{name: fields[name] for name in SETTINGS if name in fields})
     method.check(sde)
-    data, level = (
-        (fields["problem"], truth.dim, n),
-        None if sde.measurement_noise is None else str(sde.measurement_noise),
-    )
-    return Trial(
-        *data, drift, diffusion, seed, budget, fields["device"], method, fields["particles"], level, sde.window, arm
-    )
+    data, observed = (fields["problem"], truth.dim, n), (fields["particles"], sde.measurement_noise, sde.window)
+    return Trial(*data, drift, diffusion, seed, budget, fields["device"], method, *observed, arm)

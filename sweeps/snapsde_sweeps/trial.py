@@ -39,7 +39,7 @@ class Trial:
     device: str
     method: snapsde.Method
     particles: str = "fresh"
-    measurement_noise: str | None = None
+    measurement_noise: str | float | None = None
     window: str | None = None
     arm: str | None = None
 

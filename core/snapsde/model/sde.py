@@ -75,6 +75,10 @@ class SDE:
         """Whether a snapshot differs from the population, so that particles cannot start from it."""
         return self.measurement_noise is not None or self.window is not None
 
+    def unknowns(self, columns: tuple[str, ...], architecture: Architecture) -> int:
+        """How many numbers there are to learn. It refuses formulas that do not suit the columns."""
+        return self.build(Frame.identity(columns, torch.device("cpu")), architecture).size
+
     def build(self, frame: Frame, architecture: Architecture) -> Dynamics:
         frame = replace(frame, alpha=_alpha(self.noise))
         level = self.measurement_noise
