@@ -18,13 +18,13 @@ from torch.overrides import TorchFunctionMode
 import snapsde
 from snapsde import SDE
 from snapsde.methods import adam
-from snapsde.methods.presets import METHODS
+from snapsde.methods.presets import DISTANCES
 from snapsde.model import stepping
 from snapsde.problems import problem
 
 # Each case is a problem, the changes to its model, the method and the kind of particles.
 ADAM = {
-    **{name: ("double-well", {}, name, "fresh") for name in METHODS[1:]},
+    **{name: ("double-well", {}, name, "fresh") for name in DISTANCES},
     "neural drift": ("double-well", {"drift": "neural"}, "moments", "fresh"),
     "neural time and noise": ("double-well", {"drift": "neural-time", "diffusion": "neural"}, "sliced", "fresh"),
     "a user's module": ("double-well", {"drift": "module"}, "sliced", "fresh"),
@@ -111,7 +111,9 @@ def check_adam(name: str, device: str) -> dict[str, float]:
 def check_gauss_newton(name: str, device: str) -> dict[str, float]:
     """The two devices simulate on different noise, which moves an estimate by a third of its standard error."""
     data, sde, _, same = prepare(GAUSS_NEWTON[name], 10_000)
-    cpu, gpu = (snapsde.fit(data, sde, device=where, same_particles=same) for where in ("cpu", device))
+    cpu, gpu = (
+        snapsde.fit(data, sde, method="moments", device=where, same_particles=same) for where in ("cpu", device)
+    )
     assert gpu.converged and not gpu.findings.undetermined, gpu.summary()
     first, second = (problem(GAUSS_NEWTON[name][0]).relabel(fit.params) for fit in (cpu, gpu))
     errors = np.array([sorted(fit.stderr.values()) for fit in (cpu, gpu)])

@@ -45,9 +45,15 @@ def draw(study: Study) -> None:
         return results.Record("finished", json.loads(path.read_bytes())) if path.exists() else None
 
     table = pd.DataFrame([results.row(trial.key, trial.config, record(trial)) for trial in study.trials])
-    view = View(table, study.axes, f"{study.name}, {study.budget} budget", lambda key, name: study.folder / key / name)
+    view = View(
+        table,
+        study.axes,
+        study.scores,
+        f"{study.name}, {study.budget} budget",
+        lambda key, name: study.folder / key / name,
+    )
     results.write_table(study.folder, table)
-    results.write_report(study.folder, view, study.figures, study.scores)
+    results.write_report(study.folder, view, study.figures)
 
 
 def main() -> None:

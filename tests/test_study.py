@@ -103,7 +103,7 @@ def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path):
     for trial in study.trials:
         record = None
         if trial is not study.trials[-1]:
-            outcome = run(replace(trial, n=300), tmp_path / "data")
+            outcome = run(replace(trial, n=min(trial.n, 300)), tmp_path / "data")
             record = results.Record(
                 "finished", {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}
             )
@@ -112,7 +112,7 @@ def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path):
             for path, content in outcome.files.items():
                 (tmp_path / trial.key / path).write_bytes(content)
         rows.append(results.row(trial.key, trial.config, record))
-    view = View(pd.DataFrame(rows), study.axes, name, lambda key, path: tmp_path / key / path)
-    results.write_report(tmp_path, view, study.figures, study.scores)
+    view = View(pd.DataFrame(rows), study.axes, study.scores, name, lambda key, path: tmp_path / key / path)
+    results.write_report(tmp_path, view, study.figures)
     assert (tmp_path / "report.html").read_text().count("data:image/png") == len(study.figures)
     assert len(load(name, ["budget=paper"]).trials) == len(load(name).trials) > len(study.trials)

@@ -41,13 +41,24 @@ def fit(
     time: Annotated[str, typer.Option(help="The column of times.")] = "time",
     columns: Annotated[str | None, typer.Option(help="The coordinates, as A,B. By default, all other columns.")] = None,
     method: Annotated[
-        str, typer.Option(help="auto, moments, sliced, wgan, wgan-conditional, mmd, sinkhorn or wasserstein.")
+        str,
+        typer.Option(
+            help="auto, moments, pairings, assignment, flow, sliced, wgan, wgan-conditional, mmd, sinkhorn or "
+            "wasserstein."
+        ),
     ] = "auto",
     same_particles: Annotated[
         bool, typer.Option("--same-particles", help="Every snapshot shows the same particles, unlabelled.")
     ] = False,
     label: Annotated[
         str | None, typer.Option("--id", help="The column that labels particles that were followed.")
+    ] = None,
+    transition: Annotated[
+        str | None,
+        typer.Option(help="refined, gaussian, fokker-planck, platen or euler, in place of the method's own."),
+    ] = None,
+    snapshot_weights: Annotated[
+        str | None, typer.Option(help="One for each time, as 1,1,2, for sinkhorn, wasserstein and flow.")
     ] = None,
     noise: Annotated[str, typer.Option(help="brownian, or levy:ALPHA for symmetric stable jumps.")] = "brownian",
     measurement_noise: Annotated[
@@ -95,13 +106,15 @@ def fit(
             seed=seed,
             device=device,
             same_particles=same_particles,
+            transition=transition,
+            snapshot_weights=None if snapshot_weights is None else snapshot_weights.split(","),
             t0=t0,
             init=first,
             progress=lambda state: bar.update(task, completed=state.step, total=state.steps),
         )
     result.save(folder)  # The fit is safe before any drawing begins.
     print(f"{result.summary()}\n\nSaved in {folder}")
-    if result.findings.steps:
+    if result.findings.steps and not result.findings.refusal:
         result.save(folder, figures(result, snapshots))
     if not result.converged or result.findings.undetermined:
         raise typer.Exit(NO_ANSWER)
@@ -111,19 +124,35 @@ def fit(
 def example(
     problem: Annotated[str, typer.Argument(help="A built-in problem, such as double-well.")],
     out: Annotated[Path, typer.Option(help="The CSV file to write. It must not exist yet.")],
-    settings: Annotated[list[str] | None, typer.Argument(help="Any of n=10000 dim=2 seed=0.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(help="Any of n=10000 dim=2 seed=0 missing=0. Some take snapshots, gap and speed too."),
+    ] = None,
+    same_particles: Annotated[
+        bool, typer.Option("--same-particles", help="Follow the same particles, and shuffle each snapshot.")
+    ] = False,
+    labelled: Annotated[bool, typer.Option("--labelled", help="Follow them, and add the column 'id'.")] = False,
 ) -> None:
     """Write snapshots from an equation whose truth is known."""
-    from snapsde import SDE, InputError, problems
+    import numpy as np
+
+    from snapsde import SDE, InputError, Snapshots, problems
     from snapsde.errors import unknown, whole
+    from snapsde.problems.problem import followed, missed_share
     from snapsde.reading import to_table
 
-    defaults = {"n": 10_000.0, "dim": problems.problem(problem).dim, "seed": 0.0}
+    defaults = {"n": 10_000.0, "dim": problems.problem(problem).dim, "seed": 0.0, "missing": 0.0}
     values = defaults | _assignments(settings or [])
-    for name in values.keys() - defaults.keys():
-        raise unknown("setting", name, defaults)
-    truth = problems.problem(problem, values["dim"])
-    data = truth.observe(whole("n", values["n"], 1, truth.most_points), whole("seed", values["seed"], 0))
+    for name in values.keys() - {*defaults, *problems.OPTIONS}:
+        raise unknown("setting", name, [*defaults, *problems.OPTIONS])
+    truth, seed = problems.problem(problem, values["dim"], values), whole("seed", values["seed"], 0)
+    data = truth.observe(whole("n", values["n"], 1, truth.most_points), seed, same_particles or labelled)
+    if labelled and truth.model.window:
+        raise InputError(f"{problem} is seen through a window, so its particles cannot be labelled.")
+    if (missing := missed_share(values["missing"])) or labelled:
+        data = followed(data, missing, seed)
+    if not labelled and (missing or same_particles):
+        data = Snapshots(data.times, list(map(np.random.default_rng(seed).permutation, data.clouds)))
     try:
         out.expanduser().parent.mkdir(parents=True, exist_ok=True)
         to_table(data).to_csv(out, index=False, mode="x")
@@ -131,6 +160,7 @@ def example(
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
     plain = asdict(SDE())
     model = [f"--{name.replace('_', '-')}={spec}" for name, spec in asdict(truth.model).items() if spec != plain[name]]
+    model += ["--id=id"] if labelled else ["--same-particles"] * same_particles
     print(f"{data}\nSaved in {out}. Try: {shlex.join(['snapsde', 'fit', str(out), *model])}")
 
 

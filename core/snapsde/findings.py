@@ -20,7 +20,10 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Findings:
-    """`why` is the reason for the method if `auto` chose it. `steps` counts the optimiser's."""
+    """`why` is the reason for the method if `auto` chose it. `steps` counts the optimiser's.
+
+    A `refusal` says why there is no answer. `linked` is the share of unlabelled points that are seen again.
+    """
 
     method: Method
     why: str
@@ -36,6 +39,8 @@ class Findings:
     parameters: dict[str, Parameter]
     test: GoodnessOfFit | None
     warnings: tuple[str, ...]
+    refusal: str = ""
+    linked: float | None = None
 
     @property
     def undetermined(self) -> list[str]:
@@ -44,6 +49,8 @@ class Findings:
     @property
     def verdicts(self) -> list[str]:
         """What a reader must know before using the numbers, the gravest first."""
+        if self.refusal:
+            return [self.refusal]
         found = []
         if self.test and self.test.rejected:
             widened = any(parameter.stderr for parameter in self.parameters.values())

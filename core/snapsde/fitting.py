@@ -1,41 +1,33 @@
-"""`fit`: from snapshots, a model and a method to a result."""
+"""`fit`: from snapshots, a model and a method to a result; and the choice of method."""
 
-import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pandas as pd
-import torch
-from torch import Tensor
+from numpy.typing import ArrayLike
 
-from snapsde.equation import Equation
 from snapsde.errors import InputError, unknown, whole
-from snapsde.methods import adam, moments
-from snapsde.methods.laws import with_laws
-from snapsde.methods.polish import polished
-from snapsde.methods.presets import METHODS, Method, preset
+from snapsde.methods.likelihood.estimate import forgotten
+from snapsde.methods.likelihood.neighbours import recognisable
+from snapsde.methods.presets import METHODS, Method
 from snapsde.methods.starting import starts
-from snapsde.methods.stationarity import needs_speed
-from snapsde.methods.task import Task, shuffled
+from snapsde.methods.stationarity import still
 from snapsde.model import window
-from snapsde.model.frame import Frame
 from snapsde.model.sde import SDE
 from snapsde.reading import read
+from snapsde.request import MIN_POINTS, Progress, Request, find_device
 from snapsde.result import Fit
 from snapsde.snapshots import Snapshots, numbers
 
-MIN_POINTS = 10
-DEVICES = ("auto", "cpu", "cuda")
-
-
-@dataclass(frozen=True)
-class Progress:
-    """The state after `step` of at most `steps` steps of the optimiser."""
-
-    step: int
-    steps: int
-    loss: float
-    equation: Equation
+ALWAYS_TRIED = 500
+"""Points in a snapshot. With more, a quick look at their neighbours decides whether to try pairing them."""
+MOST_ENTRIES = 2 * 10**7
+"""Points × coordinates², above which `moments` is much the faster."""
+SURE = 1e-3
+NOT_THE_SAME = (
+    "These look like fresh particles, with no memory between snapshots: the model fits them as that, and not as the "
+    "same ones. So no parameter is given. Leave out --same-particles."
+)
 
 
 def fit(
@@ -48,6 +40,8 @@ def fit(
     seed: int = 0,
     device: str = "auto",
     same_particles: bool = False,
+    transition: str | None = None,
+    snapshot_weights: ArrayLike | None = None,
     t0: float | None = None,
     init: Mapping[str, float] | None = None,
     progress: Callable[[Progress], None] | None = None,
@@ -58,76 +52,50 @@ def fit(
     starting values for named parameters. With `same_particles`, every snapshot shows the same particles, unlabelled.
     A fit that runs out of `steps` returns with `converged` false.
     """
-    data = data if isinstance(data, Snapshots) else read(data)
-    began, sde, seed = time.perf_counter(), sde or SDE(), whole("seed", seed, 0)
-    t0 = data.times[0] if t0 is None else float(numbers(t0, "t0"))
-    each, given = window.windows(sde.window, data.columns, data.times), sum(data.counts)
-    data = window.restrict(data, each, MIN_POINTS) if each else data
-    chosen, why = _choose(method, sde, budget, data, same_particles, t0)
-    chosen = chosen if steps is None else replace(chosen, steps=steps)
-    same = same_particles or chosen.pairs or chosen.start == "previous"
-    _check(data, sde, chosen, t0, same)
-
-    where = find_device(device)
-    frame = Frame.identity(data.columns, where) if chosen.published else Frame.around(data, where)
-    dynamics = sde.build(frame, chosen.architecture)
-    if not dynamics.size and chosen.start != "learned":
-        raise InputError("The equation has no unknowns. Name a parameter in it, or use start=learned.")
-
-    def report(step: int, loss: float, theta: Tensor) -> None:
-        if progress:
-            progress(Progress(step, chosen.steps + chosen.polish, loss, Equation(dynamics, theta[: dynamics.size])))
-
-    clouds = tuple(shuffled(data, frame, seed, together=chosen.pairs))
-    fades = tuple(region.fading(cloud, frame) for region, cloud in zip(each, data.clouds, strict=False))
-    task = Task(dynamics, tuple(map(frame.time, data.times)), clouds, chosen, seed, report, same, fades)
-    first, tasks = starts(task, init or {}), with_laws(task, frame.time(t0))
-    with torch.no_grad():
-        if chosen.optimiser == "adam":
-            task = next(tasks)
-            found = polished(task, adam.estimate(task, first[0]))
-        else:
-            found = moments.estimate(tasks, first)
-    found = replace(found, undetermined=found.undetermined | needs_speed(task, found.theta))
-    if outside := given - sum(data.counts):
-        note = f"{outside:,} of the {given:,} points lie outside the window, and were left out."
-        found = replace(found, warnings=(*found.warnings, note))
-    return Fit.of(found, task, sde, data, budget, why, time.perf_counter() - began)
-
-
-def find_device(name: str) -> torch.device:
-    """`auto` is CUDA where there is a GPU, and otherwise the CPU."""
-    if name not in DEVICES:
-        raise unknown("device", name, DEVICES)
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("The device cuda was asked for, and PyTorch finds no GPU here. Use auto or cpu.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
-
-
-def _choose(method: str | Method, sde: SDE, budget: str, data: Snapshots, same: bool, t0: float) -> tuple[Method, str]:
-    """The method, and the reason if the choice was ours."""
-    if isinstance(method, Method):
-        return replace(method, start="previous") if same and method.start == "first" else method, ""
-    if method not in ("auto", *METHODS):
+    data, sde = data if isinstance(data, Snapshots) else read(data), sde or SDE()
+    if not isinstance(method, Method) and method not in ("auto", *METHODS):
         raise unknown("method", method, ("auto", *METHODS))
-    name, why = ("moments", "it is fast and accurate, and it tests the model") if method == "auto" else (method, "")
-    chosen = preset(name, sde.parametric, budget, sum(data.counts) / len(data.counts), data.dim)
-    forward = not sde.unknowns(data.columns, chosen.architecture)
-    return chosen.suited(sde, same, data.labelled, unseen_start=forward or t0 < data.times[0]), why
-
-
-def _check(data: Snapshots, sde: SDE, method: Method, t0: float, same: bool) -> None:
     if len(data.times) < 2:
         raise InputError(f"There is one snapshot, at t = {data.times[0]:g}. Learning dynamics needs at least two.")
-    for t, count in zip(data.times, data.counts, strict=True):
-        if count < MIN_POINTS:
-            raise InputError(f"The snapshot at t = {t:g} has {count} point(s), and each needs at least {MIN_POINTS}.")
-    if t0 > data.times[0]:
+    if (t0 := data.times[0] if t0 is None else float(numbers(t0, "t0"))) > data.times[0]:
         raise InputError(f"t0 = {t0:g} is after the first snapshot, at t = {data.times[0]:g}.")
-    if t0 < data.times[0] and method.start != "learned":
-        raise InputError("These settings start from the snapshots. For an earlier t0, use start=learned.")
-    if same and sde.window is None and len(set(data.counts)) > 1:
-        raise InputError(f"These cannot be the same particles: the snapshots' sizes differ, {list(data.counts)}.")
-    if method.pairs and not data.labelled:
-        raise InputError("Matching pairs needs labelled particles. Name their column with --id (in Python, id=).")
-    method.check(sde)
+    each, given = window.windows(sde.window, data.columns, data.times), sum(data.counts)
+    data = window.restrict(data, each, MIN_POINTS) if each else data
+    outside = given - sum(data.counts)
+    notes = (f"{outside:,} of the {given:,} points lie outside the window, and were left out.",) * bool(outside)
+    asked = {"steps": steps, "transition": transition, "weights": snapshot_weights}
+    settings = {name: value for name, value in asked.items() if value is not None}
+    seed, where = whole("seed", seed, 0), find_device(device)
+    request = Request(data, sde, each, budget, settings, seed, where, same_particles, t0, init or {}, progress, notes)
+    return _auto(request) if method == "auto" else request.run(method)
+
+
+def _auto(request: Request) -> Fit:
+    """`pairings` where particles can be followed over a short gap, and otherwise `moments`."""
+    data, sde = request.data, request.sde
+    if not (request.same or data.labelled):
+        return request.run("moments", "it is fast and accurate, and it tests the model")
+    if sde.distorted or sde.noise != "brownian" or request.unseen_start:
+        return request.run("moments", "pairings cannot model jumps, measurement noise, a window or an initial law")
+    either = min(data.counts) >= MIN_POINTS and len(set(data.counts)) == 1 and not data.ragged
+    if either and data.labelled and sum(data.counts) * data.dim**2 > MOST_ENTRIES:
+        return request.run("moments", "it is much faster than pairings on so many particles")
+
+    task = request.task("pairings")
+    quick_look = not (data.labelled or request.init) and min(data.counts) > ALWAYS_TRIED
+    if quick_look and not recognisable([cloud.T.double() for cloud in task.clouds]):
+        found = forgotten(task, starts(task, {})[0], 0)
+    else:
+        found = request.solve(task)[0]
+    # Unlabelled and at rest, a population shows its speed to nothing but a pairing.
+    if not (either and (found.refusal or found.strained)) or (not data.labelled and still(task).all()):
+        return request.result(found, task, "it learns the most from particles that are seen again")
+    if not found.refusal:
+        return request.run("moments", "the gaps are too long for the Gaussian transition of pairings")
+
+    found, task = request.solve(request.task("moments"))
+    if found.test and found.test.p_value is not None and found.test.p_value < SURE:
+        afresh = replace(request, same=False, progress=None).run("moments")
+        if (afresh.p_value or 0) > 10 * SURE:
+            found = replace(found, converged=False, undetermined=frozenset(task.dynamics.names), refusal=NOT_THE_SAME)
+    return request.result(found, task, "the population is too dense, or the gaps too long, to pair its particles")

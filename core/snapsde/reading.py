@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from snapsde.errors import InputError, unknown
 from snapsde.snapshots import MAX_SNAPSHOTS, Array, Snapshots
@@ -52,29 +51,20 @@ def read(
         raise InputError(
             f"Column {names[clock]!r} has {len(times):,} different times and the limit is {MAX_SNAPSHOTS}."
         )
-    order = np.argsort(when, kind="stable") if label is None else _by_label(table[label], when, row)
-    clouds = np.split(points[order], counts.cumsum()[:-1])
-    return Snapshots(times, clouds, [names[i] for i in chosen], labelled=label is not None)
-
-
-def _by_label(labels: pd.Series, when: Array, row: str) -> NDArray[np.intp]:
-    """The rows' order by time and then by particle. Each particle must be seen once at every time."""
-    if labels.isna().any():
-        raise InputError(f"The id in {row} {labels.index[labels.isna()][0]} has no value.")
-    particle, known = pd.factorize(labels.astype(str).str.strip(), sort=True)
-    moment, times = pd.factorize(when, sort=True)
-    seen = np.bincount(particle * len(times) + moment, minlength=len(known) * len(times)).reshape(len(known), -1)
-    for i, k in np.argwhere(seen != 1)[:1]:
-        raise InputError(
-            f"Particle {known[i]!r} has {seen[i, k]} rows at t = {times[k]:g}. With ids, each needs one at every time."
-        )
-    return np.lexsort((particle, moment))
+    order, cuts, ids = np.argsort(when, kind="stable"), counts.cumsum()[:-1], None
+    if label is not None:
+        if (blank := table[label].isna()).any():
+            raise InputError(f"The id in {row} {table.index[blank][0]} has no value.")
+        ids = np.split(table[label].astype(str).str.strip().to_numpy(object)[order], cuts)
+    return Snapshots(times, np.split(points[order], cuts), [names[i] for i in chosen], ids=ids)
 
 
 def to_table(data: Snapshots) -> pd.DataFrame:
     """The table that `read` turns into `data`."""
     table = pd.DataFrame(np.concatenate(data.clouds), columns=list(data.columns))
     table.insert(0, "time", np.repeat(data.times, data.counts))
+    if data.labelled:
+        table.insert(1, "id", np.concatenate(data.ids))
     return table
 
 

@@ -48,18 +48,18 @@ def summary(dynamics: Dynamics, findings: Findings, window: str | None, initial:
         when = dynamics.frame.origin + dynamics.frame.span * initial.time
         when = 0 if abs(when) < 1e-9 * dynamics.frame.span else when  # Rounding error.
         facts.insert(1, f"Initial law: learned at t = {when:.10g}, as {kind}")
+    if findings.linked is not None:
+        facts.insert(1, f"Pairing: {findings.linked:.1%} of the points are found again in the next snapshot")
     if window:
         facts.insert(1, f"Window: {window}")
     if dynamics.frame.jumps:
         facts.insert(1, f"Noise: L is a symmetric {dynamics.frame.alpha:g}-stable process")
     if dynamics.has_weights:
-        facts.append(
-            "A network is meaningful only where there are data, and snapshots do not determine motion that "
-            "leaves the density unchanged."
-        )
+        blind = ", and snapshots do not determine motion that leaves the density unchanged"
+        facts.append(f"A network is meaningful only where there are data{blind * (not method.likelihood)}.")
     blocks = [[verdict] for verdict in findings.verdicts] + [
-        _equation(dynamics, findings),
-        _table(findings.parameters),
+        [] if findings.refusal else _equation(dynamics, findings),
+        [] if findings.refusal else _table(findings.parameters),
         facts,
     ]
     return "\n\n".join("\n".join(map(_wrap, block)) for block in blocks if block)

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import pandas as pd
 import torch
+from torch import Tensor
 
-from snapsde import report, storage
+from snapsde import report, storage, tracks
 from snapsde.equation import Equation
 from snapsde.errors import InputError, whole
 from snapsde.findings import Findings, Parameter
-from snapsde.methods.task import Estimate, Task
+from snapsde.methods.task import Estimate, Task, orders
 from snapsde.model.initial import Empirical, InitialLaw
 from snapsde.model.sde import SDE
 from snapsde.model.stepping import generator
@@ -30,6 +32,9 @@ class Fit(Equation):
     sde: SDE
     initial: InitialLaw
     findings: Findings
+    tracks: pd.DataFrame | None = None
+    score: Tensor | None = None
+    """The weights of the network that `flow` learned for ∇ log P."""
 
     @classmethod
     def of(
@@ -58,11 +63,15 @@ class Fit(Equation):
             parameters=parameters | dict.fromkeys(estimate.undetermined, Parameter(None, None)),
             test=estimate.test,
             warnings=estimate.warnings,
+            refusal=estimate.refusal,
+            linked=estimate.tracks.linked if estimate.tracks else None,
         )
         dynamics = sde.build(
             replace(frame, centre=frame.centre.cpu(), scale=frame.scale.cpu()), task.method.architecture
         )
-        return cls(dynamics, estimate.theta.cpu(), sde, initial, findings)
+        found = estimate.tracks and tracks.table(estimate.tracks, data, list(orders(data, frame, task.seed, False)))
+        score = None if task.score is None else task.score.cpu()
+        return cls(dynamics, estimate.theta.cpu(), sde, initial, findings, found, score)
 
     @property
     def params(self) -> dict[str, float | None]:
@@ -111,8 +120,10 @@ class Fit(Equation):
         return cloud[each[times.index(t)].holds(cloud)] if each else cloud
 
     def save(self, folder: str | Path, figures: Mapping[str, bytes] | None = None) -> None:
-        """Writes result.json, model.safetensors and report.html. `figures` are the report's PNGs, by caption."""
-        files = storage.encode(self.sde, self.dynamics, self.theta, self.initial, self.findings)
+        """Writes the fit's folder. `figures` are the report's PNGs, by caption."""
+        files = storage.encode(
+            self.sde, self.dynamics, self.theta, self.initial, self.findings, self.tracks, self.score
+        )
         storage.write(Path(folder), {**files, storage.REPORT: report.fit_page(self.summary(), figures or {}).encode()})
 
 

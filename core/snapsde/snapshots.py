@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from snapsde.errors import InputError
@@ -16,7 +17,8 @@ MAX_SNAPSHOTS = 500
 class Snapshots:
     """Clouds of shape (n_k, d) at distinct times, kept in time order. A flat array is one coordinate.
 
-    If they are `labelled`, row i of every cloud is the same particle.
+    If they are `labelled`, row i of every cloud is the same particle. Where particles come and go, `ids` has each
+    cloud's labels instead. Rows are then kept in the order of those.
 
     >>> Snapshots([1, 0], [[2.0, 3.0], [0.0, 1.0, 0.5]])
     Snapshots of x1 at t = 0 (3 points), 1 (2 points)
@@ -28,6 +30,7 @@ class Snapshots:
         arrays: Sequence[ArrayLike],
         columns: Sequence[str] | None = None,
         labelled: bool = False,
+        ids: Sequence[ArrayLike] | None = None,
     ) -> None:
         when = numbers(times, "The times")
         if when.ndim != 1 or len(when) != len(arrays) or not len(when):
@@ -52,9 +55,37 @@ class Snapshots:
         self.columns = unnamed(self.dim) if columns is None else tuple(map(str, columns))
         if len(self.columns) != self.dim or len(set(self.columns)) != self.dim:
             raise InputError(f"{self.dim} coordinates need {self.dim} different names, not {list(self.columns)}.")
-        self.labelled = labelled
-        if labelled and len(set(self.counts)) > 1:
-            raise InputError(f"Labelled snapshots need one row for each particle, but have {list(self.counts)} rows.")
+        self.ids: tuple[NDArray[np.intp], ...] = ()
+        if ids is not None:
+            if len(ids) != len(arrays):
+                raise InputError(f"There are {len(ids)} lists of ids for {len(arrays)} snapshots.")
+            self._label([np.ravel(ids[k]) for k in order])
+        elif labelled:
+            if len(set(self.counts)) > 1:
+                raise InputError(f"Snapshots of {list(self.counts)} rows cannot be labelled by row. Give ids.")
+            self.ids = (np.arange(self.counts[0]),) * len(self.clouds)
+
+    def _label(self, labels: list[NDArray[np.generic]]) -> None:
+        if tuple(map(len, labels)) != self.counts:
+            raise InputError(f"The snapshots have {list(self.counts)} rows, and {[*map(len, labels)]} ids.")
+        codes, known = pd.factorize(np.concatenate(labels), sort=True)
+        if (codes < 0).any():
+            raise InputError("An id has no value.")
+        each = np.split(codes, np.cumsum(self.counts)[:-1])
+        for t, own in zip(self.times, each, strict=True):
+            if (seen := np.bincount(own)).max() > 1:
+                raise InputError(f"Particle {str(known[seen.argmax()])!r} has {seen.max()} rows at t = {t:g}.")
+        self.clouds = tuple(cloud[own.argsort()] for cloud, own in zip(self.clouds, each, strict=True))
+        self.ids = tuple(map(np.sort, each))
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.ids)
+
+    @property
+    def ragged(self) -> bool:
+        """Whether some labelled particle is missing from some snapshot."""
+        return any(not np.array_equal(own, self.ids[0]) for own in self.ids)
 
     @property
     def counts(self) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 
+import pandas as pd
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -22,15 +23,25 @@ from snapsde.model.module import UserModule
 from snapsde.model.sde import SDE
 
 FORMAT = 1
-RESULT, TENSORS, REPORT = "result.json", "model.safetensors", "report.html"
+RESULT, TENSORS, REPORT, TRACKS = "result.json", "model.safetensors", "report.html", "tracks.csv"
 
 _OBSERVED = ("noise", "measurement_noise", "window")
 _PLAIN = [field.name for field in fields(Findings) if field.name not in ("method", "parameters", "test", "warnings")]
 
 
-def encode(sde: SDE, dynamics: Dynamics, theta: Tensor, initial: InitialLaw, findings: Findings) -> dict[str, bytes]:
+def encode(
+    sde: SDE,
+    dynamics: Dynamics,
+    theta: Tensor,
+    initial: InitialLaw,
+    findings: Findings,
+    tracks: pd.DataFrame | None,
+    score: Tensor | None,
+) -> dict[str, bytes]:
     frame, test = dynamics.frame, findings.test
-    tensors = {"theta": theta, "centre": frame.centre, "scale": frame.scale}
+    tensors = {"theta": theta, "centre": frame.centre, "scale": frame.scale} | (
+        {} if score is None else {"score": score}
+    )
     if isinstance(initial, Empirical):
         tensors["points"] = initial.points
     else:
@@ -60,7 +71,13 @@ def encode(sde: SDE, dynamics: Dynamics, theta: Tensor, initial: InitialLaw, fin
             "sha256": hashlib.sha256(blob).hexdigest(),
         },
     }
-    return {TENSORS: blob, RESULT: json.dumps(result, indent=2, allow_nan=False).encode() + b"\n"}
+    files = {} if tracks is None else {TRACKS: tracks.rename(columns=inert).to_csv(index=False).encode()}
+    return files | {TENSORS: blob, RESULT: json.dumps(result, indent=2, allow_nan=False).encode() + b"\n"}
+
+
+def inert(cell: object) -> object:
+    """A spreadsheet would run `-k*x` as its own formula. A leading space keeps it text, and reads back the same."""
+    return f" {cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def _modules(dynamics: Dynamics) -> dict[str, torch.nn.Module]:
@@ -81,6 +98,9 @@ def check_free(folder: Path) -> None:
 def write(folder: Path, files: Mapping[str, bytes]) -> None:
     """Replaces nothing until every file has been written whole."""
     check_free(folder)
+    stale = TRACKS not in files and _has_tracks(folder)
+    if TRACKS in files and (folder / TRACKS).exists() and not _has_tracks(folder):
+        raise InputError(f"{folder / TRACKS} is not from the fit beside it. Move it, or choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     drafts = {name: folder / f".{name}.{os.getpid()}" for name in files}
     try:
@@ -88,14 +108,24 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
             draft.write_bytes(files[name])
         for name, draft in drafts.items():
             draft.replace(folder / name)
+        if stale:
+            (folder / TRACKS).unlink(missing_ok=True)
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
 
 
+def _has_tracks(folder: Path) -> bool:
+    """Whether the folder holds a fit that wrote them."""
+    try:
+        return json.loads((folder / RESULT).read_bytes())["linked"] is not None
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
 def read(
     folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module | None
-) -> tuple[Dynamics, Tensor, SDE, InitialLaw, Findings]:
+) -> tuple[Dynamics, Tensor, SDE, InitialLaw, Findings, pd.DataFrame | None, Tensor | None]:
     try:
         result, blob = json.loads((folder / RESULT).read_bytes()), (folder / TENSORS).read_bytes()
         if result["format"] != FORMAT:
@@ -110,8 +140,15 @@ def read(
             parameters={name: Parameter(p["value"], p["stderr"]) for name, p in result["parameters"].items()},
             test=GoodnessOfFit(test["chi2"], test["dof"]) if "chi2" in test else None,
             warnings=tuple(result["notes"]),
-            **{name: tuple(result[name]) if isinstance(result[name], list) else result[name] for name in _PLAIN},  # type: ignore[arg-type]
+            **{
+                name: tuple(result[name]) if isinstance(result[name], list) else result[name]
+                for name in _PLAIN
+                if name in result
+            },  # type: ignore[arg-type]
         )
+        tracks = None
+        if findings.linked is not None and (folder / TRACKS).exists():
+            tracks = pd.read_csv(folder / TRACKS, skipinitialspace=True, float_precision="round_trip")
         specs = {"drift": model["drift"] or drift, "diffusion": model["diffusion"] or diffusion}
         tensors, architecture = safetensors.torch.load(blob), findings.method.architecture
         frame = Frame(tuple(model["columns"]), tensors["centre"], tensors["scale"], model["origin"], model["span"])
@@ -136,4 +173,4 @@ def read(
         initial = Mixture(model["initial_time"], tensors["mixture"], frame.dim)
     else:
         initial = Generative(model["initial_time"], tensors["generator"], frame.dim, architecture)
-    return dynamics, tensors["theta"], sde, initial, findings
+    return dynamics, tensors["theta"], sde, initial, findings, tracks, tensors.get("score")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
-from snapsde_dashboards import clouds, densities, drifts, scaling, training
+from snapsde_dashboards import arms, clouds, densities, drifts, matrices, scaling, training
 from snapsde_dashboards.view import View
 
 FIGURES: dict[str, Callable[[View], Figure]] = {
@@ -18,4 +18,7 @@ FIGURES: dict[str, Callable[[View], Figure]] = {
     "forecast": densities.forecast,
     "densities": densities.over_time,
     "density-errors": densities.errors,
+    "figure-1": matrices.figure_1,
+    "arms": arms.scores,
+    "factors": arms.factors,
 }

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from snapsde import report
 from snapsde.problems.scores import OCCASIONAL, SCORES
+from snapsde.storage import inert
 from snapsde_dashboards.figures import FIGURES
 from snapsde_dashboards.images import render
 from snapsde_dashboards.view import View
@@ -45,10 +46,10 @@ def row(key: str, point: Mapping[str, object], record: Record | None) -> dict[st
 
 
 def write_table(folder: Path, trials: pd.DataFrame) -> None:
-    _replace(folder / "trials.csv", trials.map(_inert).to_csv(index=False).encode())
+    _replace(folder / "trials.csv", trials.map(inert).to_csv(index=False).encode())
 
 
-def write_report(folder: Path, view: View, figures: Sequence[str], scores: Sequence[str]) -> None:
+def write_report(folder: Path, view: View, figures: Sequence[str]) -> None:
     """Replaces the figures and report.html."""
     trials, images = view.trials, ""
     for name in figures:
@@ -62,14 +63,9 @@ def write_report(folder: Path, view: View, figures: Sequence[str], scores: Seque
         for key, error in zip(trials.key, trials.error, strict=True)
         if error
     )
-    means = _means(trials, view.axes, scores).to_html(index=False, border=0)
+    means = _means(trials, view.axes, view.scores).to_html(index=False, border=0)
     body = f"<p>Trials: {counts}.</p>{failures}{images}<h2>Means over seeds</h2>{means}"
     _replace(folder / "report.html", report.page(view.title, body).encode())
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet would run `-k*x` as its own formula. A leading space keeps it text, and the same drift."""
-    return f" {cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
 
 
 def _replace(path: Path, content: bytes) -> None:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 import snapsde
 from snapsde import Fit
 from snapsde.methods.presets import PUBLISHED_STEPS
-from snapsde.problems import Problem, problem
+from snapsde.problems import OPTIONS, Problem, problem
 from snapsde_dashboards.images import literal
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#000000")
@@ -28,6 +28,7 @@ class View:
 
     trials: pd.DataFrame
     axes: tuple[str, ...]
+    scores: tuple[str, ...]
     title: str
     artifact: Callable[[str, str], str]
 
@@ -106,7 +107,9 @@ def label(axes: Sequence[str], values: Sequence[object], between: str = ", ", mo
 
 
 def truth(trial: Any) -> Problem:
-    return problem(trial.problem, trial.dim)
+    return problem(
+        trial.problem, trial.dim, {name: value for name in OPTIONS if pd.notna(value := getattr(trial, name))}
+    )
 
 
 def mark_short(plot: Axes, trials: Sequence[Any]) -> None:

@@ -15,11 +15,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 import snapsde
 from snapsde.errors import InputError, unknown, whole
-from snapsde.fitting import DEVICES, MIN_POINTS
 from snapsde.methods.presets import BUDGETS, SETTINGS
 from snapsde.model.window import windows
-from snapsde.problems import problem
+from snapsde.problems import OPTIONS, problem
+from snapsde.problems.problem import missed_share
 from snapsde.problems.scores import OCCASIONAL, SCORES
+from snapsde.request import DEVICES, MIN_POINTS
 from snapsde_cluster.session import user_path
 from snapsde_sweeps.trial import Trial
 
@@ -42,6 +43,8 @@ _TRIAL = {
     "dim": None,
     "n": 10_000,
     "particles": "fresh",
+    "missing": 0,
+    **dict.fromkeys(OPTIONS),
     "drift": "parametric",
     "diffusion": "parametric",
     "measurement_noise": "parametric",
@@ -155,12 +158,13 @@ def _trial(given: Mapping[str, Any], arms: Mapping[str, Any], budget: str) -> Tr
             raise unknown("field of a trial", field, (*_TRIAL, *SETTINGS))
     if fields["device"] not in DEVICES:
         raise unknown("device", fields["device"], DEVICES)
-    truth = problem(str(fields["problem"]), fields["dim"])
+    truth = problem(str(fields["problem"]), fields["dim"], fields)
     specs = {
         part: getattr(truth.model, part) if fields[part] == "parametric" else fields[part]
         for part in ("drift", "diffusion", "measurement_noise", "window")
     }
     drift, diffusion = str(specs["drift"]), str(specs["diffusion"])
+    diffusion = truth.known_diffusion() if diffusion == "known" else diffusion
     sde = snapsde.SDE(drift, diffusion, truth.model.noise, specs["measurement_noise"], specs["window"])
     if fields["particles"] not in PARTICLES:
         raise unknown("kind of particles", fields["particles"], PARTICLES)
@@ -172,6 +176,7 @@ def _trial(given: Mapping[str, Any], arms: Mapping[str, Any], budget: str) -> Tr
     afresh = fields["particles"] == "same" and method.start == "first"  # The paper's methods keep their learned start.
     method = method.suited(sde, afresh, fields["particles"] == "labelled", unseen_start=not unknowns)
     method = replace(method, **{name: fields[name] for name in SETTINGS if name in fields})
-    method.check(sde)
+    method.check(sde, truth.columns, len(truth.times))
     data, observed = (fields["problem"], truth.dim, n), (fields["particles"], sde.measurement_noise, sde.window)
-    return Trial(*data, drift, diffusion, seed, budget, fields["device"], method, *observed, arm)
+    options = missed_share(fields["missing"]), *(getattr(truth, name, None) for name in OPTIONS)
+    return Trial(*data, drift, diffusion, seed, budget, fields["device"], method, *observed, arm, *options)

@@ -84,12 +84,8 @@ class _Sweep:
         if draw:
             began, configs = time.monotonic(), pd.DataFrame([trial.config for trial in study.trials])
             everything = configs.join(table.drop(columns=list(study.axes)))
-            results.write_report(
-                study.folder,
-                View(everything, study.axes, self.title, self.tracker.artifact),
-                study.figures,
-                study.scores,
-            )
+            view = View(everything, study.axes, study.scores, self.title, self.tracker.artifact)
+            results.write_report(study.folder, view, study.figures)
             self.redraw_at = time.monotonic() + REST * (time.monotonic() - began)
         return table
 

@@ -5,7 +5,7 @@ import json
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -15,6 +15,8 @@ import pandas as pd
 import snapsde
 from snapsde.methods.adam import REPORTS
 from snapsde.problems import Problem, densities, problem
+from snapsde.problems.matrices import links_found
+from snapsde.problems.problem import followed
 from snapsde.problems.scores import final_scores, pooled, scores
 from snapsde_sweeps.cache import cached
 
@@ -27,7 +29,7 @@ CURVE_SCORES = ("drift_rel_ise", "drift_rel_mse_data", "diffusion_mse")
 
 @dataclass(frozen=True)
 class Trial:
-    """What decides a trial's numbers. The data depend on `problem`, `dim`, `n`, `particles` and `seed`."""
+    """What decides a trial's numbers. Of the model and the method, none changes the data."""
 
     problem: str
     dim: int
@@ -42,11 +44,18 @@ class Trial:
     measurement_noise: str | float | None = None
     window: str | None = None
     arm: str | None = None
+    missing: float = 0.0
+    snapshots: int | None = None
+    gap: float | None = None
+    speed: float | None = None
+
+    @property
+    def truth(self) -> Problem:
+        return problem(self.problem, self.dim, vars(self))
 
     @property
     def sde(self) -> snapsde.SDE:
-        noise = problem(self.problem, self.dim).model.noise
-        return snapsde.SDE(self.drift, self.diffusion, noise, self.measurement_noise, self.window)
+        return snapsde.SDE(self.drift, self.diffusion, self.truth.model.noise, self.measurement_noise, self.window)
 
     @cached_property
     def config(self) -> dict[str, object]:
@@ -63,6 +72,10 @@ class Trial:
     def cost(self) -> float:
         """Rough seconds on one core. It orders the trials, and the time remaining rescales it by those that finish."""
         method, points = self.method, self.n * self.dim
+        if method.likelihood:
+            return 1 + 2e-4 * points * (self.snapshots or 1) / (5 if method.pairs else 1)
+        if method.start == "previous" and method.loss != "features":
+            return 1e-5 * method.steps * method.batch * len(self.truth.times)
         if method.optimiser == "gauss-newton":
             return (1 + self.dim**2 / 4 + 6e-7 * points * method.paths) * (8 if method.start == "learned" else 1)
         network = 2e-3 * method.depth * method.width * (1 + method.width / 64) * self.drift.startswith("neural")
@@ -96,15 +109,17 @@ class Outcome:
 
 def run(trial: Trial, cache: Path | None = None, report: Callable[[Point], None] = lambda point: None) -> Outcome:
     """Makes the data, or finds them in the folder `cache`, then fits and scores. Only the scoring sees the truth."""
-    truth, sde, same = problem(trial.problem, trial.dim), trial.sde, trial.particles != "fresh"
+    truth, sde, same = trial.truth, trial.sde, trial.particles != "fresh"
 
     def stored(name: str, make: Callable[[], snapsde.Snapshots]) -> snapsde.Snapshots:
-        return cached(cache, f"{trial.problem}-{trial.dim}d-{name}-v{snapsde.__version__}", make) if cache else make()
+        name = "-".join([trial.problem, *map(str, astuple(truth)), name])
+        return cached(cache, f"{name}-v{snapsde.__version__}", make) if cache else make()
 
     name = f"n{trial.n}-{'same' if same else 'fresh'}-seed{trial.seed}"  # Labels change no point.
     data = stored(name, partial(truth.observe, trial.n, trial.seed, same))
-    if trial.particles == "labelled":
-        data = snapsde.Snapshots(data.times, data.clouds, labelled=True)
+    if trial.particles == "labelled" or trial.missing or trial.method.likelihood:
+        known = followed(data, trial.missing, trial.seed)
+        data = known if trial.particles == "labelled" else snapsde.Snapshots(known.times, known.clouds)
     points, true, began = pooled(data), truth.parameters(sde), time.perf_counter()
     rows: list[dict[str, float]] = []
 
@@ -114,7 +129,7 @@ def run(trial: Trial, cache: Path | None = None, report: Callable[[Point], None]
         curves |= {f"param/{name}": value for name, value in values.items()}
         curves |= {f"error/{name}": abs(values[name] - value) for name, value in true.items()}
         rows.append({"step": state.step, "seconds": time.perf_counter() - began, **curves})
-        stride = 1 + len(curves) * REPORTS // MOST_VALUES if trial.method.optimiser == "adam" else 1
+        stride = 1 + len(curves) * REPORTS // MOST_VALUES if trial.method.optimiser != "gauss-newton" else 1
         if len(rows) % stride == 0 or state.step == state.steps:
             report(Point(state.step, state.steps, time.time(), curves))
 
@@ -131,6 +146,8 @@ def run(trial: Trial, cache: Path | None = None, report: Callable[[Point], None]
         progress=progress,
     )
     final = final_scores(fit, truth, points)
+    if same and fit.tracks is not None:
+        final["links_found"] = links_found(fit, known)
     with tempfile.TemporaryDirectory() as folder:
         fit.save(folder)
         files = {f"model/{path.name}": path.read_bytes() for path in Path(folder).iterdir()}

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from snapsde.model.initial import resample
+
 
 class Loss(ABC):
     """Yang et al., eq. 7: a sum over the snapshots in `data`, which are clouds (d, n) in the frame."""
@@ -30,7 +32,18 @@ class Loss(ABC):
         return torch.stack([batch(seen, n, rng) for seen in self.data])
 
 
+class WeightedLoss(Loss):
+    """One whose snapshots count by their `weights`: Hathcock et al., eq. 4."""
+
+    def __init__(self, data: Sequence[Tensor], weights: Sequence[float] | None = None) -> None:
+        super().__init__(data)
+        self.weights = data[0].new_tensor(weights or [1] * len(data))
+
+
 def batch(seen: Tensor, n: int, rng: torch.Generator) -> Tensor:
+    """Drawn with replacement, unless n is the whole snapshot."""
+    if n == seen.shape[1]:
+        return resample(seen, n, rng)
     return seen.gather(1, torch.randint(seen.shape[1], (n,), generator=rng, device=seen.device).expand(len(seen), n))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from snapsde.losses.loss import Loss, squared_distances
+from snapsde.losses.loss import WeightedLoss, squared_distances
 
 BLUR = 0.3
 """ε, as a share of a snapshot's total variance. Less blur needs more rounds, and a larger batch to be of use."""
@@ -39,10 +39,11 @@ def sinkhorn_divergence(x: Tensor, y: Tensor, epsilon: Tensor, rounds: int = ROU
     return costs[0] - costs[1]
 
 
-class SinkhornLoss(Loss):
-    def __init__(self, data: Sequence[Tensor]) -> None:
-        super().__init__(data)
+class SinkhornLoss(WeightedLoss):
+    def __init__(self, data: Sequence[Tensor], weights: Sequence[float] | None = None) -> None:
+        super().__init__(data, weights)
         self.epsilon = BLUR * torch.stack([cloud.var(1).sum() for cloud in data]).clamp(min=1e-3)
 
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
-        return sinkhorn_divergence(torch.stack(list(clouds)), self.batches(clouds[0].shape[1], rng), self.epsilon).sum()
+        seen = self.batches(clouds[0].shape[1], rng)
+        return sinkhorn_divergence(torch.stack(list(clouds)), seen, self.epsilon) @ self.weights

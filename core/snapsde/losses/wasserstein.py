@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from snapsde.losses.loss import Loss, squared_distances
+from snapsde.losses.loss import WeightedLoss, squared_distances
 
 
 def wasserstein(x: Tensor, y: Tensor) -> Tensor:
@@ -17,8 +17,8 @@ def wasserstein(x: Tensor, y: Tensor) -> Tensor:
     return (x - partners).square().sum(1).mean(1)
 
 
-class WassersteinLoss(Loss):
+class WassersteinLoss(WeightedLoss):
     on_device = False
 
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
-        return wasserstein(torch.stack(list(clouds)), self.batches(clouds[0].shape[1], rng)).sum()
+        return wasserstein(torch.stack(list(clouds)), self.batches(clouds[0].shape[1], rng)) @ self.weights

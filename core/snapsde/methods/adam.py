@@ -35,9 +35,11 @@ FUSED_STEPS = 10
 class Variables:
     """θ as Adam sees it. Adam steps every variable alike, so it is given moves of about equal effect on the fields."""
 
-    def __init__(self, task: Task, first: Tensor) -> None:
+    def __init__(self, task: Task, first: Tensor, moves: Tensor | None = None) -> None:
         self.task, p, size = task, len(task.dynamics.names), task.dynamics.size
-        self.moves = torch.eye(p).to(first) if task.method.published else Geometry(task).basis(first).moves
+        if moves is None:
+            moves = torch.eye(p).to(first) if task.method.published else Geometry(task).basis(first).moves
+        self.moves = moves
         self.anchor, self.network = first.clone(), slice(p, size)
         self.sizes = [self.moves.shape[1], size - p, len(first) - size]
         self.free = first.new_zeros(sum(self.sizes)).requires_grad_()

@@ -32,8 +32,8 @@ _LOSSES: dict[str, Callable[[Sequence[Tensor], Task], Loss]] = {
     "wgan": _critic,
     "wgan-conditional": _critic,
     "mmd": lambda data, task: MMDLoss(data),
-    "sinkhorn": lambda data, task: SinkhornLoss(data),
-    "wasserstein": lambda data, task: WassersteinLoss(data),
+    "sinkhorn": lambda data, task: SinkhornLoss(data, (task.method.weights or ())[-len(data) :]),
+    "wasserstein": lambda data, task: WassersteinLoss(data, (task.method.weights or ())[-len(data) :]),
 }
 
 

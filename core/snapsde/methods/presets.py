@@ -9,16 +9,20 @@ from snapsde.errors import InputError, unknown, whole
 from snapsde.model.network import ACTIVATIONS, Architecture
 from snapsde.model.schemes import TRANSITIONS
 from snapsde.model.sde import SDE
+from snapsde.model.transitions import CARRIED, GAUSSIAN
+from snapsde.snapshots import numbers
 
-METHODS = ("moments", "sliced", "wgan", "wgan-conditional", "mmd", "sinkhorn", "wasserstein")
+DISTANCES = ("sliced", "wgan", "wgan-conditional", "mmd", "sinkhorn", "wasserstein")
+LIKELIHOODS = ("pairings", "assignment")
+METHODS = ("moments", *DISTANCES, *LIKELIHOODS, "flow")
 BUDGETS = ("quick", "standard", "paper")
 PUBLISHED_STEPS = 200_000
 
 _CHOICES = {
     "start": ("first", "previous", "learned"),
-    "loss": ("features", *METHODS[1:]),
-    "transition": TRANSITIONS,
-    "optimiser": ("gauss-newton", "adam"),
+    "loss": ("features", *DISTANCES, *LIKELIHOODS),
+    "transition": (*TRANSITIONS, *CARRIED),
+    "optimiser": ("gauss-newton", "adam", "bfgs"),
     "schedule": ("one-cycle", "constant"),
     "activation": tuple(ACTIVATIONS),
 }
@@ -31,6 +35,7 @@ _LIMITS = {
     "width": (1, 4096),
     "depth": (1, 64),
     "polish": (0, 1e4),
+    "cells": (8, 512),
     "critic_steps": (1, 100),
     "critic_width": (1, 4096),
 }
@@ -40,7 +45,8 @@ _RANGES = {  # Whether zero is allowed, and the upper limit.
     **dict.fromkeys(("momentum", "memory"), (True, 1)),
     "simplicity": (True, math.inf),
 }
-_PAIRWISE = ("mmd", "sinkhorn", "wasserstein")
+_TRANSPORTS = ("sinkhorn", "wasserstein")
+_PAIRWISE = ("mmd", *_TRANSPORTS)
 MAX_PAIRWISE_BATCH = 8192
 """Those losses hold a matrix of the batch squared for each snapshot."""
 
@@ -58,6 +64,8 @@ class Method:
     optimiser: str = "gauss-newton"
     steps: int = 200
     step: float | None = None
+    cells: int = 48
+    weights: tuple[float, ...] | None = None
     order: int = 6
     paths: int = 8
     batch: int = 1000
@@ -91,28 +99,69 @@ class Method:
         for name in ("published", "pairs"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+        if self.weights is not None:
+            weights = numbers(self.weights, "The snapshots' weights")
+            if weights.ndim != 1 or (weights < 0).any() or not weights[1:].any():
+                raise InputError("Give each snapshot a weight of at least 0, and a later one a weight above that.")
+            object.__setattr__(self, "weights", tuple(weights.tolist()))
+        self._check_parts()
+
+    def _check_parts(self) -> None:
         if self.pairs and self.start == "first":
             raise InputError("Matching pairs needs start=previous or start=learned.")
         if self.optimiser == "gauss-newton" and self.loss != "features":
             raise InputError("Gauss-Newton needs loss=features. Use optimiser=adam.")
+        if self.optimiser == "bfgs" and not self.likelihood:
+            raise InputError("BFGS needs loss=pairings or loss=assignment. Use optimiser=adam.")
+        if self.likelihood and self.transition not in GAUSSIAN:
+            raise InputError(f"A likelihood needs the transition refined or gaussian, not {self.transition}.")
+        if self.transition in CARRIED and (self.start != "previous" or self.loss == "features"):
+            raise InputError(
+                f"The transition {self.transition} carries each snapshot to the next. It needs --same-particles "
+                "(start=previous), and a method other than moments."
+            )
+        if self.weights and self.loss not in _TRANSPORTS:
+            raise InputError("Snapshots can be weighted only in sinkhorn, wasserstein and flow.")
         if self.loss in _PAIRWISE:
             whole(f"With {self.loss}, batch", self.batch, 4, MAX_PAIRWISE_BATCH)
 
-    def check(self, sde: SDE) -> None:
-        """Refuses a kind of model that this method cannot fit."""
-        if self.optimiser == "gauss-newton" and not sde.parametric:
-            raise InputError("A network has too many weights for Gauss-Newton. Use optimiser=adam.")
+    @property
+    def likelihood(self) -> bool:
+        return self.loss in LIKELIHOODS
+
+    def check(self, sde: SDE, columns: tuple[str, ...], snapshots: int) -> None:
+        """Refuses a kind of model or of data that this method cannot fit."""
+        if self.optimiser != "adam" and not sde.parametric:
+            name = "BFGS" if self.likelihood else "Gauss-Newton"
+            raise InputError(f"A network has too many weights for {name}. Use optimiser=adam.")
+        if self.transition in CARRIED and (sde.distorted or sde.noise != "brownian"):
+            raise InputError(
+                f"{self.name} with the transition {self.transition} cannot model jumps, measurement noise or a window. "
+                "Use moments."
+            )
         if sde.distorted and self.start != "learned":
             raise InputError("Particles cannot start from a snapshot that is noisy or in a window. Use start=learned.")
+        if self.transition == "fokker-planck" and len(columns) > 2:
+            raise InputError(f"The Fokker-Planck grid is for 1 or 2 coordinates, not {len(columns)}. Use refined.")
+        if self.transition == "flow" and replace(sde, drift=";".join("0" * len(columns))).unknowns(
+            columns, Architecture()
+        ):
+            raise InputError("flow cannot learn the diffusion. Give it in numbers, as in --diffusion 0.5.")
+        if self.weights and len(self.weights) != snapshots:
+            raise InputError(f"There are {len(self.weights)} weights for {snapshots} snapshots. Give one for each.")
 
     def suited(self, sde: SDE, same: bool, labelled: bool, unseen_start: bool) -> Self:
         """This method for such data. The bound is the paper's for jumps."""
+        if self.transition in CARRIED:
+            return replace(self, pairs=self.pairs or labelled)
         start = "learned" if sde.distorted or unseen_start else "previous" if same or labelled else self.start
         bound = self.bound or (2.0 if sde.noise != "brownian" else None)
         method = replace(self, start=start, pairs=self.pairs or labelled, bound=bound)
         if sde.drift == "neural-potential" and sde.diffusion != "neural" and self.loss == "features":
             steps = max(self.steps // (2 if sde.window else 5), 1)  # Adam need only shape the hidden layers.
             return replace(method, steps=steps, batch=self.batch // 2, polish=self.steps // 100, paths=2)
+        if start == "previous" and self.loss in _TRANSPORTS and sde.noise == "brownian" and not labelled:
+            return replace(method, transition="refined")  # Hathcock et al.'s first approach.
         return method
 
     @property
@@ -157,6 +206,11 @@ def preset(name: str, parametric: bool, budget: str = "standard", points: float 
         return replace(_AS_PUBLISHED, name=name, loss=name, momentum=0.5, memory=0.9)
     if name == "moments" and parametric:
         return Method("moments")
+    if name in LIKELIHOODS:
+        transition, optimiser = "refined" if name == "pairings" else "gaussian", "bfgs" if parametric else "adam"
+        method = Method(name, "previous", loss=name, transition=transition, optimiser=optimiser, steps=300)
+        steps = {"quick": 200, "standard": 1500, "paper": 15_000}[budget]
+        return method if parametric else replace(method, steps=steps, batch=512, learning_rate=0.02)
     more = (min(max(points, 1e4), 1e7) / 1e5) ** 0.15
     batch, harder = 128 * round(16 * more), (max(dim, 2) / 2) ** 0.2
     if name == "moments":
@@ -171,9 +225,12 @@ def preset(name: str, parametric: bool, budget: str = "standard", points: float 
         method = replace(_SLICED, name=name, loss=name, batch=256, learning_rate=rate, momentum=0.5, memory=0.9)
         method, steps = replace(method, critic_steps=2, critic_rate=0.003), 2400 * more * harder
     else:
-        size = 384 if name == "sinkhorn" else 256  # Each of its transports has half of them.
+        loss = "sinkhorn" if name == "flow" else name
+        size = min(384 if loss == "sinkhorn" else 256, max(int(points), 4))  # Sinkhorn's transports have half of them.
         rate = 0.01 if name == "wasserstein" else 0.03
-        method, steps = replace(_SLICED, name=name, loss=name, batch=size, learning_rate=rate), 1500 * more
+        method, steps = replace(_SLICED, name=name, loss=loss, batch=size, learning_rate=rate), 1500 * more
+        if name == "flow":
+            method = replace(method, start="previous", transition="flow")
     if budget == "quick":
         return replace(method, steps=300, batch=min(method.batch, 1024))
     return replace(method, steps=int(round(steps, -1)) * (10 if budget == "paper" else 1))

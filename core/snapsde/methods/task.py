@@ -7,6 +7,7 @@ from itertools import pairwise, starmap
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from snapsde.errors import InputError
@@ -15,10 +16,12 @@ from snapsde.model.dynamics import Dynamics
 from snapsde.model.frame import Frame
 from snapsde.model.initial import Empirical, InitialLaw, Learned, Mixture
 from snapsde.model.jumps import FAR
+from snapsde.model.mesh import Mesh
 from snapsde.model.module import UserModule
 from snapsde.model.stepping import Grid, Stepper, generator
+from snapsde.model.transitions import CARRIED, Carrier
 from snapsde.model.window import Weight
-from snapsde.snapshots import Snapshots
+from snapsde.snapshots import Array, Snapshots
 
 LONGEST_STEP = 1 / 8
 """As a share of the time that the snapshots span. Step control only shortens it."""
@@ -34,7 +37,8 @@ class Task:
     """Snapshots in the frame, as shuffled clouds (d, n), with the model and the method to fit them by.
 
     `report(step, loss, theta)` is told of progress. `same` says that every snapshot shows the same particles, and
-    `fades` are their windows' weights. The weights of a learned initial `law` follow the equation's in θ.
+    `fades` are their windows' weights. The weights of a learned initial `law` follow the equation's in θ. `ids` label
+    each cloud's points, and `score` is the weights of the network that the probability flow needs.
     """
 
     dynamics: Dynamics
@@ -46,11 +50,21 @@ class Task:
     same: bool = False
     fades: tuple[Weight, ...] = ()
     law: Learned | None = None
+    ids: tuple[Tensor, ...] = ()
+    score: Tensor | None = None
 
     @cached_property
     def stepper(self) -> Stepper:
         reach = max(float(extreme.abs()) for cloud in self.clouds for extreme in cloud.aminmax())
         return Stepper(self.dynamics, self.method.transition, wall=FAR if self.dynamics.frame.jumps else 2 * reach + 3)
+
+    @cached_property
+    def carrier(self) -> Carrier | None:
+        """What takes the stepper's place, if the method's transition needs no paths."""
+        if (kind := self.method.transition) not in CARRIED:
+            return None
+        mesh = Mesh.around(torch.cat(self.clouds, 1), self.method.cells) if kind == "fokker-planck" else None
+        return Carrier(self.dynamics, kind, self.stepper.wall, mesh, self.score)
 
     def stream(self, *path: int) -> int:
         """A seed for the purpose that `path` numbers, independent of those for all others."""
@@ -59,7 +73,8 @@ class Task:
     @property
     def on_device(self) -> bool:
         """Whether a GPU can simulate without waiting for the CPU. A user's module may do anything."""
-        return self.stepper.regular and not any(isinstance(term, UserModule) for term, _ in self.dynamics.terms)
+        modules = any(isinstance(term, UserModule) for term, _ in self.dynamics.terms)
+        return self.stepper.regular and not (modules or self.carrier)
 
     @property
     def weighted(self) -> bool:
@@ -76,8 +91,10 @@ class Task:
 
     @cached_property
     def _snapshots(self) -> Empirical:
-        each = self.method.start == "previous"
-        return Empirical(self.times[0], torch.stack(self.clouds[:-1]) if each else self.clouds[0])
+        if self.method.start != "previous":
+            return Empirical(self.times[0], self.clouds[0])
+        turn = torch.arange(max(cloud.shape[1] for cloud in self.clouds[:-1]), device=self.clouds[0].device)
+        return Empirical(self.times[0], torch.stack([cloud[:, turn % cloud.shape[1]] for cloud in self.clouds[:-1]]))
 
     def origins(self, paths: int) -> Tensor:
         """The points that particles set out from. A learned law places its own, so it has only a count: (0, paths)."""
@@ -101,7 +118,10 @@ class Task:
         Under `anchor`, by default θ's first row, a learned law's points all count once.
         """
         if self.law is None:
-            clouds = self.stepper.march(theta, z, grid, rng, fused)
+            if self.carrier:
+                clouds = iter(self.carrier.carry(theta[0], z, grid, rng)[:, None])
+            else:
+                clouds = self.stepper.march(theta, z, grid, rng, fused)
             return map(_pair, z, clouds) if self.method.pairs else clouds
         own, weights = theta.tensor_split([self.dynamics.size], 1)
         anchor = weights[0] if anchor is None else anchor[self.dynamics.size :]
@@ -145,18 +165,23 @@ def _pair(before: Tensor, after: Tensor) -> Tensor:
     return torch.cat([before.expand_as(after), after - before], -2)
 
 
-def shuffled(data: Snapshots, frame: Frame, seed: int, together: bool) -> Iterator[Tensor]:
-    """Each cloud (d, n) in the frame, in a random order that does not depend on the order of its rows.
+def orders(data: Snapshots, frame: Frame, seed: int, together: bool) -> Iterator[NDArray[np.intp]]:
+    """A random order for each cloud, which does not depend on the order of its rows.
 
-    `together` gives them all the first one's order, so that labelled particles stay in line.
+    `together` gives them all the first one's, so that labelled particles stay in line.
     """
     for k, cloud in enumerate(data.clouds):
         if not (k and together):
             rng = np.random.default_rng(seed + k)
             order = np.argsort(cloud @ (rng.uniform(1, 2, frame.dim) / frame.scale[:, 0].cpu().numpy()))
             rng.shuffle(order)
-        z = torch.cat([frame.inward(cloud[first : first + 2**16]).float() for first in range(0, len(cloud), 2**16)], 1)
-        yield z[:, torch.from_numpy(order).to(z.device)]
+        yield order
+
+
+def shuffled(cloud: Array, order: NDArray[np.intp], frame: Frame) -> Tensor:
+    """Points (n, d) -> (d, n) in the frame, in that order."""
+    z = torch.cat([frame.inward(cloud[first : first + 2**16]).float() for first in range(0, len(cloud), 2**16)], 1)
+    return z[:, torch.from_numpy(order).to(z.device)]
 
 
 @dataclass(frozen=True)
@@ -192,8 +217,21 @@ class GoodnessOfFit:
 
 
 @dataclass(frozen=True, eq=False)
+class Tracks:
+    """Links between points, which are numbered through all the clouds, and the share of points that are seen again."""
+
+    starts: Tensor
+    ends: Tensor
+    chances: Tensor
+    linked: float
+
+
+@dataclass(frozen=True, eq=False)
 class Estimate:
-    """`errors` are the named parameters' standard errors, in the data's units. `step` is in the frame."""
+    """`errors` are the named parameters' standard errors, in the data's units. `step` is in the frame.
+
+    A `refusal` says why there is no answer. `strained` says that the gaps are too long for a Gaussian transition.
+    """
 
     theta: Tensor
     initial: InitialLaw
@@ -204,3 +242,6 @@ class Estimate:
     errors: Tensor | None = None
     undetermined: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()
+    refusal: str = ""
+    strained: bool = False
+    tracks: Tracks | None = None

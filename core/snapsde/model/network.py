@@ -104,7 +104,7 @@ class TimedNetwork(Perceptron):
 
     def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
         network = super().bind(theta, dtype)
-        return lambda z, t: network(torch.cat([z, t.view(-1, 1, 1).expand_as(z[:, :1])], 1), t)
+        return lambda z, t: network(torch.cat([z, torch.atleast_2d(t)[:, None].expand_as(z[:, :1])], 1), t)
 
     def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
         return super().whitening(theta, torch.cat([z, torch.linspace(0, 1, z.shape[1]).to(z)[None]]))

@@ -67,6 +67,7 @@ class Polynomial(_Monomials):
         row = [m for k in range(degree + 1) for m in combinations_with_replacement(range(frame.dim), k)]
         names = [f"f_{column}[{_name(m, frame)}]" for column in frame.columns for m in row]
         super().__init__(frame, [row] * frame.dim, names)
+        self.affine = degree == 1
         self.factors = [(row.index(m[:-1]), m[-1]) for m in row[1:]]
 
     def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:

@@ -9,7 +9,8 @@ from torch import Tensor
 Field = Callable[[Tensor, Tensor], Tensor]
 """Points z (B, d, n) and a time -> a drift (B, d, n), G's diagonal (B, d, n) or all of G (B, d, d, n).
 
-B counts parameter vectors. A field that is the same everywhere may return 1 in place of n.
+B counts parameter vectors. The time is one number, or one for each vector (B, 1) or each point (1, n).
+A field that is the same everywhere may return 1 in place of n.
 """
 
 START_NOISE = 0.7
@@ -24,6 +25,8 @@ class Term(ABC):
     """One for each number, or none for a network's weights."""
     constant = False
     """True if the field depends on neither position nor time."""
+    affine = False
+    """True for a drift that is known to be of degree one in position, and free of time."""
     matrix = False
     """True for a diffusion that gives all of G."""
     circulates = False

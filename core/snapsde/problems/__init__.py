@@ -1,13 +1,17 @@
 """Equations with a known truth: their data, and their error measures."""
 
-from snapsde.errors import unknown, whole
+from collections.abc import Mapping
+from typing import Any
+
+from snapsde.errors import InputError, unknown, whole
 from snapsde.problems.double_well import CoupledWells, DoubleWell, LevyWell
+from snapsde.problems.followed import CirculatingOU, Followed, RoughWells
 from snapsde.problems.humps import TwoHumps
 from snapsde.problems.linear import DriftingBrownian, StationaryOU
 from snapsde.problems.potential import NoisyPotential, Potential, TruncatedPotential
 from snapsde.problems.problem import Problem
 
-__all__ = ["PROBLEMS", "Problem", "problem"]
+__all__ = ["OPTIONS", "PROBLEMS", "Problem", "problem"]
 
 PROBLEMS: dict[str, type[Problem]] = {
     "double-well": DoubleWell,
@@ -19,12 +23,18 @@ PROBLEMS: dict[str, type[Problem]] = {
     "two-humps": TwoHumps,
     "drifting-brownian": DriftingBrownian,
     "stationary-ou": StationaryOU,
+    "circulating-ou": CirculatingOU,
+    "rough-wells": RoughWells,
 }
+OPTIONS = ("snapshots", "gap", "speed")
 
 
-def problem(name: str, dim: float | None = None) -> Problem:
-    """By default in 2D, where it can be."""
+def problem(name: str, dim: float | None = None, fields: Mapping[str, Any] | None = None) -> Problem:
+    """By default in 2D, where it can be. Of `fields`, it takes the `OPTIONS` that have a value."""
     if name not in PROBLEMS:
         raise unknown("problem", name, PROBLEMS)
-    dims = PROBLEMS[name].dims
-    return PROBLEMS[name](min(2, dims[-1]) if dim is None else whole(f"dim for {name}", dim, dims[0], dims[-1]))
+    kind, options = PROBLEMS[name], {key: value for key in OPTIONS if (value := (fields or {}).get(key)) is not None}
+    if options and not issubclass(kind, Followed):
+        raise InputError(f"{name} has fixed times and speed, so it takes no {', '.join(options)}.")
+    dim = min(kind.usual_dim, kind.dims[-1]) if dim is None else dim
+    return kind(whole(f"dim for {name}", dim, kind.dims[0], kind.dims[-1]), **options)

@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from numbers import Real
 from typing import ClassVar
 
 import numpy as np
 
+from snapsde.errors import InputError
 from snapsde.model.noise import band_entries
 from snapsde.model.sde import SDE
 from snapsde.snapshots import MAX_DIMENSION, Array, Snapshots, unnamed
@@ -27,6 +29,7 @@ class Problem(ABC):
 
     dim: int
     dims: ClassVar[range] = range(1, MAX_DIMENSION + 1)
+    usual_dim: ClassVar[int] = 2
     t0: ClassVar[float] = 0.0
     times: ClassVar[tuple[float, ...]]
     model: ClassVar[SDE]
@@ -58,8 +61,16 @@ class Problem(ABC):
         """Their true values in `model`."""
 
     def diffusion(self) -> Array:
-        """G, (d, d)."""
+        """G, (d, d), if it is constant."""
         return np.eye(self.dim)
+
+    def noise(self, x: Array) -> Array:
+        """G at points (n, d) -> (n, d, d)."""
+        return np.broadcast_to(self.diffusion(), (*x.shape, self.dim))
+
+    def known_diffusion(self) -> str:
+        """G in numbers, for a method that must be given it."""
+        return str(self.diffusion().round(12).tolist())
 
     def parameters(self, sde: SDE) -> dict[str, float]:
         """The true values of those named parameters of `sde` that have one."""
@@ -104,7 +115,7 @@ class Problem(ABC):
         for part in np.array_split(clouds, 1 + n * self.dim // CHUNK, axis=1):
             x = self.start(part.shape[1], rng).astype(np.float32)
             for cloud, (begin, end) in zip(part, pairwise([self.t0, *times]), strict=True):
-                for _ in range(count := math.ceil((end - begin) / self.step - 1e-9)):
+                for _ in range(count := max(math.ceil((end - begin) / self.step - 1e-9), end > begin)):
                     x = self.advance(x, (end - begin) / count, rng)
                 cloud[:] = x
         return list(clouds)
@@ -113,3 +124,20 @@ class Problem(ABC):
         kicked = x + rng.standard_normal(x.shape, np.float32) @ (h**0.5 * self.diffusion().T).astype(np.float32)
         slope = self.drift(x)
         return kicked + h / 2 * (slope + self.drift(kicked + h * slope))
+
+
+def followed(data: Snapshots, missing: float, seed: int) -> Snapshots:
+    """Snapshots whose rows are in line, with each detection missed at that rate, and the rest labelled."""
+    if not missing:
+        return Snapshots(data.times, data.clouds, data.columns, labelled=True)
+    rng = np.random.default_rng([seed, *data.counts])
+    ids = [np.flatnonzero(rng.random(count) >= missing) for count in data.counts]
+    return Snapshots(
+        data.times, [cloud[own] for cloud, own in zip(data.clouds, ids, strict=True)], data.columns, ids=ids
+    )
+
+
+def missed_share(value: object) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < 1:
+        raise InputError(f"missing must be a share from 0 to below 1, not {value!r}.")
+    return float(value)

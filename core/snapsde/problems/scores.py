@@ -6,6 +6,8 @@ import numpy as np
 from torch.quasirandom import SobolEngine
 
 from snapsde.equation import Equation
+from snapsde.problems.followed import Followed
+from snapsde.problems.matrices import matrix_scores
 from snapsde.problems.problem import Problem
 from snapsde.result import Fit
 from snapsde.snapshots import Array, Snapshots
@@ -29,6 +31,14 @@ OCCASIONAL = (
     "kernel_ise",
     "forecast_ise",
     "p_value",
+    "drift_matrix",
+    "drift_entry",
+    "diffusion_matrix",
+    "diffusion_entry",
+    "diffusion_trace",
+    "rotation_found",
+    "prediction_bias",
+    "links_found",
 )
 """Scores that only some problems, models or methods have."""
 DENSE = 0.05
@@ -53,8 +63,8 @@ def scores(equation: Equation, truth: Problem, points: Array) -> dict[str, float
     nodes, weights = _cube(truth.dim)
     inner, outer, near = squares(2 * nodes, weights), squares(3 * nodes, weights), squares(points, np.ones(len(points)))
     l2 = np.sqrt(outer[0] / outer[1])
-    true, fitted = truth.diffusion(), equation.diffusion(points[:: 1 + len(points) // 256])
-    errors = np.abs(fitted - true)[:, (true != 0) | fitted.any(0)]
+    true, fitted = (g(points[:: 1 + len(points) // 256]) for g in (truth.noise, equation.diffusion))
+    errors = np.abs(fitted - true)[:, true.any(0) | fitted.any(0)]
     drift = inner[0].sum() / inner[1].sum(), near[0].sum() / near[1].sum(), l2.mean(), l2.max()
     return dict(zip(SCORES, map(float, (*drift, np.mean(errors**2), errors.mean(), errors.mean(0).max())), strict=True))
 
@@ -64,6 +74,8 @@ def final_scores(fit: Fit, truth: Problem, points: Array) -> dict[str, float]:
     found = scores(fit, truth, points) | ({} if fit.p_value is None else {"p_value": fit.p_value})
     if truth.dim <= 2 and len(dense := _dense(points)):
         found["drift_rel_mse_dense"] = scores(fit, truth, dense)["drift_rel_mse_data"]
+    if isinstance(truth, Followed):
+        found |= matrix_scores(fit, truth, points)
     values, true = truth.relabel(fit.values), truth.parameters(fit.sde)
     names = ("drift_parameters_rel_rms", "diffusion_rel_rms", "measurement_noise_rel")
     for score, (term, _) in zip(names, fit.dynamics.terms, strict=False):

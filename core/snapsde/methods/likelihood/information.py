@@ -1,0 +1,173 @@
+"""Error bars and a test of the model, from the curvature of the likelihood.
+
+The information is what known pairs would give, less the variance of their score over the pairings (Louis, 1982).
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from snapsde.losses.pairings import covariance, doubtful
+from snapsde.methods.likelihood.moves import Gaussians, Moves, Transition, features
+from snapsde.methods.likelihood.pairing import Block, Known, Unknown, lost
+from snapsde.methods.task import GoodnessOfFit
+from snapsde.model import schemes
+from snapsde.model.stepping import generator
+
+PAIRS = 16
+"""Antithetic pairs of paths from each start, which measure how far the true transition is from Gaussian."""
+ENTRIES = 2**22
+"""Of the slopes that are held at once."""
+MOVES_PER_PROBE = 10
+NEW = 1e-4
+"""A probe with less than this share of its information outside the model's reach tests nothing."""
+VAGUE = 10
+"""A direction is determined if it has the information of this many known moves."""
+
+
+@dataclass(frozen=True, eq=False)
+class Information:
+    """Along the named parameters' directions, the turnover, and then some probes.
+
+    `complete` is the information with known pairs and `observed` with these. `variance` is the score's. `bias` is the
+    score that the fitted equation's own paths would have, because its transition is not quite Gaussian.
+    """
+
+    complete: Tensor
+    observed: Tensor
+    variance: Tensor
+    score: Tensor
+    bias: Tensor
+
+    @classmethod
+    def of(cls, pairing: Known, transition: Transition, x: Tensor, basis: Tensor, turnover: bool) -> Self:
+        rng, q, d = generator(transition.task.stream(10), x.device), basis.shape[1], pairing.moves.z.shape[1]
+        width = q + 1 + _probes(transition, pairing.moves[:1]).shape[2]
+        complete, missing, products = torch.zeros(3, width, width, dtype=torch.float64)
+        score, bias = torch.zeros(2, width, dtype=torch.float64)
+
+        def chunks(moves: Moves, ahead: Gaussians) -> Iterator[tuple[slice, Tensor]]:
+            """Some moves with their slopes, after adding what needs no links."""
+            size = max(1, ENTRIES // (width * d * (d + 3) // 2))
+            for rows in (slice(first, first + size) for first in range(0, len(moves), size)):
+                own = torch.nn.functional.pad(transition.slopes(x, basis, part := moves[rows]), (0, 1))
+                slopes = torch.cat([own, _probes(transition, part)], 2)
+                weighted = (slopes * part.weight[:, None, None]).flatten(0, 1)
+                complete.add_(weighted.T @ slopes.flatten(0, 1))
+                score.add_(ahead[rows].expected_features(part).flatten() @ weighted)
+                if not transition.exact:
+                    bias.add_(_simulated(transition, x, part, ahead[rows], rng).flatten() @ weighted)
+                yield rows, slopes
+
+        if not isinstance(pairing, Unknown):
+            ahead = transition.at(x, moves := pairing.moves)
+            for rows, slopes in chunks(moves, ahead):
+                each = (ahead[rows].expected_features(moves[rows])[:, None] @ slopes)[:, 0]
+                products += each.T @ each
+            return cls(complete + (idle := torch.eye(width)[q].diag()), complete + idle, products, score, bias)
+        for block in pairing.blocks:
+            ahead, unsure = transition.at(x, block.moves), doubtful(chances := block.beliefs.chances)
+            links = block.links[unsure]
+            u, parts = block.deviations(ahead, links), []
+            for rows, slopes in chunks(block.moves, ahead):
+                mine = (links.rows >= rows.start) & (links.rows < rows.stop)
+                parts.append(_along(features(u[mine]), links.rows[mine] - rows.start, slopes))
+            scores, (slope, information) = torch.cat(parts), _turnover(block, x[-1])
+            scores[:, q], complete[q, q] = turnover * slope[block.gap_of[links.rows]], complete[q, q] + information
+            missing += covariance(links, chances[unsure], scores)
+        return cls(complete, complete - missing, complete - missing, score, bias)
+
+    def errors(self, to_reported: Tensor, moves: int) -> tuple[Tensor, Tensor]:
+        """The standard errors of some combinations (p, q) of the directions, and whether each is determined.
+
+        They count the bias of the Gaussian transition as one more error.
+        """
+        own = slice(to_reported.shape[1] + 1)
+        white = _whitener(self.complete[own, own], 1e-12)
+        shares, axes = torch.linalg.eigh(white @ self.observed[own, own] @ white.T)
+        known, reported = shares > min(VAGUE / moves, 0.1), torch.nn.functional.pad(to_reported, (0, 1)) @ white.T
+        parts = reported @ axes / shares.clamp(min=min(VAGUE / moves, 0.1))
+        pull = parts[:, known] @ axes.T[known] @ white
+        variances = (pull @ self.variance[own, own] * pull).sum(1)
+        vague = (parts * (reported @ axes))[:, ~known].sum(1)
+        return (variances + vague + (reported @ white @ self.bias[own]) ** 2).sqrt(), vague <= variances
+
+    def test(self, q: int, moves: int) -> GoodnessOfFit:
+        """Rao's score test: whether the likelihood would rise along the probes, after refitting the q directions."""
+        own, scale = slice(q + 1), self.complete.diagonal().clamp(min=1e-300).rsqrt()
+        probes = scale.diag()[q + 1 :][: moves // MOVES_PER_PROBE]
+
+        def beyond(rows: Tensor, metric: Tensor) -> Tensor:
+            white = _whitener(metric[own, own], 1e-12)
+            return rows - torch.nn.functional.pad(rows @ metric[:, own] @ white.T @ white, (0, len(metric) - q - 1))
+
+        new = beyond(probes, self.complete)
+        squares, axes = torch.linalg.eigh(new @ self.complete @ new.T)
+        new = beyond((axes / squares.abs().sqrt()).T[squares > NEW] @ new, self.observed)
+        shares, axes = torch.linalg.eigh(new @ self.variance @ new.T)
+        white = _whitener(self.complete, 1e-10)
+        score = self.score - self.observed @ white.T @ white @ self.bias
+        kept = shares > min(VAGUE / moves, 0.1)
+        return GoodnessOfFit(float(((axes.T @ new @ score) ** 2 / shares)[kept].sum()), int(kept.sum()))
+
+    def strain(self, q: int) -> float:
+        """The bias that the Gaussian transition leaves in the first q directions, in squared standard errors."""
+        white = _whitener(self.complete[:q, :q], 1e-10)
+        return float((white @ self.bias[:q]).square().sum()) - len(white) / PAIRS
+
+
+def _whitener(matrix: Tensor, faintest: float) -> Tensor:
+    scale = matrix.diagonal().abs().clamp(min=1e-300).rsqrt()
+    squares, axes = torch.linalg.eigh(matrix * scale * scale[:, None])
+    return (axes / squares.abs().sqrt()).T[squares > faintest] * scale
+
+
+def _probes(transition: Transition, moves: Moves) -> Tensor:
+    """Slopes that a right model has no use for, (n, features, 10 d).
+
+    They shift each whitened coordinate by a cubic of its start, by its two neighbours and by the time. They change
+    its variance by a quadratic.
+    """
+    u, d, eye = (moves.z / 2).tanh(), moves.z.shape[1], torch.eye(moves.z.shape[1])
+    one, when = torch.ones_like(u), (moves.t / transition.task.times[-1])[:, None].expand_as(u)
+    both = [(one, u, u**2, u**3, u.roll(1, 1), u.roll(-1, 1), when), (one, u, u**2)]
+    shifts, spreads = (torch.cat([shape[:, None] * eye for shape in shapes], 2) for shapes in both)
+    pad = torch.nn.functional.pad
+    return torch.cat([pad(shifts, (0, 0, 0, d * (d + 1) // 2)), pad(spreads, (0, 0, d, d * (d - 1) // 2))], 2)
+
+
+def _along(phi: Tensor, rows: Tensor, slopes: Tensor) -> Tensor:
+    """phi[e] @ slopes[rows[e]] for each link, without copying the slopes."""
+    from scipy.sparse import bsr_array  # Slow to import.
+
+    n, count, width = slopes.shape
+    if not len(rows):
+        return torch.zeros(0, width)
+    blocks = bsr_array((phi[:, None].float().numpy(), rows.numpy(), range(len(rows) + 1)), (len(rows), n * count))
+    return torch.from_numpy(blocks @ slopes.flatten(0, 1).float().numpy())
+
+
+def _turnover(block: Block, turnover: Tensor) -> tuple[Tensor, Tensor]:
+    """By the logarithm of the share lost: the slope of a link's log odds in each gap, and the information."""
+    (before, after), change = block.sizes, block.sizes.amin(0) * lost(turnover)
+    kept = block.sizes.amin(0) - change
+    curvature = 1 / kept + 1 / (before - kept) + 1 / (after - kept)
+    return -curvature * change, curvature @ change**2
+
+
+def _simulated(transition: Transition, x: Tensor, moves: Moves, ahead: Gaussians, rng: torch.Generator) -> Tensor:
+    """The mean `features` of finely simulated paths from each start."""
+    task, count, n = transition.task, 2 * transition.substeps + 2, len(moves)
+    (scheme, rows), (f, g) = schemes.select("platen", task.dynamics), task.dynamics.bind(x[None], torch.float32)
+    t, h, wall = moves.t.float().repeat(1, 2), moves.gap.float().repeat(2) / count, task.stepper.wall
+    total = x.new_zeros(())
+    for _ in range(PAIRS):
+        z = moves.z.T.float().repeat(1, 1, 2)
+        for k in range(count):
+            noise = torch.randn(rows, n, generator=rng, dtype=torch.float32)
+            z = scheme(f, g, z, t + k * h, h, torch.cat([noise, -noise], 1)).clamp(-wall, wall)
+        total = total + features(ahead.whitened(z[0].T.view(2, n, -1))).mean(0)
+    return (total / PAIRS).nan_to_num(0, 0, 0)

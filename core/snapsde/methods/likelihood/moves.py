@@ -1,0 +1,164 @@
+"""Particles' moves over one gap, and their likelihood under a Gaussian transition. Points are rows, (n, d)."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from snapsde.methods.task import Task
+from snapsde.model import gaussian
+
+CHUNK = 2**18
+"""Entries of the covariances that are worked on at once."""
+PILOT_POINTS = 512
+STEP_TOLERANCE = 0.1
+"""The divergence, over all moves, that halving the sub-step may make. No estimate then moves by half its error."""
+MOST_SUBSTEPS = 64
+NUDGE = 1e-6
+"""The change of a field, in the frame, for finite differences."""
+
+
+@dataclass(frozen=True, eq=False)
+class Moves:
+    """From `z` at time `t`, over `gap`. With the chance `weight` it is seen, near `end` with covariance `scatter`."""
+
+    z: Tensor
+    t: Tensor
+    gap: Tensor
+    weight: Tensor
+    end: Tensor
+    scatter: Tensor
+
+    @classmethod
+    def certain(cls, z: Tensor, t: Tensor, gap: Tensor, end: Tensor) -> Self:
+        return cls(z, t, gap, torch.ones_like(t), end, z.new_zeros(()).expand(*z.shape, z.shape[1]))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+    def __len__(self) -> int:
+        return len(self.t)
+
+    def __getitem__(self, which: Tensor | slice) -> Self:
+        return type(self)(*(getattr(self, field.name)[which] for field in fields(self)))
+
+    def thinned(self, most: int) -> Self:
+        return self[:: math.ceil(len(self) / most)]
+
+    def chunks(self, copies: int = 1) -> Iterator[Self]:
+        size = max(1, CHUNK // (copies * self.z.shape[1] ** 2))
+        return (self[first : first + size] for first in range(0, len(self), size))
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussians:
+    """Means (..., n, d), and the lower triangular matrices (..., n, d, d) that whiten a deviation from them."""
+
+    mean: Tensor
+    white: Tensor
+
+    def __getitem__(self, which: Tensor | slice | int) -> Self:
+        return type(self)(self.mean[which], self.white[which])
+
+    def whitened(self, points: Tensor) -> Tensor:
+        return (self.white * (points - self.mean)[..., None, :]).sum(-1)
+
+    @property
+    def log_height(self) -> Tensor:
+        return self.white.diagonal(dim1=-2, dim2=-1).log().sum(-1) - self.mean.shape[-1] / 2 * math.log(2 * math.pi)
+
+    def expected_features(self, moves: Moves) -> Tensor:
+        u = self.whitened(moves.end)
+        return features(u) + _packed(0 * u, self.white @ moves.scatter @ self.white.mT)
+
+    def change(self, other: Self) -> Tensor:
+        """To a nearby `other`, in the coordinates of `features`. Half its square is their divergence."""
+        stretch = (self.white - other.white) @ torch.linalg.inv_ex(self.white).inverse
+        return _packed(self.whitened(other.mean), stretch + stretch.mT)
+
+
+def features(u: Tensor) -> Tensor:
+    """The score of a whitened deviation (..., d), by its Gaussian's mean and covariance. They are white too."""
+    return _packed(u, u[..., None] * u[..., None, :] - torch.eye(u.shape[-1]))
+
+
+def _packed(vector: Tensor, matrix: Tensor) -> Tensor:
+    """The vector, the matrix's diagonal, and then what lies below that."""
+    rows, columns = torch.tril_indices(*matrix.shape[-2:], -1)
+    return torch.cat([vector, matrix.diagonal(dim1=-2, dim2=-1) / 2**0.5, matrix[..., rows, columns]], -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Transition:
+    """The task's Gaussian transition, with so many `substeps` if it is the refined one."""
+
+    task: Task
+    substeps: int = 1
+
+    @property
+    def exact(self) -> bool:
+        """Whether the true transition is Gaussian, with a mean that is affine in the start."""
+        return self.task.dynamics.drift.affine and self.task.dynamics.diffusion.constant
+
+    def __call__(self, theta: Tensor, moves: Moves) -> Gaussians:
+        """For each row of `theta`, (B, size)."""
+        z, d = moves.z, moves.z.shape[1]
+        if not self.exact:
+            return self._carried(theta, z, moves.t, moves.gap)
+        gaps, kind = moves.gap.unique(return_inverse=True)  # For each, the origin and the axes' ends tell all.
+        corners, spans = torch.eye(d + 1).to(z)[:, 1:].repeat(len(gaps), 1), gaps.repeat_interleave(d + 1)
+        found = self._carried(theta, corners, 0 * spans, spans)
+        origin, ends = found.mean.unflatten(1, (-1, d + 1)).split([1, d], 2)
+        mean = origin[:, kind, 0] + ((ends - origin).index_select(1, kind) * z[..., None]).sum(2)
+        return Gaussians(mean, found.white[:, :: d + 1].index_select(1, kind))
+
+    def _carried(self, theta: Tensor, z: Tensor, t: Tensor, gap: Tensor) -> Gaussians:
+        task = self.task
+        if task.method.transition == "gaussian":
+            mean, covariance = gaussian.one_step(task.dynamics, theta, z.T, t, gap)
+        else:
+            mean, covariance = gaussian.refined(task.dynamics, theta, z.T, t, gap, self.substeps, task.stepper.wall)
+        eye = torch.eye(z.shape[1]).to(z)
+        return Gaussians(mean.mT, torch.linalg.solve_triangular(gaussian.root(covariance), eye, upper=False))
+
+    def at(self, theta: Tensor, moves: Moves) -> Gaussians:
+        parts = [self(theta[None], part)[0] for part in moves.chunks()]
+        return Gaussians(torch.cat([part.mean for part in parts]), torch.cat([part.white for part in parts]))
+
+    def log_likelihood(self, theta: Tensor, moves: Moves) -> Tensor:
+        """Its expectation over the moves' ends."""
+        found = self(theta[None], moves)[0]
+        squares = found.whitened(moves.end).square().sum(1) + (found.white @ moves.scatter * found.white).sum((1, 2))
+        return moves.weight @ (found.log_height - squares / 2)
+
+    @torch.enable_grad()
+    def value_and_slope(self, theta: Tensor, moves: Moves) -> tuple[float, Tensor]:
+        at, total, slope = theta.detach().requires_grad_(), 0.0, torch.zeros_like(theta)
+        for part in moves.chunks():
+            value = self.log_likelihood(at, part)
+            total, slope = total + float(value.detach()), slope + torch.autograd.grad(value, at)[0]
+        return total, slope
+
+    def slopes(self, theta: Tensor, basis: Tensor, moves: Moves) -> Tensor:
+        """Each move's `change` along each column of `basis` (named parameters, q) -> (n, features, q)."""
+        nudged = theta + torch.nn.functional.pad(NUDGE * basis.T, (0, len(theta) - len(basis), 1, 0))
+        each = (self(nudged, part) for part in moves.chunks(len(nudged)))
+        return torch.cat([(found[0].change(found[1:]) / NUDGE).permute(1, 2, 0) for found in each]).nan_to_num(0, 0, 0)
+
+    def resolved(self, theta: Tensor, moves: Moves, tolerance: float = STEP_TOLERANCE) -> tuple[Self, bool]:
+        """Step control: with no fewer sub-steps, and whether those suffice."""
+        method, pilot = self.task.method, moves.thinned(PILOT_POINTS)
+        if method.transition == "gaussian":
+            return self, True
+        if method.step is not None:
+            wanted = float(moves.gap.max()) * self.task.dynamics.frame.span / method.step
+            return replace(self, substeps=math.ceil(min(wanted * (1 - 1e-9), MOST_SUBSTEPS))), True
+        finer = replace(self, substeps=2 * self.substeps)
+        divergence = finer.at(theta, pilot).change(self.at(theta, pilot)).square().sum(1).mean() * len(moves) / 2
+        if divergence <= tolerance or self.substeps >= MOST_SUBSTEPS:
+            return self, bool(divergence <= tolerance)
+        return finer.resolved(theta, moves, tolerance)
