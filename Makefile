@@ -53,6 +53,7 @@ ui: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/intervals.py
+	$(BIN)/python benchmarks/pairings.py
 
 # This installs nothing, because a GPU host has its own PyTorch. It uses .venv if there is one.
 gpu-check:

@@ -1,4 +1,4 @@
-"""How often the 95% intervals of `moments` cover the truth, and how far its estimates scatter."""
+"""How often the 95% intervals cover the truth, and how far the estimates scatter."""
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
@@ -12,21 +12,26 @@ import torch
 import snapsde
 from snapsde.problems import Problem, problem
 from snapsde.problems.double_well import DEVIATION_BOUNDS, DoubleWell
+from snapsde.problems.problem import followed
 from snapsde.problems.scores import pooled, scores
 
 
-def one_fit(truth: Problem, same: bool, n: int, seed: int) -> tuple[dict[str, float], dict[str, float]]:
+def one_fit(
+    truth: Problem, options: argparse.Namespace, n: int, seed: int
+) -> tuple[dict[str, float], dict[str, float]]:
     """Some measures of the fit, and each parameter's error."""
     torch.set_num_threads(1)
-    data = truth.observe(n, seed, same)
-    fit = snapsde.fit(data, truth.model, seed=seed, device="cpu", same_particles=same)
+    same = options.same_particles or options.labelled
+    data = followed(truth.observe(n, seed, same), options.missing, seed) if same else truth.observe(n, seed)
+    data = data if options.labelled else snapsde.Snapshots(data.times, data.clouds)
+    fit = snapsde.fit(data, truth.model, method=options.method, seed=seed, device="cpu", same_particles=same)
     values, aliases = truth.relabel(fit.values), truth.aliases(fit.values)
     bars = {name: fit.stderr[aliases.get(name, name)] for name in values}
     errors = {name: values[name] - true for name, true in truth.parameters(truth.model).items()}
     return {
         "covered": np.mean([abs(error) <= 1.96 * (bars[name] or 0) for name, error in errors.items()]),
         "ise": n * scores(fit, truth, pooled(data))["drift_rel_ise"],
-        "rejected": fit.p_value < 0.05,
+        "rejected": (fit.p_value or 0) < 0.05,
         "converged": fit.converged,
     }, errors
 
@@ -37,14 +42,21 @@ def main() -> None:
     parser.add_argument("--problem", default="double-well")
     parser.add_argument("--dim", type=int)
     parser.add_argument("--same-particles", action="store_true")
+    parser.add_argument("--labelled", action="store_true")
+    parser.add_argument("--missing", type=float, default=0)
+    parser.add_argument("--speed", type=float)
+    parser.add_argument("--method", default="auto")
     parser.add_argument("--fits", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--workers", type=int)
     options = parser.parse_args()
-    truth, seeds = problem(options.problem, options.dim), range(options.first_seed, options.first_seed + options.fits)
+    truth, seeds = (
+        problem(options.problem, options.dim, vars(options)),
+        range(options.first_seed, options.first_seed + options.fits),
+    )
     with ProcessPoolExecutor(options.workers, get_context("spawn")) as pool:
         for n in map(int, options.sizes):
-            rows = pool.map(partial(one_fit, truth, options.same_particles, n), seeds)
+            rows = pool.map(partial(one_fit, truth, options, n), seeds)
             fits, errors = map(pd.DataFrame, zip(*rows, strict=True))
             mean, sem, scatter = fits.mean(), fits.sem(), (errors**2).mean() ** 0.5
             print(

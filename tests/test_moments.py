@@ -164,7 +164,9 @@ def test_the_same_particles_give_error_bars_given_their_starts():
 
 def test_snapshots_of_different_sizes_are_not_the_same_particles(relaxing):
     with pytest.raises(InputError, match="sizes differ"):
-        snapsde.fit(Snapshots([0, 1], [relaxing.clouds[0], relaxing.clouds[1][1:]]), same_particles=True)
+        snapsde.fit(
+            Snapshots([0, 1], [relaxing.clouds[0], relaxing.clouds[1][1:]]), method="moments", same_particles=True
+        )
 
 
 @pytest.mark.parametrize(("name", "dim"), [("coupled-wells", 3), ("potential", 2)])
@@ -199,7 +201,9 @@ def test_the_noise_does_not_collapse_while_the_drift_is_still_far_off():
 def test_labels_give_a_population_at_rest_its_speed():
     """The likelihood of 4 n exact transitions gives the slope a variance of (exp(2δ) - 1) / (4 n δ²)."""
     truth = problem("stationary-ou")
-    fit = snapsde.fit(Snapshots(truth.times, truth.observe(5000, 0, True).clouds, labelled=True), truth.model)
+    fit = snapsde.fit(
+        Snapshots(truth.times, truth.observe(5000, 0, True).clouds, labelled=True), truth.model, method="moments"
+    )
     assert_recovers(fit, a=-1, sigma=2**0.5)
     assert fit.stderr["a"] == pytest.approx(1.05 * (np.expm1(0.5) / (20_000 / 16)) ** 0.5, rel=0.1)
     assert fit.p_value > 0.001

@@ -83,9 +83,15 @@ def test_ids_line_up_the_rows(tmp_path):
     assert (data.labelled, np.hstack(data.clouds).tolist()) == (True, [[10, 20], [1, 2]])
 
 
+def test_a_particle_may_be_missing_at_some_times(tmp_path):
+    data = read(saved(tmp_path, TRACKS + "aa,0,5"), id="cell")
+    assert [cloud.ravel().tolist() for cloud in data.clouds] == [[10, 5, 1], [20, 2]]
+    assert (data.ragged, [ids.tolist() for ids in data.ids]) == (True, [[0, 1, 2], [0, 2]])
+
+
 @pytest.mark.parametrize(
     ("extra", "cause"),
-    [("c,0,5", "'c' has 0 rows at t = 1"), ("a,1,5", "'a' has 2 rows"), (",1,5", "line 6 has no value")],
+    [("a,1,5", "'a' has 2 rows"), (",1,5", "line 6 has no value")],
 )
 def test_broken_tracks_name_their_particle(extra, cause, tmp_path):
     with pytest.raises(InputError, match=cause):

@@ -1,7 +1,6 @@
 """`fit`: from snapshots, a model and a method to a result; and the choice of method."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import pandas as pd
 from numpy.typing import ArrayLike
@@ -23,11 +22,6 @@ ALWAYS_TRIED = 500
 """Points in a snapshot. With more, a quick look at their neighbours decides whether to try pairing them."""
 MOST_ENTRIES = 2 * 10**7
 """Points × coordinates², above which `moments` is much the faster."""
-SURE = 1e-3
-NOT_THE_SAME = (
-    "These look like fresh particles, with no memory between snapshots: the model fits them as that, and not as the "
-    "same ones. So no parameter is given. Leave out --same-particles."
-)
 
 
 def fit(
@@ -92,10 +86,5 @@ def _auto(request: Request) -> Fit:
         return request.result(found, task, "it learns the most from particles that are seen again")
     if not found.refusal:
         return request.run("moments", "the gaps are too long for the Gaussian transition of pairings")
-
-    found, task = request.solve(request.task("moments"))
-    if found.test and found.test.p_value is not None and found.test.p_value < SURE:
-        afresh = replace(request, same=False, progress=None).run("moments")
-        if (afresh.p_value or 0) > 10 * SURE:
-            found = replace(found, converged=False, undetermined=frozenset(task.dynamics.names), refusal=NOT_THE_SAME)
-    return request.result(found, task, "the population is too dense, or the gaps too long, to pair its particles")
+    why = "the gaps are too long to pair so dense a population. That its particles are the same is taken on trust"
+    return request.run("moments", why)

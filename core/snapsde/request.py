@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snapsde.equation import Equation
 from snapsde.errors import InputError, unknown
-from snapsde.methods import adam, moments, score
+from snapsde.methods import adam, caveats, moments, score
 from snapsde.methods.laws import with_laws
 from snapsde.methods.likelihood import estimate as likelihood
 from snapsde.methods.polish import polished
@@ -22,6 +22,7 @@ from snapsde.methods.task import Estimate, Task, orders, shuffled
 from snapsde.model.frame import Frame
 from snapsde.model.network import Architecture
 from snapsde.model.sde import SDE
+from snapsde.model.transitions import CARRIED
 from snapsde.model.window import Window
 from snapsde.result import Fit
 from snapsde.snapshots import Snapshots
@@ -111,6 +112,7 @@ class Request:
                 found = polished(task, adam.estimate(task, first[0]))
             else:
                 found = moments.estimate(tasks, first)
+        found = caveats.added(task, found)
         return replace(found, undetermined=found.undetermined | needs_speed(task, found.theta)), task
 
     def result(self, found: Estimate, task: Task, why: str) -> Fit:
@@ -122,7 +124,8 @@ class Request:
 
     def _method(self, method: str | Method) -> Method:
         if isinstance(method, Method):
-            return replace(method, start="previous") if self.same and method.start == "first" else method
+            carried = method.start == "first" or self.settings.get("transition") in CARRIED
+            return replace(method, start="previous") if self.same and carried else method
         data, sde = self.data, self.sde
         chosen = preset(method, sde.parametric, self.budget, sum(data.counts) / len(data.counts), data.dim)
         return chosen.suited(sde, self.same, data.labelled, self.unseen_start)

@@ -48,6 +48,7 @@ class Fit(Equation):
         values = Equation(task.dynamics, estimate.theta).values
         errors = [None] * len(values) if estimate.errors is None else estimate.errors.tolist()
         parameters = {name: Parameter(values[name], error) for name, error in zip(values, errors, strict=True)}
+        undetermined = values if estimate.refusal else estimate.undetermined
         findings = Findings(
             method=task.method,
             why=why,
@@ -60,7 +61,7 @@ class Fit(Equation):
             steps=estimate.steps,
             time_step=estimate.step * frame.span,
             seconds=seconds,
-            parameters=parameters | dict.fromkeys(estimate.undetermined, Parameter(None, None)),
+            parameters=parameters | dict.fromkeys(undetermined, Parameter(None, None)),
             test=estimate.test,
             warnings=estimate.warnings,
             refusal=estimate.refusal,
@@ -69,7 +70,8 @@ class Fit(Equation):
         dynamics = sde.build(
             replace(frame, centre=frame.centre.cpu(), scale=frame.scale.cpu()), task.method.architecture
         )
-        found = estimate.tracks and tracks.table(estimate.tracks, data, list(orders(data, frame, task.seed, False)))
+        links, shuffles = estimate.tracks, orders(data, frame, task.seed, together=False)
+        found = tracks.table(links, data, list(shuffles)) if links else None
         score = None if task.score is None else task.score.cpu()
         return cls(dynamics, estimate.theta.cpu(), sde, initial, findings, found, score)
 

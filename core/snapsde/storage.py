@@ -148,7 +148,7 @@ def read(
         )
         tracks = None
         if findings.linked is not None and (folder / TRACKS).exists():
-            tracks = pd.read_csv(folder / TRACKS, skipinitialspace=True, float_precision="round_trip")
+            tracks = pd.read_csv(folder / TRACKS, skipinitialspace=True)
         specs = {"drift": model["drift"] or drift, "diffusion": model["diffusion"] or diffusion}
         tensors, architecture = safetensors.torch.load(blob), findings.method.architecture
         frame = Frame(tuple(model["columns"]), tensors["centre"], tensors["scale"], model["origin"], model["span"])

@@ -48,7 +48,14 @@ def _slice(plot: Axes, equation: Any, points: Array, title: str) -> None:
     plane, line = [1, 3] if points.shape[1] > 3 else [0, 1], np.linspace(-REACH, REACH, 11)
     x = np.zeros((len(line) ** 2, points.shape[1]))
     x[:, plane] = np.stack(np.meshgrid(line, line), -1).reshape(-1, 2)
-    plot.hist2d(*points[:, plane].T, bins=24, range=[[-REACH - 0.5, REACH + 0.5]] * 2, cmap="Blues", alpha=0.7)
+    plot.hist2d(
+        points[:, plane[0]],
+        points[:, plane[1]],
+        bins=24,
+        range=[[-REACH - 0.5, REACH + 0.5]] * 2,
+        cmap="Blues",
+        alpha=0.7,
+    )
     plot.quiver(*x[:, plane].T, *equation.drift(x)[:, plane].T, angles="xy", scale_units="xy", scale=6, width=0.006)
     plot.set(xlabel=f"x{plane[0] + 1}", ylabel=f"x{plane[1] + 1}", aspect="equal")
     plot.set_title(title, fontsize=10)

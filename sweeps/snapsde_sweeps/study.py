@@ -178,5 +178,5 @@ def _trial(given: Mapping[str, Any], arms: Mapping[str, Any], budget: str) -> Tr
     method = replace(method, **{name: fields[name] for name in SETTINGS if name in fields})
     method.check(sde, truth.columns, len(truth.times))
     data, observed = (fields["problem"], truth.dim, n), (fields["particles"], sde.measurement_noise, sde.window)
-    options = missed_share(fields["missing"]), *(getattr(truth, name, None) for name in OPTIONS)
-    return Trial(*data, drift, diffusion, seed, budget, fields["device"], method, *observed, arm, *options)
+    missing, options = missed_share(fields["missing"]), [getattr(truth, name, None) for name in OPTIONS]
+    return Trial(*data, drift, diffusion, seed, budget, fields["device"], method, *observed, arm, missing, *options)

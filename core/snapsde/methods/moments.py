@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from snapsde.methods.ensemble import Ensemble, forecast
+from snapsde.methods.freshness import FRESH, looks_fresh
 from snapsde.methods.gauss_newton import descend
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.losses import feature_loss
@@ -29,6 +30,8 @@ GROWTH = 8
 """Each forecast has this many times the paths of the last, so that the largest starts close to the answer."""
 WRONG = 3.0
 """Above this χ² per degree of freedom, the model is too wrong to supply the data's covariance."""
+DOUBT = 1.2
+"""Above this, the particles may not be the same ones as was said."""
 HELD = 1e3
 """The residual for changing a held field by 1."""
 MOST_ROUNDS = 12
@@ -159,6 +162,11 @@ def refine(run: Run, theta: Tensor, misfit: float, stiffness: Tensor | None = No
     test, warnings = GoodnessOfFit(chi2, len(white)), () if ahead.resolved else (UNRESOLVED,)
     converged = settled and ahead.resolved and not run.exhausted
     found = Estimate(*task.apart(theta), converged, run.steps, ahead.grid.longest, test, warnings=warnings)
+    doubt = (
+        task.method.start == "previous" and not task.method.pairs and stiffness is None and (wrong or misfit > DOUBT)
+    )
+    if doubt and looks_fresh(ensemble, theta, grid, sketch(theta) - target, sketch.slopes(theta).halves.mean(0)):
+        found = replace(found, converged=False, refusal=FRESH)
     return Minimum(found, theta, chi2, sketch, white)
 
 

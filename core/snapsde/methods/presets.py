@@ -64,7 +64,7 @@ class Method:
     optimiser: str = "gauss-newton"
     steps: int = 200
     step: float | None = None
-    cells: int = 48
+    cells: int = 80
     weights: tuple[float, ...] | None = None
     order: int = 6
     paths: int = 8

@@ -63,7 +63,9 @@ class Task:
         """What takes the stepper's place, if the method's transition needs no paths."""
         if (kind := self.method.transition) not in CARRIED:
             return None
-        mesh = Mesh.around(torch.cat(self.clouds, 1), self.method.cells) if kind == "fokker-planck" else None
+        correlated, mesh = self.dynamics.diffusion.matrix, None
+        if kind == "fokker-planck":
+            mesh = Mesh.around(torch.cat(self.clouds, 1), self.method.cells, correlated)
         return Carrier(self.dynamics, kind, self.stepper.wall, mesh, self.score)
 
     def stream(self, *path: int) -> int:
@@ -102,7 +104,13 @@ class Task:
 
     def draw(self, n: int, rng: torch.Generator) -> Tensor:
         """n of the `origins`."""
-        return self._snapshots.draw(n, rng) if self.law is None else self.origins(n)
+        if self.law is not None:
+            return self.origins(n)
+        if self.same and self.method.start == "previous" and self.method.loss in ("sinkhorn", "mmd"):
+            # These set a cloud's distance to itself against that to the data, which hold each start's own particle.
+            points = self._snapshots.points
+            return points.index_select(2, torch.randint(points.shape[2], (n,), generator=rng, device=points.device))
+        return self._snapshots.draw(n, rng)
 
     @cached_property
     def seen(self) -> list[Tensor]:

@@ -37,12 +37,12 @@ def refined(
         return torch.addcmul(points, span, _at(f, middle, now + span / 2)).clamp(-wall, wall)
 
     mean, covariance = drifted(z.expand(len(theta), -1, -1)[:, :, None], t, h / 2), z.new_zeros(())
+    rate = _spreading(g, mean, t)[:, 0]
     for k in range(count):
         now = t + (k + 0.5) * h
-        rate = _spreading(g, mean, now)[:, 0]
-        if not dynamics.diffusion.constant:  # Average it over the cloud of that moment, with no negative weight.
-            around = _spreading(g, _probes(mean, covariance + h[:, None, None] / 2 * rate, wide)[:, :, 1:], now)
-            rate = rate.lerp(around.mean(1), len(z) / wide)
+        if not dynamics.diffusion.constant:  # Average G Gᵀ over the cloud of that moment, with no negative weight.
+            around = _spreading(g, _probes(mean, covariance + h[:, None, None] / 2 * rate, wide), now)
+            rate = around[:, 0].lerp(around[:, 1:].mean(1), len(z) / wide)
         points = _probes(mean, covariance + h[:, None, None] * rate, KURTOSIS)
         centre, up, down = drifted(points, now, h if k + 1 < count else h / 2).split([1, len(z), len(z)], 2)
         slope, bend = (up - down) / (2 * KURTOSIS**0.5), (up + down - 2 * centre) / (2 * KURTOSIS)

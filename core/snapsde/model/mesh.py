@@ -15,26 +15,32 @@ from torch import Tensor
 
 from snapsde.model.dynamics import Dynamics, as_matrix
 
-MARGIN = 0.1
+MARGIN = 0.05
 """Between the data and each reflecting wall, as a share of the data's range."""
 HOPPING = 0.6
 """The largest share of an occupied cell's mass that hops in one step."""
 MOST_STEPS = 400
 """In one gap. Where the equation is faster than these can follow, mass moves too slowly."""
+SMEARED = 0.1
+"""The share by which a grid that is fine enough may raise the noise's variance."""
 
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """`cells` to a side, each of size `width` (d, 1), the first centred on `low` (d, 1). Masses are (K, cells, ...)."""
+    """`cells` to a side, each of size `width` (d, 1), the first centred on `low` (d, 1). Masses are (K, cells, ...).
+
+    Only `correlated` noise needs hops along the diagonals.
+    """
 
     low: Tensor
     width: Tensor
     cells: int
+    correlated: bool
 
     @classmethod
-    def around(cls, points: Tensor, cells: int) -> Self:
+    def around(cls, points: Tensor, cells: int, correlated: bool) -> Self:
         low, high = points.aminmax(dim=1, keepdim=True)
-        return cls(low - MARGIN * (high - low), (1 + 2 * MARGIN) * (high - low) / (cells - 1), cells)
+        return cls(low - MARGIN * (high - low), (1 + 2 * MARGIN) * (high - low) / (cells - 1), cells, correlated)
 
     @cached_property
     def index(self) -> Tensor:
@@ -50,7 +56,7 @@ class Mesh:
         """Over each `gap` (K,) from `t` (K,). The equation is taken at the middle of each of so many `pieces`."""
         axes = tuple(range(1, mass.ndim))
         for piece in range(pieces):
-            rates = self._rates(dynamics, theta, t + gap * (piece + 0.5) / pieces)
+            rates = self._rates(*self._fields(dynamics, theta, t + gap * (piece + 0.5) / pieces))
             chances = torch.stack(list(rates.values())) * (gap / pieces).view(-1, *[1] * len(axes))
             leaving = chances.sum(0)
             steps = min(int(leaving.detach()[mass > 1e-6].nan_to_num().max() / HOPPING) + 1, MOST_STEPS // pieces + 1)
@@ -59,6 +65,14 @@ class Mesh:
             for _ in range(steps):
                 mass = sum(((mass * chance).roll(hop, axes) for hop, chance in each), mass * staying)
         return mass
+
+    def suits(self, dynamics: Dynamics, theta: Tensor, mass: Tensor, t: Tensor, gap: Tensor) -> bool:
+        """Whether particles spread over more than a cell, within `MOST_STEPS`, and hardly more than they should."""
+        pull, variance, shear = self._fields(dynamics, theta, t + gap / 2)
+        excess = (pull.abs() + shear.abs()[:, None] - variance).clamp(min=0)
+        spread, extra = ((each * mass.flatten(1)[:, None]).sum(2) * gap[:, None] for each in (variance, excess))
+        fine = (spread > 1).all() and (extra < SMEARED * spread).all()
+        return bool(fine and spread.sum(1).max() < HOPPING * MOST_STEPS)
 
     def sample(self, mass: Tensor, uniform: Tensor) -> Tensor:
         """Points (K, d, n) at the quantiles `uniform`, one coordinate given the last. They are smooth in the mass."""
@@ -73,20 +87,26 @@ class Mesh:
     def _hats(self, places: Tensor) -> Tensor:
         return (1 - (places[..., None] - torch.arange(self.cells).to(places)).abs()).clamp(min=0)
 
-    def _rates(self, dynamics: Dynamics, theta: Tensor, t: Tensor) -> dict[tuple[int, ...], Tensor]:
-        """Of each hop. Where the noise is too weak for the drift or for its correlation, it is raised to suit."""
-        (f, g), (d, *shape) = dynamics.bind(theta.expand(len(t), -1), self.low.dtype), self.index.shape
+    def _fields(self, dynamics: Dynamics, theta: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """In cells: the drift and the diagonal of G Gᵀ, (K, d, cells), and the entry off it, (K, cells)."""
+        f, g = dynamics.bind(theta.expand(len(t), -1), self.low.dtype)
         z = (self.low + self.width * self.index.flatten(1)).expand(len(t), -1, -1)
         pull, kick = f(z, t[:, None]) / self.width, as_matrix(g(z, t[:, None])) / self.width[..., None]
-        shear = (kick[:, 0] * kick[:, -1]).sum(1) * (d - 1)
-        spread = torch.maximum(kick.square().sum(2) - shear.abs()[:, None], pull.abs())
-        rates = {}
+        shear = (kick[:, 0] * kick[:, -1]).sum(1) * (len(self.low) - 1)
+        return pull.expand_as(z), kick.square().sum(2), shear.expand_as(z[:, 0])
+
+    def _rates(self, pull: Tensor, variance: Tensor, shear: Tensor) -> dict[tuple[int, ...], Tensor]:
+        """Of each hop. Where the noise is too weak for the drift or for its correlation, it is raised to suit."""
+        (d, *shape), rates = self.index.shape, {}
+        spread = torch.maximum(variance - shear.abs()[:, None], pull.abs())
         for hop in filter(any, product((-1, 0, 1), repeat=d)):
             axis, *diagonal = (i for i in range(d) if hop[i])
+            if diagonal and not self.correlated:
+                continue
             rate = (math.prod(hop) * shear).clamp(min=0) if diagonal else spread[:, axis] + hop[axis] * pull[:, axis]
             target = self.index + self.index.new_tensor(hop).view(d, *[1] * d)
             inside = ((target >= 0) & (target < self.cells)).all(0)
-            rates[hop] = rate.expand_as(z[:, 0]).unflatten(1, shape) * inside / 2
+            rates[hop] = rate.unflatten(1, shape) * inside / 2
         return rates
 
 

@@ -33,6 +33,7 @@ class UserModule(Term):
             raise InputError(f"The module must accept points of shape (n, {d}): {error}") from error
         if shape != (n, d) and not (noise and shape == (n, d, d)):
             raise InputError(f"The module turned points of shape {(n, d)} into shape {shape}, not {(n, d)}.")
+        self.matrix = len(shape) == 3
 
     def start(self, rng: torch.Generator) -> Tensor:
         return torch.cat(

@@ -3,35 +3,37 @@
 name: multiplicative-noise
 trial:
   problem: rough-wells
-  n: 100
 arms:
-  known tracks: {method: pairings, particles: labelled}
-  pairings: {method: pairings, particles: same}
-  assignment: {method: assignment, particles: same}
-  networks, known: {method: pairings, particles: labelled, drift: neural, diffusion: neural}
-  networks, pairings: {method: pairings, particles: same, drift: neural, diffusion: neural}
-  networks, assigned: {method: assignment, particles: same, drift: neural, diffusion: neural}
-  one-step Gaussian: {method: wasserstein, particles: same, start: previous, transition: gaussian, steps: 400}
-  refined Gaussian: {method: wasserstein, particles: same, start: previous, transition: refined, steps: 400}
-  Fokker-Planck: {method: wasserstein, particles: same, start: previous, transition: fokker-planck, steps: 400}
-  flow: {method: flow, particles: same, diffusion: known, steps: 400}
+  known tracks: {method: pairings, particles: labelled, n: 100}
+  pairings: &same {method: pairings, particles: same, n: 100}
+  assignment: {<<: *same, method: assignment}
+  flow: {<<: *same, method: flow, diffusion: known, steps: 400}
+  nets on known tracks: {<<: *same, particles: labelled, drift: neural, diffusion: neural}
+  nets by pairings: {<<: *same, drift: neural, diffusion: neural}
+  nets by assignment: {<<: *same, method: assignment, drift: neural, diffusion: neural}
+  # As many points, over the same time, in 6 snapshots. These gaps are too long to pair, and tell transitions apart.
+  long gaps by moments: &long {method: moments, particles: same, n: 500, snapshots: 6, gap: 0.3}
+  long gaps in one step: &carried {<<: *long, method: sinkhorn, start: previous, transition: gaussian, steps: 400}
+  long gaps refined: {<<: *carried, transition: refined}
+  long gaps on a grid: {<<: *carried, transition: fokker-planck}
 grid:
   arm:
     - known tracks
     - pairings
     - assignment
-    - networks, known
-    - networks, pairings
-    - networks, assigned
-    - one-step Gaussian
-    - refined Gaussian
-    - Fokker-Planck
     - flow
+    - nets on known tracks
+    - nets by pairings
+    - nets by assignment
+    - long gaps by moments
+    - long gaps in one step
+    - long gaps refined
+    - long gaps on a grid
   seed: [0, 1, 2, 3, 4]
 figures: [arms, drifts]
 scores: [drift_rel_mse_data, diffusion_matrix, diffusion_trace]
 budgets:
   quick:
-    trial: {snapshots: 8, steps: 100}
+    trial: {snapshots: 6, steps: 100}
     grid:
       seed: [0]

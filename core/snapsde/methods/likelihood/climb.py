@@ -8,6 +8,7 @@ from torch import Tensor
 
 from snapsde.methods.adam import Variables
 from snapsde.methods.geometry import Geometry
+from snapsde.methods.likelihood.broad import broad_moves
 from snapsde.methods.likelihood.moves import PILOT_POINTS, STEP_TOLERANCE, Transition
 from snapsde.methods.likelihood.pairing import Known, Unknown
 from snapsde.methods.quasi_newton import ascend
@@ -26,9 +27,8 @@ FAINTEST = 1e-10
 STAGE = 25
 """Adam's steps between sums."""
 HELD_OUT = 5
-"""One move in this many, until the last stages."""
+"""One move in this many."""
 PATIENCE = 3
-LAST_STAGES = 2
 
 
 @dataclass(eq=False)
@@ -42,11 +42,14 @@ class Climb:
     steps: int = 0
     settled: bool = False
 
-    def directions(self) -> Tensor:
-        """Moves (p, q) of the named parameters, each of one standard error if the pairing were known."""
-        moves, basis = self.pairing.moves, Geometry(self.transition.task).basis(self.x).moves
-        pilot = moves.thinned(max(PILOT_POINTS // moves.z.shape[1], 4 * len(basis) // moves.z.shape[1]))
-        slopes = self.transition.slopes(self.x, basis, pilot).flatten(0, 1)
+    def directions(self, with_weights: bool) -> Tensor:
+        """Moves (size, q) of the named parameters, each of one standard error if the pairing were known."""
+        moves, task = self.pairing.moves, self.transition.task
+        basis = Geometry(task).basis(self.x).moves
+        if with_weights and task.dynamics.has_weights:
+            basis = torch.block_diag(basis, broad_moves(task, self.x[:-1]))
+        pilot = moves.thinned(max(PILOT_POINTS, 4 * len(basis.T)) // moves.z.shape[1] + 1)
+        slopes = self.transition.rough.slopes(self.x, basis, pilot)(slice(None)).flatten(0, 1)
         squares, axes = torch.linalg.eigh(slopes.T @ slopes * moves.weight.sum().clamp(min=1) / len(pilot))
         kept = squares > FAINTEST * squares[-1:]
         return basis @ axes[:, kept] / squares[kept].sqrt()
@@ -63,8 +66,7 @@ class Climb:
         tolerance, self.settled = slack * STEP_TOLERANCE, False
         while True:
             resolved, first = self.prepare(tolerance), self.x
-            weights = first.new_zeros(task.dynamics.size - len(task.dynamics.names), 0)
-            basis = torch.block_diag(self.directions(), weights, first.new_full((1, int(turnover)), (8 * n) ** -0.5))
+            basis = torch.block_diag(self.directions(True), first.new_full((1, int(turnover)), (8 * n) ** -0.5))
 
             def function(v: Tensor, first: Tensor = first, basis: Tensor = basis) -> tuple[float, Tensor]:
                 value, slope = self.pairing(self.transition, first + basis @ v)
@@ -92,25 +94,26 @@ class Climb:
     def train(self, most: int, turnover: bool) -> bool:
         """Expectation and maximisation, until held-out moves stop gaining. Returns whether they did.
 
-        A stage ends at the mean of its steps, which has little of their noise.
+        A stage ends at the mean of its steps, which has little of their noise. Stopping early leaves the fields too
+        weak, which `ascend` then mends along the network's broadest moves.
         """
         task, pairing, n = self.transition.task, self.pairing, len(self.pairing.moves)
         variables, rng = (
-            Variables(task, self.x[:-1], self.directions() * n**0.5),
+            Variables(task, self.x[:-1], self.directions(False) * n**0.5),
             generator(task.stream(4), self.x.device),
         )
         method, order = task.method, torch.randperm(n, generator=rng)
         optimiser = torch.optim.Adam([variables.free], method.learning_rate, (method.momentum, method.memory))
         held, used = order[: n // HELD_OUT], order[n // HELD_OUT :]
 
-        def stage(among: Tensor, rate: float) -> float:
+        def stage(rate: float) -> float:
             """Returns the gain on the held-out moves."""
             variables.whiten()
             moves, total, count = pairing.moves, 0 * variables.anchor, min(STAGE, most - self.steps)
             optimiser.param_groups[0]["lr"] = rate
             for _ in range(count):
                 with torch.enable_grad():
-                    some = moves[among[torch.randint(len(among), (method.batch,), generator=rng)]]
+                    some = moves[used[torch.randint(len(used), (method.batch,), generator=rng)]]
                     loss = -self.transition.log_likelihood(theta := variables.theta(), some) / method.batch
                     variables.free.grad = torch.autograd.grad(loss, variables.free)[0].nan_to_num(0, 0, 0)
                 torch.nn.utils.clip_grad_norm_(variables.free, 1.0)
@@ -124,14 +127,10 @@ class Climb:
 
         best, behind, since, rate = self.x, 0.0, 0, method.learning_rate
         while self.steps < most and since < PATIENCE:
-            behind -= stage(used, rate)
+            behind -= stage(rate)
             best, behind, since = (self.x, 0.0, 0) if behind < 0 else (best, behind, since + 1)
             rate *= 0.7 if since else 1
-        self.x, variables.anchor = best, variables.anchor + best[:-1] - variables.theta()
-        for _ in range(LAST_STAGES):
-            if self.steps < most:
-                self._expect(turnover)
-                stage(order, rate / 2)
+        self.x = best
         return since == PATIENCE
 
     def _expect(self, turnover: bool) -> float:

@@ -26,12 +26,13 @@ ROUGH = 30
 """The slack of a search, which need only tell whether there is anything to refine."""
 LAST_STEPS = 50
 """Of a network's steps, these are kept for the named parameters."""
-MEMORY = 10
-"""The least log likelihood ratio that counts as memory, beside a tenth for each unknown."""
+MEMORY = 15
+"""The least log likelihood ratio that counts as memory, beside a quarter for each unknown that could feign it."""
 TURNOVER = 10
 """Snapshots of one size lose no particle, unless that would gain this much log likelihood, beyond its blur."""
 STRAINED = 2
 """In squared standard errors."""
+TOO_NEAR = "The best pairing alone makes the diffusion too small wherever particles can be confused. pairings does not."
 FORGOTTEN = (
     "No memory between snapshots was found, so the particles cannot be paired and no parameter is given. Either they "
     "are fresh particles each time, or the gaps are too long for so dense a population. If they are fresh, leave out "
@@ -61,7 +62,7 @@ def estimate(task: Task, starts: Sequence[Tensor], informed: bool) -> Estimate:
             return forgotten(task, climb.x, climb.steps)
         if turnover and len({cloud.shape[1] for cloud in task.clouds}) == 1:
             turnover = _close(climb)
-        climb.ascend(method.steps, turnover)
+        climb.ascend(method.steps, turnover, 1 + ROUGH / 3 * task.dynamics.has_weights)
     except UnpairableError:
         return forgotten(task, climb.x, climb.steps)
     if isinstance(pairing, Unknown) and pairing.crowded:
@@ -70,7 +71,7 @@ def estimate(task: Task, starts: Sequence[Tensor], informed: bool) -> Estimate:
 
 
 def forgotten(task: Task, x: Tensor, steps: int) -> Estimate:
-    return Estimate(*task.apart(x), False, steps, 0.0, undetermined=frozenset(task.dynamics.names), refusal=FORGOTTEN)
+    return Estimate(*task.apart(x), False, steps, 0.0, refusal=FORGOTTEN)
 
 
 def _opening(pairing: Known, task: Task, theta: Tensor) -> tuple[float, Tensor]:
@@ -86,7 +87,9 @@ def _remembers(climb: Climb, pairing: Unknown) -> bool:
     if not math.isfinite(pairing.expect(climb.transition, climb.x)):
         return False
     memory = sum(block.memory(climb.x[-1], bethe(block.links, block.log_odds)) for block in pairing.blocks)
-    return memory > MEMORY + climb.transition.task.dynamics.size / 10
+    dynamics = climb.transition.task.dynamics
+    broad = dynamics.frame.dim * (dynamics.frame.dim + 1) * dynamics.has_weights  # Held-out moves restrain the rest.
+    return memory > MEMORY + (len(dynamics.names) + broad) / 4
 
 
 def _close(climb: Climb) -> bool:
@@ -107,7 +110,8 @@ def _finished(climb: Climb, turnover: bool, trained: bool) -> Estimate:
     dynamics, geometry, moves = task.dynamics, Geometry(task), len(pairing.moves)
     x = with_positive_signs(geometry, climb.x)
     step = float(pairing.moves.gap.max()) / transition.substeps
-    warnings = () if climb.settled or climb.steps >= task.method.steps else (UNRESOLVED,)
+    warnings = (UNRESOLVED,) * (not climb.settled and climb.steps < task.method.steps)
+    warnings += (TOO_NEAR,) * (task.method.loss == "assignment" and not task.ids and bool(dynamics.diffusion.size))
     found = Estimate(*task.apart(x), climb.settled and trained, climb.steps, step, warnings=warnings)
     if isinstance(pairing, Unknown):
         pairing.expect(transition, x)
@@ -118,7 +122,7 @@ def _finished(climb: Climb, turnover: bool, trained: bool) -> Estimate:
         return found
     q = basis.moves.shape[1]
     if dynamics.has_weights:  # The probes stand in for the weights, whose own error hides a small bias.
-        information = Information.of(Known(pairing.moves), transition, x, basis.moves, False)
+        information = Information.of(Known(pairing.moves), transition, x, basis.moves[:, :0], False)
         return replace(found, strained=information.strain(len(information.bias)) > STRAINED + len(information.bias))
     information = Information.of(pairing, transition, x, basis.moves, turnover)
     errors, determined = information.errors(dynamics.report_jacobian(x) @ basis.moves, moves)

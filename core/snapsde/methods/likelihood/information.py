@@ -51,9 +51,9 @@ class Information:
 
         def chunks(moves: Moves, ahead: Gaussians) -> Iterator[tuple[slice, Tensor]]:
             """Some moves with their slopes, after adding what needs no links."""
-            size = max(1, ENTRIES // (width * d * (d + 3) // 2))
+            size, by_model = max(1, ENTRIES // (width * d * (d + 3) // 2)), transition.slopes(x, basis, moves)
             for rows in (slice(first, first + size) for first in range(0, len(moves), size)):
-                own = torch.nn.functional.pad(transition.slopes(x, basis, part := moves[rows]), (0, 1))
+                own, part = torch.nn.functional.pad(by_model(rows), (0, 1)), moves[rows]
                 slopes = torch.cat([own, _probes(transition, part)], 2)
                 weighted = (slopes * part.weight[:, None, None]).flatten(0, 1)
                 complete.add_(weighted.T @ slopes.flatten(0, 1))

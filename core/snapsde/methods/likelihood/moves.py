@@ -1,7 +1,7 @@
 """Particles' moves over one gap, and their likelihood under a Gaussian transition. Points are rows, (n, d)."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snapsde.methods.task import Task
 from snapsde.model import gaussian
+from snapsde.model.formula import Formulas
 
 CHUNK = 2**18
 """Entries of the covariances that are worked on at once."""
@@ -17,7 +18,7 @@ PILOT_POINTS = 512
 STEP_TOLERANCE = 0.1
 """The divergence, over all moves, that halving the sub-step may make. No estimate then moves by half its error."""
 MOST_SUBSTEPS = 64
-NUDGE = 1e-6
+NUDGE = 1e-5
 """The change of a field, in the frame, for finite differences."""
 
 
@@ -88,8 +89,14 @@ def features(u: Tensor) -> Tensor:
 
 def _packed(vector: Tensor, matrix: Tensor) -> Tensor:
     """The vector, the matrix's diagonal, and then what lies below that."""
-    rows, columns = torch.tril_indices(*matrix.shape[-2:], -1)
+    rows, columns = torch.tril_indices(vector.shape[-1], vector.shape[-1], -1)
     return torch.cat([vector, matrix.diagonal(dim1=-2, dim2=-1) / 2**0.5, matrix[..., rows, columns]], -1)
+
+
+def _affine(at_corners: Tensor, kind: Tensor, z: Tensor) -> Tensor:
+    """From its values at `Transition._corners`, an affine function's at the points z."""
+    origin, ends = at_corners.unflatten(0, (-1, z.shape[1] + 1)).tensor_split([1], 1)
+    return origin[kind, 0] + torch.einsum("nd,nd...->n...", z, (ends - origin).index_select(0, kind))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,21 +111,34 @@ class Transition:
         """Whether the true transition is Gaussian, with a mean that is affine in the start."""
         return self.task.dynamics.drift.affine and self.task.dynamics.diffusion.constant
 
-    def __call__(self, theta: Tensor, moves: Moves) -> Gaussians:
-        """For each row of `theta`, (B, size)."""
-        z, d = moves.z, moves.z.shape[1]
-        if not self.exact:
-            return self._carried(theta, z, moves.t, moves.gap)
-        gaps, kind = moves.gap.unique(return_inverse=True)  # For each, the origin and the axes' ends tell all.
-        corners, spans = torch.eye(d + 1).to(z)[:, 1:].repeat(len(gaps), 1), gaps.repeat_interleave(d + 1)
-        found = self._carried(theta, corners, 0 * spans, spans)
-        origin, ends = found.mean.unflatten(1, (-1, d + 1)).split([1, d], 2)
-        mean = origin[:, kind, 0] + ((ends - origin).index_select(1, kind) * z[..., None]).sum(2)
-        return Gaussians(mean, found.white[:, :: d + 1].index_select(1, kind))
+    @property
+    def rough(self) -> Self:
+        """For a metric, one step will do over a short gap. Not with formulas, whose noise may miss a coordinate."""
+        short = self.substeps <= 2 and not isinstance(self.task.dynamics.diffusion, Formulas)
+        return replace(self, substeps=0) if short else self
 
-    def _carried(self, theta: Tensor, z: Tensor, t: Tensor, gap: Tensor) -> Gaussians:
+    def __call__(self, theta: Tensor, moves: Moves) -> Gaussians:
+        corners, kind = self._corners(moves)
+        found = self._carried(theta[None], corners)[0]
+        if kind is None:
+            return found
+        return Gaussians(_affine(found.mean, kind, moves.z), found.white[:: moves.z.shape[1] + 1].index_select(0, kind))
+
+    def _corners(self, moves: Moves) -> tuple[Moves, Tensor | None]:
+        """If `exact`, moves from the origin and each axis's end tell all. With them, each move's kind of gap."""
+        if self.exact:
+            (_, kind), d = moves.gap.float().unique(return_inverse=True), moves.z.shape[1]
+            gaps = (kind.bincount(moves.gap) / kind.bincount()).repeat_interleave(d + 1)
+            if len(gaps) < len(moves):
+                z = torch.eye(d + 1).to(gaps)[:, 1:].repeat(len(gaps) // (d + 1), 1)
+                return Moves.certain(z, 0 * gaps, gaps, z), kind
+        return moves, None
+
+    def _carried(self, theta: Tensor, moves: Moves) -> Gaussians:
+        """For each row of `theta`, (B, size)."""
+        z, t, gap = moves.z, moves.t, moves.gap
         task = self.task
-        if task.method.transition == "gaussian":
+        if task.method.transition == "gaussian" or not self.substeps:
             mean, covariance = gaussian.one_step(task.dynamics, theta, z.T, t, gap)
         else:
             mean, covariance = gaussian.refined(task.dynamics, theta, z.T, t, gap, self.substeps, task.stepper.wall)
@@ -126,12 +146,12 @@ class Transition:
         return Gaussians(mean.mT, torch.linalg.solve_triangular(gaussian.root(covariance), eye, upper=False))
 
     def at(self, theta: Tensor, moves: Moves) -> Gaussians:
-        parts = [self(theta[None], part)[0] for part in moves.chunks()]
+        parts = [self(theta, part) for part in moves.chunks()]
         return Gaussians(torch.cat([part.mean for part in parts]), torch.cat([part.white for part in parts]))
 
     def log_likelihood(self, theta: Tensor, moves: Moves) -> Tensor:
         """Its expectation over the moves' ends."""
-        found = self(theta[None], moves)[0]
+        found = self(theta, moves)
         squares = found.whitened(moves.end).square().sum(1) + (found.white @ moves.scatter * found.white).sum((1, 2))
         return moves.weight @ (found.log_height - squares / 2)
 
@@ -143,11 +163,20 @@ class Transition:
             total, slope = total + float(value.detach()), slope + torch.autograd.grad(value, at)[0]
         return total, slope
 
-    def slopes(self, theta: Tensor, basis: Tensor, moves: Moves) -> Tensor:
-        """Each move's `change` along each column of `basis` (named parameters, q) -> (n, features, q)."""
+    def slopes(self, theta: Tensor, basis: Tensor, moves: Moves) -> Callable[[slice], Tensor]:
+        """For any run of the moves, their `change` along each column of `basis` (p, q): (n, features, q)."""
         nudged = theta + torch.nn.functional.pad(NUDGE * basis.T, (0, len(theta) - len(basis), 1, 0))
-        each = (self(nudged, part) for part in moves.chunks(len(nudged)))
-        return torch.cat([(found[0].change(found[1:]) / NUDGE).permute(1, 2, 0) for found in each]).nan_to_num(0, 0, 0)
+
+        def direct(some: Moves) -> Tensor:
+            each = (self._carried(nudged, part) for part in some.chunks(len(nudged)))
+            changes = torch.cat([found[0].change(found[1:]).permute(1, 2, 0) for found in each])
+            return changes.nan_to_num(0, 0, 0) / NUDGE
+
+        (corners, kind), d = self._corners(moves), moves.z.shape[1]
+        if kind is None:
+            return lambda rows: direct(moves[rows])
+        shifts, spreads = direct(corners).tensor_split([d], 1)
+        return lambda rows: torch.cat([_affine(shifts, kind[rows], moves.z[rows]), spreads[:: d + 1][kind[rows]]], 1)
 
     def resolved(self, theta: Tensor, moves: Moves, tolerance: float = STEP_TOLERANCE) -> tuple[Self, bool]:
         """Step control: with no fewer sub-steps, and whether those suffice."""

@@ -85,13 +85,13 @@ def recognisable(clouds: Sequence[Tensor]) -> bool:
 
 
 def log_density(clouds: Sequence[Tensor], k: int) -> Tensor:
-    """Of the population at each point of snapshot k, from the other points. A small snapshot borrows its neighbours'.
+    """Of the population at each point of snapshot k, from its other points. For too few, it is all snapshots' Gaussian.
 
     The kernels' centres shrink so as to keep the covariance, and the widest kernel is a single Gaussian.
     """
     own, d = clouds[k], clouds[k].shape[1]
-    nearest = sorted(range(len(clouds)), key=lambda other: abs(other - k))[: math.ceil(max(100, 10 * d) / len(own))]
-    pool = torch.cat([clouds[other] for other in nearest])
+    few = len(own) < 5 * (d + 1)
+    pool = torch.cat([own, *clouds[:k], *clouds[k + 1 :]]) if few else own
     white = torch.linalg.inv(root(pool.T.cov().view(d, d) + 1e-10 * torch.eye(d)))
     u = (pool - pool.mean(0)) @ white.T
     centres = u[:CENTRES]
@@ -102,6 +102,7 @@ def log_density(clouds: Sequence[Tensor], k: int) -> Tensor:
             logs.diagonal().fill_(-math.inf)
         return logs.logsumexp(1) - math.log(len(centres) - among) - d * math.log(width * (2 * math.pi) ** 0.5)
 
-    width = max(BANDWIDTHS, key=lambda width: float(heights(centres, width, True).mean()))
+    width = 1 if few else max(BANDWIDTHS, key=lambda width: float(heights(centres, width, True).mean()))
     parts = [heights(part, width, not i) for i, part in enumerate(u[: len(own)].split(CENTRES))]
-    return torch.cat(parts) + white.diagonal().log().sum()
+    flattery = d * (d + 3) / (4 * len(pool))  # Of a mean and a covariance, to the points that they came from.
+    return torch.cat(parts) + white.diagonal().log().sum() - flattery

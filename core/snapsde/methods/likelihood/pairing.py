@@ -72,6 +72,7 @@ class Block:
         t, z = clouds[0].new_tensor(task.times)[gaps[0] :], torch.cat([clouds[k] for k in gaps])
         ahead = torch.cat([neighbours.aligned(clouds[k], clouds[k + 1]) for k in gaps])
         self.moves = Moves.certain(z, t[self.gap_of], t.diff()[self.gap_of], ahead)
+        self.messages: Tensor | None = None
         self.ends = torch.cat([clouds[k + 1] for k in gaps])
         self.log_density = torch.cat([neighbours.log_density(clouds, k + 1) for k in gaps])
 

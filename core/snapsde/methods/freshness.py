@@ -1,0 +1,35 @@
+"""Whether snapshots that are said to show the same particles scatter like fresh samples instead."""
+
+import torch
+from torch import Tensor
+
+from snapsde.losses.features import whitener
+from snapsde.methods.ensemble import Ensemble
+from snapsde.methods.task import GoodnessOfFit
+from snapsde.model.stepping import Grid
+
+FLOOR = 0.01
+"""The share of a fresh sample's variance that is allowed for the simulation's own errors."""
+EVIDENCE = 7
+"""The logarithm of a likelihood ratio."""
+LEVEL = 1e-3
+FRESH = (
+    "These look like fresh particles, with no memory between snapshots, so no parameter is given: the snapshots "
+    "scatter about the model as fresh samples would. Leave out --same-particles. If they are the same particles, then "
+    "the model is wrong."
+)
+
+
+def looks_fresh(ensemble: Ensemble, theta: Tensor, grid: Grid, residual: Tensor, jacobian: Tensor) -> bool:
+    """By the likelihood of the features' `residual` under either covariance, with the parameters refitted to each."""
+    loose = whitener(ensemble.covariance(theta, grid, trusted=False))
+    shares, axes = torch.linalg.eigh(loose @ ensemble.covariance(theta, grid, trusted=True) @ loose.T)
+    shares = shares.clamp(FLOOR, 1)
+
+    def chi2(white: Tensor) -> float:
+        r, reach = white @ residual, torch.linalg.qr(white @ jacobian).Q
+        return float(r @ r - (r @ reach).square().sum())
+
+    fresh, same = chi2(loose), chi2((axes / shares.sqrt()).T @ loose)
+    p_value = GoodnessOfFit(fresh, len(loose) - jacobian.shape[1]).p_value
+    return (p_value or 0) > LEVEL and (same - fresh + float(shares.log().sum())) / 2 > EVIDENCE
