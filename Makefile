@@ -18,7 +18,7 @@ help:
 	@echo "make reproduce             run every study"
 	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
 	@echo "make test                  run the linters and the tests"
-	@echo "make bench                 measure speed and the error bars' coverage"
+	@echo "make bench                 measure speed, coverage and a sweep's overhead"
 	@echo "make gpu-check             check CUDA against the CPU, and time it"
 
 $(READY): pyproject.toml constraints.txt
@@ -54,6 +54,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/intervals.py
 	$(BIN)/python benchmarks/pairings.py
+	$(BIN)/python benchmarks/platform_cost.py
 
 # This installs nothing, because a GPU host has its own PyTorch. It uses .venv if there is one.
 gpu-check:

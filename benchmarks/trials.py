@@ -11,11 +11,10 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-import pandas as pd
 import torch
 
 from snapsde_sweeps.study import Study, load
-from snapsde_sweeps.trial import Trial, run
+from snapsde_sweeps.trial import Bench, Trial, run
 
 SCORES = "scores.json"
 
@@ -23,7 +22,7 @@ SCORES = "scores.json"
 def work(study: Study, trial: Trial) -> bool:
     torch.set_num_threads(1)
     try:
-        outcome = run(trial, study.out / ".data")
+        outcome = run(trial, Bench(study.out / ".data"))
     except Exception:
         print(f"{study.name}, {study.label(trial)}: FAILED\n{traceback.format_exc()}", flush=True)
         return False
@@ -37,23 +36,15 @@ def work(study: Study, trial: Trial) -> bool:
 
 
 def draw(study: Study) -> None:
-    from snapsde_dashboards import results
-    from snapsde_dashboards.view import View
+    from snapsde_dashboards import publishing, results
+    from snapsde_dashboards.records import Record
+    from snapsde_sweeps.agenda import Agenda
 
-    def record(trial: Trial) -> results.Record | None:
-        path = study.folder / trial.key / SCORES
-        return results.Record("finished", json.loads(path.read_bytes())) if path.exists() else None
-
-    table = pd.DataFrame([results.row(trial.key, trial.config, record(trial)) for trial in study.trials])
-    view = View(
-        table,
-        study.axes,
-        study.scores,
-        f"{study.name}, {study.budget} budget",
-        lambda key, name: study.folder / key / name,
-    )
-    results.write_table(study.folder, table)
-    results.write_report(study.folder, view, study.figures)
+    plan, ended = Agenda(study, {}).plan(), {path.parent.name: path for path in study.folder.glob(f"*/{SCORES}")}
+    records = {key: Record("finished", "", json.loads(path.read_bytes()), run=key) for key, path in ended.items()}
+    files = publishing.files(plan, records, lambda key, name: str(study.folder / key / name))
+    for name, content in (files | {publishing.TABLE: results.csv(plan.table(records))}).items():
+        results.write(study.folder / name, content)
 
 
 def main() -> None:

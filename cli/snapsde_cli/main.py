@@ -1,4 +1,4 @@
-"""The commands, and their exit statuses."""
+"""The commands for one fit, and every command's exit status."""
 
 import shlex
 import signal
@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from snapsde_cluster import head
+from snapsde_cli import cluster, studies
+from snapsde_cluster.nodes import ClusterError
 
 FAILED, BAD_INPUT, NO_ANSWER = 1, 2, 3
-LOG_WIDTH = 160
 
 app = typer.Typer(
     help="Learn a stochastic differential equation from snapshots of a population.",
@@ -21,8 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-cluster = typer.Typer(help="A Ray cluster on this machine, for `ray job submit`.", no_args_is_help=True)
-app.add_typer(cluster, name="cluster")
+app.add_typer(studies.app)
+app.add_typer(cluster.app, name="cluster")
 
 
 @app.command()
@@ -164,57 +164,6 @@ def example(
     print(f"{data}\nSaved in {out}. Try: {shlex.join(['snapsde', 'fit', str(out), *model])}")
 
 
-@app.command()
-def sweep(
-    study: Annotated[str, typer.Argument(help="A built-in study, such as appendix-c, or a YAML file.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(help="For example budget=quick 'grid.seed=[0,1]' out=runs.")
-    ] = None,
-) -> None:
-    """Run a study's missing trials with Ray Tune, and record them in MLflow."""
-    from rich.console import Console
-
-    from snapsde_sweeps.study import load
-
-    loaded = load(study, overrides or [])
-    from snapsde_sweeps.sweep import run
-
-    if not run(loaded, Console(width=None if sys.stdout.isatty() else LOG_WIDTH)):
-        raise typer.Exit(FAILED)
-
-
-@app.command()
-def ui(
-    out: Annotated[Path, typer.Option(help="The sweeps' folder.")] = Path("runs"),
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
-    browser: Annotated[bool, typer.Option(help="Open a browser on it.")] = True,
-) -> None:
-    """Serve the MLflow UI on the sweeps' runs, to this machine only."""
-    from snapsde_dashboards.ui import serve
-
-    serve(out.expanduser().resolve(), port, browser, lambda message: print(message, flush=True))
-
-
-@cluster.command()
-def up() -> None:
-    """Start it, on loopback and behind a token. Its jobs run in the current folder."""
-    started = head.up()
-    print(f"A cluster is up at {started.address}, for jobs in {started.root}. To use it:")
-    print('    eval "$(snapsde cluster env)"')
-
-
-@cluster.command()
-def env() -> None:
-    """Print the shell line that points `ray job` at it."""
-    print(head.running().shell_line())
-
-
-@cluster.command()
-def down() -> None:
-    """End it and its jobs, and no other Ray."""
-    print("The cluster is down." if head.down() else "No cluster was up.")
-
-
 def _unused(folder: Path) -> Path:
     """A default must not replace an earlier fit: x-fit, then x-fit-2, and so on."""
     number, candidate = 1, folder
@@ -240,8 +189,12 @@ def main(arguments: list[str] | None = None) -> None:
         signal.signal(stop, signal.default_int_handler)
     try:
         app(arguments, prog_name="snapsde")
-    except head.ClusterError as error:
+    except ClusterError as error:
         print(f"Error: {error}", file=sys.stderr)
+        sys.exit(FAILED)
+    except OSError as error:
+        where = f": {error.filename}" * bool(error.filename)
+        print(f"Error: {f'{error.strerror}{where}.' if error.strerror else error}", file=sys.stderr)
         sys.exit(FAILED)
     except ValueError as error:
         from snapsde import InputError

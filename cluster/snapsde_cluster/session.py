@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from snapsde_cluster.settings import OBJECT_STORE_BYTES, SHORT_FOLDER, environme
 QUIET_TUNE = {  # MLflow is the record and the driver handles interrupts.
     "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
     "TUNE_WARN_THRESHOLD_S": "60",
@@ -25,27 +26,54 @@ _TOKEN = secrets.token_hex(32)
 """One for the life of the process, because Ray keeps the first that it reads."""
 
 
+AUTOSCALING_QUEUE = 64
+"""Trials that wait for a place, so that an autoscaler sees the demand."""
+
+
 @dataclass(frozen=True)
 class Session:
-    """`scratch` is a folder that lasts as long as the session. `workers` is how many trials can run at once."""
+    """`scratch` is a folder that lasts as long as it does. Each of the `nodes` is its resources, by name.
+
+    `kinds` are those of the nodes that an autoscaler can add.
+    """
 
     scratch: Path
-    workers: int
+    nodes: list[dict[str, float]]
+    kinds: list[dict[str, float]]
+
+    @property
+    def possible(self) -> list[dict[str, float]]:
+        return self.nodes + self.kinds
+
+    def queueing(self, slots: int) -> AbstractContextManager[None]:
+        """With more trials waiting they start out of order; with fewer, short ones all run on one worker."""
+        return environment({"TUNE_MAX_PENDING_TRIALS_PG": str(max(slots, AUTOSCALING_QUEUE * bool(self.kinds)))})
 
 
 def in_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
-def user_path(text: str) -> Path:
-    """A path as its user means it. A job on our cluster has a private HOME, and Ray may delete its folder."""
-    with environment({"HOME": os.environ.get("SNAPSDE_USER_HOME", str(Path.home()))}):
-        return (Path(os.environ.get("SNAPSDE_CLUSTER_ROOT", ".")) / Path(text).expanduser()).resolve()
+def input_path(text: str, folder: Path = Path()) -> Path:
+    """A path as its user means it, although a job on our cluster has a private HOME."""
+    if text == "~" or text.startswith("~/"):
+        return Path(os.environ.get("SNAPSDE_USER_HOME", Path.home()), text[2:]).resolve()
+    return (folder / text).resolve()
+
+
+def output_path(text: str) -> Path:
+    """Ray deletes a job's own `--working-dir`, so a relative path is under the folder where the cluster started."""
+    return input_path(text, Path(os.environ.get("SNAPSDE_CLUSTER_ROOT", ".")))
+
+
+def fleeting(path: Path) -> bool:
+    """Whether Ray will delete it when this job ends."""
+    return in_job() and "working_dir_files" in path.parts
 
 
 @contextmanager
-def connect() -> Iterator[Session]:
-    """Outside a job, it joins no other Ray and ends only its own. Ray must not be imported before."""
+def connect(cpus: int | None = None) -> Iterator[Session]:
+    """Outside a job, it joins no other Ray, and ends only its own, which has `cpus`. Ray must not be imported yet."""
     joining = in_job()
     if not joining and getattr(sys.modules.get("ray._private.ray_constants"), "ENABLE_RAY_CLUSTER", False):
         raise RuntimeError("Ray is already imported, and set to listen on the network. Run the sweep first.")
@@ -59,16 +87,22 @@ def connect() -> Iterator[Session]:
         try:
             ray.init(
                 address=os.environ["RAY_ADDRESS"] if joining else "local",
+                num_cpus=None if joining else cpus,
                 include_dashboard=None if joining else False,
                 object_store_memory=None if joining else OBJECT_STORE_BYTES,
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
             )
             signal.signal(signal.SIGTERM, terminate)  # Ray puts in a handler of its own.
-            resources = ray.cluster_resources()
-            workers = int(min(resources["CPU"], resources.get("GPU", resources["CPU"])))
-            # With more trials waiting they start out of order; with fewer, short ones all run on one worker.
-            with environment({"TUNE_MAX_PENDING_TRIALS_PG": str(workers)}):
-                yield Session(Path(folder) / "tune", workers)
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            yield Session(Path(folder) / "tune", nodes, _kinds())
         finally:
             ray.shutdown()
+
+
+def _kinds() -> list[dict[str, float]]:
+    """An autoscaler may not know a kind's memory until it has started one."""
+    from ray._private.state import state
+
+    groups = config.node_group_configs if (config := state.get_cluster_config()) else []
+    return [{"memory": 2.0**60, **group.resources} for group in groups if group.max_count]

@@ -12,8 +12,10 @@ PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",
 }
+NETWORKED = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+"""Only for a node whose address its user has named."""
 OBJECT_STORE_BYTES = 2**28
-"""Only configs and results pass through it."""
+"""Configs, results and users' tables pass through it. What does not fit goes to disk."""
 SHORT_FOLDER = "/tmp"
 """Ray's socket paths have a length limit that a user's TMPDIR can exceed."""
 
@@ -22,7 +24,9 @@ def private_home(folder: Path) -> dict[str, str]:
     """The environment of a Ray that keeps all its files in `folder`."""
     # Without this file in its HOME, Ray probes the metadata addresses of cloud providers.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    return {**PRIVATE, "HOME": str(folder), "RAY_TMPDIR": str(folder)}
+    aws = {"AWS_CONFIG_FILE": "config", "AWS_SHARED_CREDENTIALS_FILE": "credentials"}  # For checkpoints on S3.
+    aws = {name: os.environ.get(name, str(Path.home() / ".aws" / file)) for name, file in aws.items()}
+    return {**PRIVATE, **aws, "HOME": str(folder), "RAY_TMPDIR": str(folder)}
 
 
 @contextmanager

@@ -1,8 +1,11 @@
 """The error for input that a user can correct."""
 
+import math
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Real
+from typing import Any
 
 
 class InputError(ValueError):
@@ -15,6 +18,25 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     near = get_close_matches(str(name), choices, n=1)
     hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(choices) or '(none)'}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def own_class(name: str, base: type) -> Any:
+    """The subclass of `base` that `module:Class` names. It imports nothing, because a name may come from a file."""
+    module, _, wanted = name.partition(":")
+    if module not in sys.modules:
+        raise InputError(f"{name} needs the module {module}. List its file under modules, or import it.")
+    members = vars(sys.modules[module]).items()
+    found = {key: kind for key, kind in members if isinstance(kind, type) and issubclass(kind, base) and kind != base}
+    if wanted not in found:
+        raise unknown(f"{base.__name__} in {module},", wanted, found)
+    return found[wanted]
+
+
+def number(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most or math.isinf(value):
+        limits = f", at least {least:g}" * (least > -math.inf) + f", at most {most:g}" * (most < math.inf)
+        raise InputError(f"{name} must be a number{limits}, not {value!r}.")
+    return float(value)
 
 
 def whole(name: str, value: object, least: int, most: float = 2**53) -> int:

@@ -6,6 +6,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from snapsde.errors import InputError, unknown, whole
+from snapsde.methods.checkpoint import Checkpoint
 from snapsde.methods.likelihood.estimate import forgotten
 from snapsde.methods.likelihood.neighbours import recognisable
 from snapsde.methods.presets import METHODS, Method
@@ -39,12 +40,13 @@ def fit(
     t0: float | None = None,
     init: Mapping[str, float] | None = None,
     progress: Callable[[Progress], None] | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> Fit:
     """Learns `sde` (by default a neural drift with diagonal noise) from snapshots.
 
     `method` is a name, or a `Method` with every setting. `t0` is the time of a learned initial law, and `init` has
     starting values for named parameters. With `same_particles`, every snapshot shows the same particles, unlabelled.
-    A fit that runs out of `steps` returns with `converged` false.
+    A fit that runs out of `steps` returns with `converged` false. One by Adam goes on from its `checkpoint`.
     """
     data, sde = data if isinstance(data, Snapshots) else read(data), sde or SDE()
     if not isinstance(method, Method) and method not in ("auto", *METHODS):
@@ -60,7 +62,9 @@ def fit(
     asked = {"steps": steps, "transition": transition, "weights": snapshot_weights}
     settings = {name: value for name, value in asked.items() if value is not None}
     seed, where = whole("seed", seed, 0), find_device(device)
-    request = Request(data, sde, each, budget, settings, seed, where, same_particles, t0, init or {}, progress, notes)
+    request = Request(
+        data, sde, each, budget, settings, seed, where, same_particles, t0, init or {}, progress, notes, checkpoint
+    )
     return _auto(request) if method == "auto" else request.run(method)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from snapsde.equation import Equation
 from snapsde.errors import InputError, unknown
 from snapsde.methods import adam, caveats, moments, score
+from snapsde.methods.checkpoint import Checkpoint
 from snapsde.methods.laws import with_laws
 from snapsde.methods.likelihood import estimate as likelihood
 from snapsde.methods.polish import polished
@@ -68,6 +69,7 @@ class Request:
     init: Mapping[str, float]
     progress: Callable[[Progress], None] | None
     notes: tuple[str, ...]
+    checkpoint: Checkpoint | None
     began: float = field(default_factory=time.perf_counter)
 
     @property
@@ -109,7 +111,7 @@ class Request:
                 return likelihood.estimate(task, first, informed=bool(self.init)), task
             if method.optimiser == "adam":
                 task = replace(task, score=score.matched(task)) if method.transition == "flow" else next(tasks)
-                found = polished(task, adam.estimate(task, first[0]))
+                found = polished(task, adam.estimate(replace(task, checkpoint=self.checkpoint), first[0]))
             else:
                 found = moments.estimate(tasks, first)
         found = caveats.added(task, found)

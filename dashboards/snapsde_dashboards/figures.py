@@ -4,10 +4,15 @@ from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
-from snapsde_dashboards import arms, clouds, densities, drifts, matrices, scaling, training
+from snapsde_dashboards import arms, clouds, densities, drifts, matrices, overview, scaling, training
 from snapsde_dashboards.view import View
 
+OVERVIEW = ("scaling", "cost")
+"""Every study has these."""
+NEED_FITS = {"drifts", "clouds", "forecast", "densities", "density-errors", "figure-1"}
 FIGURES: dict[str, Callable[[View], Figure]] = {
+    "scaling": overview.scaling,
+    "cost": overview.cost,
     "errors": scaling.errors,
     "figure-14": scaling.figure_14,
     "dimensions": scaling.dimensions,

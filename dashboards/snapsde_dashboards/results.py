@@ -1,8 +1,8 @@
-"""A study's folder, and its table in the terminal."""
+"""A study's folder, and what the terminal shows of it."""
 
-import html
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 
 import pandas as pd
@@ -10,92 +10,61 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from snapsde import report
-from snapsde.problems.scores import OCCASIONAL, SCORES
 from snapsde.storage import inert
-from snapsde_dashboards.figures import FIGURES
-from snapsde_dashboards.images import render
-from snapsde_dashboards.view import View
+from snapsde_dashboards import page
+from snapsde_dashboards.records import Plan, Pulse, Record
 
-NUMBERS = ("seconds", *SCORES, *OCCASIONAL)
-
-
-@dataclass(frozen=True)
-class Record:
-    """How a trial ended, and the id of its run if it finished."""
-
-    status: str
-    scores: Mapping[str, float]
-    error: str = ""
-    run: str = ""
+MOST_LINES = 20
+"""Of running trials, and of failures."""
+MOST_ROWS = 100
 
 
-def row(key: str, point: Mapping[str, object], record: Record | None) -> dict[str, object]:
-    record = record or Record("pending", {})
-    converged = bool(record.scores["converged"]) if record.scores else None
-    numbers = {name: record.scores.get(name, float("nan")) for name in NUMBERS}
-    return {
-        "key": key,
-        "status": record.status,
-        **point,
-        "converged": converged,
-        "seconds": None,
-        "error": record.error,
-        **numbers,
-    }
+def write(path: Path, content: bytes) -> None:
+    """Whole, or not at all."""
+    draft = path.with_name(f".{path.name}.{threading.get_native_id()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
 
 
-def write_table(folder: Path, trials: pd.DataFrame) -> None:
-    _replace(folder / "trials.csv", trials.map(inert).to_csv(index=False).encode())
+def csv(table: pd.DataFrame) -> bytes:
+    text = {name: column.map(inert) for name, column in table.items() if column.dtype.kind not in "fib"}
+    return table.assign(**text).to_csv(index=False).encode()  # type: ignore[arg-type]
 
 
-def write_report(folder: Path, view: View, figures: Sequence[str]) -> None:
-    """Replaces the figures and report.html."""
-    trials, images = view.trials, ""
-    for name in figures:
-        drawn = FIGURES[name](view)
-        _replace(folder / f"{name}.png", png := render(drawn, "png"))
-        _replace(folder / f"{name}.pdf", render(drawn, "pdf"))
-        images += report.image(name.replace("-", " ").capitalize(), png)
-    counts = ", ".join(f"{count} {status}" for status, count in trials.status.value_counts().items())
-    failures = "".join(
-        f"<p>Trial {key} failed: {html.escape(error)}</p>"
-        for key, error in zip(trials.key, trials.error, strict=True)
-        if error
+def terminal_table(plan: Plan, records: Mapping[str, Record]) -> Table:
+    means = page.means(plan, plan.table(records))
+    table = Table(
+        title=Text(f"{plan.title}: means over seeds"), box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False
     )
-    means = _means(trials, view.axes, view.scores).to_html(index=False, border=0)
-    body = f"<p>Trials: {counts}.</p>{failures}{images}<h2>Means over seeds</h2>{means}"
-    _replace(folder / "report.html", report.page(view.title, body).encode())
-
-
-def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}")
-    draft.write_bytes(content)
-    draft.replace(path)
-
-
-def _means(trials: pd.DataFrame, axes: Sequence[str], scores: Sequence[str]) -> pd.DataFrame:
-    """As text: the mean of the finished trials for each point of the grid, over its seeds."""
-    by = sorted((axis for axis in axes if axis != "seed"), key=lambda axis: axis == "n")
-    rows = []
-    for _, group in trials.groupby(by, dropna=False) if by else [((), trials)]:
-        done = group[group.status == "finished"]
-        line = {axis: str(value)[:30] if pd.notna(value := group[axis].iloc[0]) else "none" for axis in by} | {
-            "converged": f"{int(done.converged.sum())}/{len(group)}"
-        }
-        rows.append(
-            line
-            | {name: f"{done[name].mean():.2e}" if done[name].count() else "" for name in scores}
-            | {"seconds": f"{done.seconds.mean():.0f}" if len(done) else ""}
-        )
-    return pd.DataFrame(rows)
-
-
-def terminal_table(trials: pd.DataFrame, axes: Sequence[str], scores: Sequence[str], title: str) -> Table:
-    means = _means(trials, axes, scores)
-    table = Table(title=Text(f"{title}: means over seeds"), box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for name in means:
-        table.add_column(str(name).replace("_", " "), justify="right", overflow="fold", no_wrap=name in axes)
-    for line in means.itertuples(index=False):
+        table.add_column(str(name).replace("_", " "), justify="right", overflow="fold", no_wrap=name in plan.axes)
+    for line in means.head(MOST_ROWS).itertuples(index=False):
         table.add_row(*map(Text, line))
+    table.caption = f"The report has {len(means) - MOST_ROWS:,} more rows." if len(means) > MOST_ROWS else None
     return table
+
+
+def lines(plan: Plan, records: Mapping[str, Record], status: str) -> list[str]:
+    """One for each trial that is running, or that failed."""
+    keys = [key for key in plan.trials if key in records and records[key].status == status]
+    detail = "error" if status == "failed" else "progress"
+    found = [f"  {status}: {page.place(plan, key)}: {records[key].tags.get(detail, 'starting')}" for key in keys]
+    return found[:MOST_LINES] + [f"  and {len(keys) - MOST_LINES:,} more"] * (len(keys) > MOST_LINES)
+
+
+def status(plan: Plan, records: Mapping[str, Record], pulse: Pulse | None) -> list[str]:
+    """With no `pulse`, no driver is running the study."""
+    if pulse:
+        left = "starting" if pulse.left is None else f"about {timedelta(seconds=round(pulse.left))} left"
+        state = f"Running on {pulse.host}, {left}."
+    elif not plan.unproposed and all(key in records and records[key].status == "finished" for key in plan.trials):
+        state = "Done."
+    else:
+        state = "Not running. Run the sweep again to finish it."
+    head = f"{plan.title}: {page.counts(plan, records)}. {state}"
+    return [head, *lines(plan, records, "running"), *lines(plan, records, "failed")]

@@ -1,120 +1,202 @@
-"""Trials as MLflow runs. There is one writer, which batches. docs/sweeps.md describes what a run holds."""
+"""Writing a study to MLflow. Any write can be repeated, after any failure, and leaves no duplicate."""
 
-import logging
-import os
+import hashlib
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock
-from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 
 from snapsde import InputError
-from snapsde_dashboards.results import Record
+from snapsde_dashboards import flavour, store
+from snapsde_dashboards.parcel import Parcel
+from snapsde_dashboards.records import SILENT_SECONDS, Plan, Pulse, Record
 
-FORMAT = "1"
-BATCH = 1000
-"""MLflow's limit on the metrics in one call."""
+BATCH = 800
+"""MLflow takes 1,000 metrics, parameters and tags in one call."""
+LONGEST = 5000
+"""Characters in a parameter or a tag."""
+CLAIM_SECONDS = 1
+"""Of two drivers that claim a study on a server at once, one sees by then that the other's claim stood."""
+_TRANSIENT = ("error", "traceback")
 
 
-def store_uri(out: Path) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{out / 'mlflow.db'}"
+@dataclass(eq=False)
+class _Written:
+    """What a trial's run already has. `last` is each metric's latest step, and its timestamp."""
+
+    run: str
+    status: str
+    described: bool = False
+    tags: Mapping[str, str] = field(default_factory=dict)
+    last: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        metrics = () if run.info.status == "FINISHED" else run.data.to_proto().metrics
+        last = {metric.key: (metric.step, metric.timestamp) for metric in metrics}
+        return cls(run.info.run_id, run.info.status, bool(run.data.params), run.data.tags, last)
 
 
 class Tracker:
-    """One study's experiment. `records` has each trial's finished run or, failing that, its latest failure."""
+    """A trial has one run for each version of the code, under that version's parent. `records` has all of those."""
 
-    def __init__(self, out: Path, study: str) -> None:
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
-        uri = store_uri(out)
-        with FileLock(out / ".store.lock"):  # Two first users would both create the schema.
-            self.client = MlflowClient(uri)
-            experiment = self.client.get_experiment_by_name(study)
-            if experiment is None:
-                artifacts = None if uri.startswith("http") else (out / ".artifacts" / study).as_uri()
-                experiment = self.client.get_experiment(
-                    self.client.create_experiment(study, artifacts, {"snapsde_format": FORMAT})
+    def __init__(self, out: Path, name: str, code: str) -> None:
+        self.mlflow, self.code = store.client(out, create=True), code
+        self.local = store.store_uri(out).startswith("sqlite")
+        with FileLock(out / ".store.lock"):
+            if not self.mlflow.get_experiment_by_name(name):
+                artifacts = None if store.store_uri(out).startswith("http") else (out / ".artifacts" / name).as_uri()
+                try:
+                    self.mlflow.create_experiment(name, artifacts, {"snapsde_format": store.FORMAT})
+                except MlflowException as error:
+                    if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                        raise
+        self.store = store.Store(self.mlflow, name)
+        self.written: dict[tuple[str, str], _Written] = {}
+        self.records: dict[tuple[str, str], Record] = {}
+        self.doubtful: set[tuple[str, str]] = set()
+        self._claim()
+        self.reconcile()
+
+    def _claim(self) -> None:
+        """Becomes the study's only driver."""
+        mine, name = Pulse.now(None), self.store.name
+
+        def refuse_rivals(parents: list[Run]) -> None:
+            for other in filter(None, map(store.pulse, parents)):
+                if (other.host, other.pid) != (mine.host, mine.pid):
+                    raise InputError(
+                        f"The study {name} is already running, as process {other.pid} on {other.host}. If that has "
+                        f"just been killed, try again in {SILENT_SECONDS} s."
+                    )
+
+        refuse_rivals(parents := self.store.parents())
+        self.parents = {parent.data.tags["code"]: parent for parent in parents}
+        tags = {"study": name, "code": self.code, "began": str(time.time_ns()), "pulse": str(mine)}
+        if new := self.code not in self.parents:
+            title = f"{name} (code {self.code[:6]})"
+            self.parents[self.code] = self.mlflow.create_run(self.store.experiment, tags=tags, run_name=title)
+        self.parent, self.notes = self.parents[self.code].info.run_id, dict(self.parents[self.code].data.tags)
+        self.note(tags)
+        self.mlflow.update_run(self.parent, "RUNNING")
+        if not self.local:
+            time.sleep(CLAIM_SECONDS)
+            try:
+                refuse_rivals(
+                    [parent for parent in self.store.parents() if parent.info.run_id <= self.parent or not new]
                 )
-        if experiment.lifecycle_stage != "active":
-            raise InputError(f"The MLflow experiment {study} was deleted. Restore it, or give the study another name=.")
-        if experiment.tags.get("snapsde_format", FORMAT) != FORMAT:
-            raise InputError(f"The MLflow experiment {study} was written by a later snapsde. Upgrade it.")
-        self.experiment = experiment.experiment_id
-        self.records: dict[str, Record] = {}
-        self.running: dict[str, str] = {}
-        self._unfinished: dict[str, list[str]] = {}
-        for run in self._runs():
-            self._recall(run)
+            except InputError:
+                if new:
+                    self.mlflow.delete_run(self.parent)
+                raise
+        for parent in parents:
+            if parent.info.status == "RUNNING" and parent.info.run_id != self.parent:
+                self.mlflow.set_terminated(parent.info.run_id, "KILLED")
 
-    def _runs(self) -> Iterator[Run]:
-        token = None
-        while True:
-            page = self.client.search_runs([self.experiment], order_by=["attributes.start_time ASC"], page_token=token)
-            yield from (run for run in page if "trial_key" in run.data.tags)
-            if not (token := page.token):
-                return
+    def reconcile(self) -> None:
+        """Reads the runs. It ends those of a driver that was killed, and drops any that a lost reply made twice."""
+        self.written.clear()
+        for run in sorted(self.store.runs(), key=lambda run: run.info.status != "FINISHED"):
+            if (which := (run.data.tags["trial_key"], run.data.tags.get("code", ""))) in self.written:
+                self.mlflow.delete_run(run.info.run_id)
+                continue
+            if run.info.status == "RUNNING":
+                self.mlflow.set_terminated(run.info.run_id, "KILLED")
+                run = self.mlflow.get_run(run.info.run_id)
+            self.written[which], self.records[which] = _Written.of(run), store.record(run)
 
-    def _recall(self, run: Run) -> None:
-        key, status = run.data.tags["trial_key"], run.info.status
-        if status == "FINISHED":
-            self.records[key] = Record("finished", run.data.metrics, run=run.info.run_id)
+    def write(self, parcel: Parcel) -> None:
+        if (which := (parcel.key, parcel.code)) in self.doubtful:
+            self.written.pop(which, None)
+            for run in self.store.runs(f"tags.trial_key = '{parcel.key}' and tags.code = '{parcel.code}'"):
+                self.written.setdefault(which, _Written.of(run))
+        self.doubtful.add(which)
+        if which not in self.written:
+            tags = {**_clipped(parcel.tags), "trial_key": parcel.key, "code": parcel.code}
+            tags |= {"mlflow.parentRunId": parent.info.run_id} if (parent := self.parents.get(parcel.code)) else {}
+            run = self.mlflow.create_run(self.store.experiment, int(1000 * parcel.began), tags, parcel.name)
+            self.written[which] = _Written(run.info.run_id, "RUNNING", tags=tags)
+        if (written := self.written[which]).status != "FINISHED":
+            self._update(written, parcel)
+        self.records[which] = parcel.record(written.run)
+        self.doubtful.remove(which)
+
+    def _update(self, written: _Written, parcel: Parcel) -> None:
+        run, tags, metrics = written.run, _clipped(parcel.tags), _new_metrics(parcel, written.last)
+        params = [] if written.described else [Param(*item) for item in _clipped(parcel.config).items()]
+        changed = [RunTag(name, value) for name, value in tags.items() if written.tags.get(name) != value]
+        while params or changed or metrics:
+            self.mlflow.log_batch(run, metrics[:BATCH], params, changed)
+            params, changed, metrics = [], [], metrics[BATCH:]
+        for name in _TRANSIENT:
+            if name in written.tags and name not in tags:
+                self.mlflow.delete_tag(run, name)
+        self.upload(run, {**parcel.files, **flavour.beside(parcel.files)})
+        if parcel.ended:
+            self.mlflow.set_terminated(run, parcel.status, int(1000 * parcel.ended))
+        elif written.status != parcel.status:
+            self.mlflow.update_run(run, parcel.status)
+        written.status, written.described, written.tags = parcel.status, True, tags
+
+    def upload(self, run: str, files: Mapping[str, bytes]) -> None:
+        if not files:
             return
-        if status == "RUNNING":  # Its driver was killed.
-            self.client.set_terminated(run.info.run_id, "KILLED")
-        if status == "FAILED":
-            self.records.setdefault(key, Record("failed", {}, run.data.tags.get("error", "")))
-        self._unfinished.setdefault(key, []).append(run.info.run_id)
-
-    def start(self, key: str, name: str, config: Mapping[str, object], tags: Mapping[str, str]) -> None:
-        """Earlier attempts at the trial move to MLflow's deleted runs, so that it has one active run."""
-        for attempt in self._unfinished.pop(key, []):
-            self.client.delete_run(attempt)
-        self.records.pop(key, None)
-        self.running[key] = self.client.create_run(
-            self.experiment, tags={**tags, "trial_key": key}, run_name=name
-        ).info.run_id
-        self.client.log_batch(self.running[key], params=[Param(field, str(value)) for field, value in config.items()])
-
-    def log(self, key: str, points: Iterable[tuple[int, float, Mapping[str, float]]]) -> None:
-        """Each point is a step, a Unix time and values by name."""
-        metrics = [
-            Metric(_metric_name(name), float(value), int(1000 * when), step)
-            for step, when, values in points
-            for name, value in values.items()
-        ]
-        for first in range(0, len(metrics), BATCH):
-            self.client.log_batch(self.running[key], metrics=metrics[first : first + BATCH])
-
-    def finish(self, key: str, scores: Mapping[str, float], files: Mapping[str, bytes]) -> None:
-        self.log(key, [(0, time.time(), scores)])
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
                 (Path(folder) / name).parent.mkdir(exist_ok=True)
                 (Path(folder) / name).write_bytes(content)
-            self.client.log_artifacts(self.running[key], folder)
-        self.client.set_terminated(self.running[key], "FINISHED")
-        self.records[key] = Record("finished", scores, run=self.running.pop(key))
+            self.mlflow.log_artifacts(run, folder)
 
-    def artifact(self, key: str, name: str) -> str:
-        """The path of a finished trial's file or folder."""
-        return self.client.download_artifacts(self.records[key].run, name)
+    def note(self, tags: Mapping[str, str]) -> None:
+        """On the parent."""
+        self.mlflow.log_batch(self.parent, tags=[RunTag(name, value) for name, value in tags.items()])
+        self.notes |= tags
 
-    def fail(self, key: str, cause: str) -> None:
-        headlines = re.findall(r"^[\w.]+(?:Error|Exception): .*", cause, re.MULTILINE)
-        error = (headlines[-1] if headlines else " ".join(cause.split()))[:500]
-        self.client.set_tag(self.running[key], "error", error)
-        self.client.log_text(self.running[key], cause, "error.txt")
-        self.client.set_terminated(self.running.pop(key), "FAILED")
-        self.records[key] = Record("failed", {}, error)
+    def announce(self, plan: Plan) -> None:
+        text = plan.to_json()
+        if self.notes.get("plan") != (digest := hashlib.sha256(text).hexdigest()[:16]):
+            self.upload(self.parent, {store.PLAN: text})
+            self.note({"plan": digest, "budget": plan.budget})
 
-    def abandon_running(self) -> None:
-        while self.running:
-            self.client.set_terminated(self.running.popitem()[1], "KILLED")
+    def end(self, status: str) -> None:
+        self.mlflow.set_terminated(self.parent, status)
+
+
+def _clipped(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: str(value)[-LONGEST:] for name, value in values.items() if value is not None}
+
+
+def _new_metrics(parcel: Parcel, last: dict[str, tuple[int, int]]) -> list[Metric]:
+    """Those after the `last`, which it moves on. A score ends its curve, if it has one, and is otherwise at step 0."""
+    found = []
+
+    def add(name: str, value: float, when: int, step: int) -> None:
+        found.append(Metric(name, float(value), when, step))
+        last[name] = step, when
+
+    names = {name: _metric_name(name) for name in {*parcel.scores}.union(*(values for *_, values in parcel.points))}
+    for step, when, values in parcel.points:
+        for name, value in values.items():
+            if step > last.get(names[name], (-1, 0))[0]:
+                add(names[name], value, 2 * int(500 * when), step)
+    ended = 2 * int(500 * (parcel.ended or 0)) + 1  # Odd, so that a score that has arrived is not taken for a point.
+    for name, value in parcel.scores.items():
+        if (latest := last.get(names[name], (-1, 0)))[1] != ended:
+            add(names[name], value, ended, latest[0] + 1)
+    return found
 
 
 def _metric_name(name: str) -> str:
-    """MLflow allows few characters in a name: `f_x1[x1^2*x2]` becomes `f_x1-x1.2 x2`."""
-    return name.translate(str.maketrans("[^*", "-. ", "]"))
+    """MLflow allows few characters in a name: `f_x1[x1^2*x2]` becomes `f_x1-x1.2 x2`. Odder ones gain a hash."""
+    plain = name.translate(str.maketrans("[^*", "-. ", "]"))
+    if re.fullmatch(r"(\w+/)?\w[\w .-]{0,200}", plain):
+        return plain
+    kind, _, rest = plain.partition("/")
+    return f"{kind}/{re.sub(r'[^A-Za-z0-9]', '_', rest)[:200]}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"

@@ -35,7 +35,7 @@ def wall_time(view: View) -> Figure:
     for plot, trials in view.panels(figure, across="dim", within=["method"]):
         for trial in trials:
             curves, colour = view.curves(trial), COLOURS[methods.index(trial.method) % len(COLOURS)]
-            plot.plot(curves.seconds, curves["curve/drift_rel_ise"], color=colour, linewidth=1, label=trial.method)
+            plot.plot(curves.seconds, curves["drift_rel_ise"], color=colour, linewidth=1, label=trial.method)
             plot.plot(trial.seconds, trial.drift_rel_ise, "o" if trial.converged else "x", color=colour)
         plot.set(xscale="log", yscale="log", xlabel="seconds on one core or GPU", ylabel="drift_rel_ise")
         if not trials:

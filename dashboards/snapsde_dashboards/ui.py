@@ -9,10 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlflow import MlflowClient
-
 from snapsde import InputError
-from snapsde_dashboards.tracking import store_uri
+from snapsde_dashboards import store
 
 CLOSED = ("/mlflow/assistant", "/3.0/jobs")
 """Parts of the server that run commands on this host. MLflow has no switch for the assistant."""
@@ -20,11 +18,10 @@ CLOSED = ("/mlflow/assistant", "/3.0/jobs")
 
 def serve(out: Path, port: int, browser: bool, announce: Callable[[str], None]) -> None:
     """Serves until interrupted."""
-    uri = store_uri(out)
+    uri = store.store_uri(out)
     if uri.startswith("http"):
         raise InputError("MLFLOW_TRACKING_URI names a tracking server, which has its own UI. Open that address.")
-    if "MLFLOW_TRACKING_URI" not in os.environ and not (out / "mlflow.db").exists():
-        raise InputError(f"There are no runs in {out}. Run a sweep first, or name its folder with --out.")
+    studies = store.studies(store.client(out))[:1]
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
@@ -48,7 +45,6 @@ def serve(out: Path, port: int, browser: bool, announce: Callable[[str], None]) 
         await (PlainTextResponse("Turned off by snapsde.", 404) if closed else server)(scope, receive, send)
 
     # The UI's own first page is for language models, and shows no runs.
-    studies = MlflowClient(uri).search_experiments(max_results=1, filter_string="tags.snapsde_format != ''")
     page = "".join(f"/{study.experiment_id}/runs?workflowType=machine_learning" for study in studies)
     url = f"http://127.0.0.1:{port}/#/experiments{page}"
     announce(f"The MLflow UI is at {url} (Ctrl-C ends it)")

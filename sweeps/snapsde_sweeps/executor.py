@@ -1,89 +1,142 @@
 """Runs trials as Ray Tune trials, and relays what they report to the driver. Import it once Ray is set up."""
 
-import time
-import traceback
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-import ray
-import torch
 from ray import tune
+from ray.exceptions import OutOfMemoryError
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
+from ray.tune.search import Searcher
 
-from snapsde import InputError
-from snapsde_sweeps.trial import Outcome, Point, Trial, run
+from snapsde_sweeps.agenda import Agenda
+from snapsde_sweeps.resources import Share
+from snapsde_sweeps.trial import HELD_OUT, Trial
+from snapsde_sweeps.worker import Job, News, Worker
 
-REPORT_SECONDS = 2.0
-"""A report blocks its worker until the driver takes it, so points travel in batches."""
+RETRIES = 3
+"""Of a trial whose worker or node dies. Each goes on from its checkpoint."""
+_DATA = ("problem", "data_sha256", "dim", "n", "particles", "missing", "snapshots", "gap", "speed", "seed", "holdout")
 
 
 class Listener(Protocol):
     def started(self, trial: Trial) -> None: ...
-    def advanced(self, trial: Trial, points: Sequence[Point]) -> None: ...
-    def finished(self, trial: Trial, outcome: Outcome) -> None: ...
-    def failed(self, trial: Trial, cause: str) -> None: ...
+    def heard(self, trial: Trial, news: News, ended: bool) -> None: ...
+    def lost(self, trial: Trial) -> None: ...
+    def tick(self) -> None: ...
 
 
-def execute(trials: Sequence[Trial], cache: Path, scratch: Path, listener: Listener) -> None:
-    """Runs `trials` in order, each on one core and, if there are GPUs and it may use them, on one GPU."""
-    gpus = ray.cluster_resources().get("GPU", 0)
-    if not gpus and any(trial.device == "cuda" for trial in trials):
-        raise InputError("The study asks for device=cuda, and Ray finds no GPU here. Use auto or cpu.")
+def execute(agenda: Agenda, job: Job, share: Callable[[Trial], Share], scratch: Path, listener: Listener) -> None:
+    def request(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        return tune.PlacementGroupFactory([share(config["trial"]).bundle])
 
-    def share(config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        return tune.PlacementGroupFactory([{"CPU": 1, "GPU": int(gpus > 0 and config["trial"].device != "cpu")}])
-
+    relay = _Relay(listener)
     tune.Tuner(
-        tune.with_resources(_work, share),
-        param_space={"trial": tune.grid_search(list(trials)), "cache": str(cache)},
-        tune_config=tune.TuneConfig(reuse_actors=True, trial_dirname_creator=lambda trial: trial.trial_id),
-        run_config=tune.RunConfig(name="sweep", storage_path=str(scratch), verbose=0, callbacks=[_Relay(listener)]),
+        tune.with_resources(tune.with_parameters(Worker, job=job), request),
+        tune_config=tune.TuneConfig(
+            search_alg=_Source(agenda),
+            scheduler=_Halving(),
+            num_samples=-1,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        ),
+        run_config=tune.RunConfig(
+            name="sweep",
+            storage_path=str(scratch),
+            verbose=0,
+            callbacks=[relay],
+            failure_config=tune.FailureConfig(max_failures=RETRIES),
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
     ).fit()
+    if relay.error:
+        raise relay.error
 
 
-def _work(config: dict[str, Any]) -> None:
-    torch.set_num_threads(1)
-    points: list[Point] = []
-    sent = time.monotonic()
-
-    def send(outcome: Outcome | None = None, failure: str = "") -> None:
-        nonlocal sent
-        tune.report({"points": tuple(points), "outcome": outcome, "failure": failure})
-        points.clear()
-        sent = time.monotonic()
-
-    def keep(point: Point) -> None:
-        points.append(point)
-        if time.monotonic() - sent > REPORT_SECONDS:
-            send()
-
-    try:
-        outcome = run(config["trial"], Path(config["cache"]), keep)
-    except Exception:  # Raised, it would cost the worker, and Tune would not hand the cause to its callbacks.
-        send(failure=traceback.format_exc())
-    else:
-        send(outcome)
-
-
-class _Relay(tune.Callback):
-    def __init__(self, listener: Listener) -> None:
-        self.listener = listener
+class _Unsaved:
+    """Tune pickles its parts for a restore that is never used, and ours hold threads and connections."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """Tune pickles its callbacks for a restore that is never used, and a listener holds connections."""
-        return tune.Callback, ()
+        return object, ()
+
+
+class _Source(_Unsaved, Searcher):
+    def __init__(self, agenda: Agenda) -> None:
+        super().__init__()
+        self.agenda = agenda
+
+    def suggest(self, trial_id: str) -> Any:
+        if trial := self.agenda.take():
+            return {"trial": trial}
+        return Searcher.FINISHED if self.agenda.spent else None
+
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
+        """The agenda hears from the listener."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """The store is the record."""
+
+
+class _Halving(_Unsaved, FIFOScheduler):
+    """Tune's ASHA, in which a trial competes only with those on the same data."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.contests: dict[tuple[object, ...], ASHAScheduler] = {}
+
+    def _contest(self, trial: Any) -> ASHAScheduler:
+        if (data := tuple(map(trial.config["trial"].config.get, _DATA))) not in self.contests:
+            self.contests[data] = ASHAScheduler("ninths", HELD_OUT, "min", max_t=9, reduction_factor=3)
+        return self.contests[data]
+
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        if trial.config["trial"].stop:
+            self._contest(trial).on_trial_add(tune_controller, trial)
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        return (
+            self._contest(trial).on_trial_result(tune_controller, trial, result) if "ninths" in result else "CONTINUE"
+        )
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """As FIFO's, without going through every trial that has ended."""
+        waiting = [trial for trial in tune_controller.get_live_trials() if trial.status == "PENDING"]
+        return min(waiting, key=lambda trial: int(trial.experiment_tag.partition("_")[0]), default=None)
+
+
+class _Relay(_Unsaved, tune.Callback):
+    """Tune would blame a trial for the listener's error, such as a full disk. So that ends the sweep between steps."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.error: Exception | None = None
+
+    def _tell(self, method: Callable[..., None], trial: Any, *details: Any) -> None:
+        try:
+            method(trial.config["trial"], *details)
+        except Exception as error:
+            self.error = self.error or error
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if self.error:
+            raise self.error
+        self.listener.tick()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self.listener.started(trial.config["trial"])
+        self._tell(self.listener.started, trial)
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
-        self.listener.advanced(trial.config["trial"], result["points"])
-        if outcome := result.pop("outcome"):
-            self.listener.finished(trial.config["trial"], outcome)
-        elif result["failure"]:
-            self.listener.failed(trial.config["trial"], result["failure"])
+        self._tell(self.listener.heard, trial, result.pop("news"), result["done"])
+
+    def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._tell(self.listener.lost, trial)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self.listener.failed(trial.config["trial"], "The worker died, perhaps for lack of memory.")
+        error = trial.get_error()
+        why = "ran out of memory. Raise resources.memory" if isinstance(error, OutOfMemoryError) else None
+        cause = (
+            f"WorkerError: Its worker {why or 'died, perhaps for lack of memory'}. It was tried {RETRIES + 1} times."
+        )
+        self._tell(self.listener.heard, trial, News(failure=f"{error}\n{cause}"), True)

@@ -1,31 +1,95 @@
 """Runs what is missing of a study. MLflow is the record; the study's folder is redrawn from it."""
 
-import time
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 
-import pandas as pd
 from filelock import FileLock, Timeout
 from rich.console import Console
 
-import snapsde
 from snapsde.errors import InputError, unknown
-from snapsde_cluster.session import connect
-from snapsde_dashboards import results
-from snapsde_dashboards.figures import FIGURES
+from snapsde_cluster.session import connect, fleeting, output_path
+from snapsde_dashboards import results, store
+from snapsde_dashboards.courier import Courier
+from snapsde_dashboards.figures import FIGURES, NEED_FITS
+from snapsde_dashboards.page import counts
+from snapsde_dashboards.records import Record
 from snapsde_dashboards.tracking import Tracker
-from snapsde_dashboards.view import View
-from snapsde_sweeps.progress import Display
+from snapsde_sweeps import checkpoints, trial
+from snapsde_sweeps.agenda import Agenda
+from snapsde_sweeps.identity import CODE
+from snapsde_sweeps.ledger import Ledger
+from snapsde_sweeps.progress import Display, say
+from snapsde_sweeps.resources import Share
 from snapsde_sweeps.study import Study
-from snapsde_sweeps.trial import Outcome, Point, Trial
+from snapsde_sweeps.trial import Bench, Outcome, Trial
 
-REST = 15
-"""No trial can start during drawing, so the next drawing waits this many times as long as the last took."""
+HURRY_SECONDS = 2
+"""The patience with the store after an interrupt or an error. `ray job stop` allows 3 seconds."""
+LOCAL_SECONDS = 30
+"""The patience with a file, which outlasts SQLite's wait for a reader."""
 
 
-def run(study: Study, console: Console) -> bool:
-    """Returns whether every trial is finished."""
+def run(study: Study, console: Console, work: Callable[[Trial, Bench], Outcome] = trial.run) -> bool:
+    """Returns whether every trial is finished. `work` is what a worker does with a trial."""
+    _check_figures(study)
+    with _locked(study), store.explained():
+        tracker = Tracker(study.out, study.name, CODE)
+        with closing(Courier(tracker, study.folder / ".outbox", partial(say, console))) as courier:
+            agenda, records = _agenda(study, list(tracker.records.values()), console)
+            ledger = Ledger(agenda, records, courier, Display(agenda, 1, console))
+            patience = LOCAL_SECONDS if tracker.local else max(study.running.patience_seconds, HURRY_SECONDS)
+            with _ended_cleanly(ledger):
+                ledger.write_table()
+                if not agenda.spent:
+                    _run_missing(ledger, work)
+                ledger.write_table()
+                _finish(ledger, patience)
+    console.print(results.terminal_table(ledger.plan, records))
+    for line in (*results.lines(ledger.plan, records, "failed"), f"Results are in {study.folder}"):
+        say(console, line)
+    return _complete(ledger)
+
+
+def dry_run(study: Study, console: Console) -> None:
+    """Lists the trials, with how each stands. It starts nothing and writes nothing."""
+    _check_figures(study)
+    history = []
+    with store.explained(), suppress(InputError):
+        history = [*map(store.record, store.Store(store.client(study.out), study.name).runs())]
+    agenda, records = _agenda(study, history, console)
+    for each in agenda.trials:
+        say(console, f"{each.key}  {records.get(each.key, Record('pending')).status:8}  {study.label(each)}")
+    if agenda.unproposed:
+        say(console, f"Optuna will propose {agenda.unproposed:,} more, from these trials' scores.")
+
+
+def _check_figures(study: Study) -> None:
     for name in set(study.figures) - FIGURES.keys():
         raise unknown("figure", name, FIGURES)
+    for name in set(study.figures) & NEED_FITS if study.running.stop else ():
+        raise InputError(f"The figure {name} needs whole fits, and a trial that is stopped early leaves none.")
+
+
+def _agenda(study: Study, history: list[Record], console: Console) -> tuple[Agenda, dict[str, Record]]:
+    records = store.current(history, CODE, study.running.reuse)
+    agenda = Agenda(study, records, history)
+    missing, total = len(agenda.waiting) + agenda.unproposed, len(agenda.trials) + agenda.unproposed
+    say(console, f"{study.name}, {study.budget} budget: {missing} of {total} trials to run")
+    others = store.current(history, CODE, reuse=True)
+    if old := sum(each.key in others and others[each.key].code != CODE for each in agenda.trials):
+        fate = (
+            "They are reused" if study.running.reuse else "Those are kept, and the trials run again unless reuse=true"
+        )
+        say(console, f"{old} have results from another version of snapsde's code. {fate}.")
+    return agenda, records
+
+
+@contextmanager
+def _locked(study: Study) -> Iterator[None]:
+    if fleeting(study.out):
+        raise InputError("Ray deletes this job's working folder, and the results would go too. Give an absolute out=.")
     try:
         study.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(study.folder / ".lock").acquire(timeout=0)
@@ -34,83 +98,66 @@ def run(study: Study, console: Console) -> bool:
     except OSError as error:
         raise InputError(f"Cannot write to {study.folder}: {error.strerror}.") from error
     with lock:
-        sweep = _Sweep(study, console)
-        try:
-            sweep.run_missing()
-        finally:
-            sweep.tracker.abandon_running()
-            table = sweep.publish()
-    console.print(results.terminal_table(table, study.axes, study.scores, sweep.title))
-    for row in table[table.status == "failed"].itertuples():
-        console.print(f"Trial {row.key} failed: {row.error}", markup=False, highlight=False, emoji=False)
-    console.print(f"Results are in {study.folder}", markup=False, highlight=False, emoji=False, soft_wrap=True)
-    return bool((table.status == "finished").all())
+        for path in (study.out, study.folder, study.out / "mlflow.db"):
+            if path.exists() and not os.access(path, os.W_OK):
+                raise InputError(f"Cannot write to {path}.")
+        yield
 
 
-class _Sweep:
-    """Listens to the trials. It is the only writer of the store and the folder."""
+def _run_missing(ledger: Ledger, work: Callable[[Trial, Bench], Outcome]) -> None:
+    study, agenda, asked = ledger.study, ledger.agenda, ledger.study.running
+    if storage := asked.storage_path:
+        checkpoints.check(storage := storage if "://" in storage else str(output_path(storage)))
+    with connect(asked.workers and asked.workers * agenda.waiting[0].threads) as session:
+        # Ray reads its settings when it is first imported.
+        from snapsde_sweeps.executor import execute
+        from snapsde_sweeps.worker import Job
 
-    def __init__(self, study: Study, console: Console) -> None:
-        self.study, self.console, self.tracker = study, console, Tracker(study.out, study.name)
-        self.title = f"{study.name}, {study.budget} budget"
-        self.stale, self.redraw_at = True, 0.0
+        share = partial(Share.of, asked=asked, nodes=session.possible)
+        shares = {share(each) for each in (*agenda.waiting, *study.examples)}
+        for each in shares:
+            each.check(session.possible)
+        ledger.display.slots = min(max(1, *(each.slots(session.nodes) for each in shares)), asked.workers or 2**20)
+        job = Job(work, study.kit, CODE, study.folder, storage, asked.checkpoint_seconds)
+        with ledger.display.bar, session.queueing(ledger.display.slots), _ended_cleanly(ledger):
+            execute(agenda, job, share, session.scratch, ledger)
 
-    def run_missing(self) -> None:
-        study, table = self.study, self.publish(draw=False)
-        missing = [trial for trial, status in zip(study.trials, table.status, strict=True) if status != "finished"]
-        self.console.print(f"{self.title}: {len(missing)} of {len(study.trials)} trials to run", highlight=False)
-        if not missing:
-            return
-        with connect() as session:
-            from snapsde_sweeps.executor import execute  # Ray reads its settings when it is first imported.
 
-            self.display = Display(missing, session.workers, self.console)
-            with self.display.bar:
-                execute(
-                    sorted(missing, key=lambda trial: (trial.cost, trial.n)), study.out / ".data", session.scratch, self
+def _finish(ledger: Ledger, patience: float) -> None:
+    courier, tracker = ledger.courier, ledger.tracker
+    courier.flush(patience)
+    if ledger.painter.is_alive():
+        ledger.painter.join()
+    if courier.troubled:
+        courier.errand("runs", tracker.reconcile)
+        courier.flush(patience)
+    ledger.draw(ledger.plan)
+    courier.errand("end", partial(tracker.end, "FINISHED" if _complete(ledger) else "FAILED"))
+    courier.flush(patience)
+
+
+def _complete(ledger: Ledger) -> bool:
+    return all(ledger.records.get(key, Record("pending")).status == "finished" for key in ledger.plan.trials)
+
+
+@contextmanager
+def _ended_cleanly(ledger: Ledger) -> Iterator[None]:
+    """After an interrupt or an error, no run is left running. That comes before Ray's slow shutdown."""
+    try:
+        yield
+    except BaseException as error:
+        if not ledger.courier.closed:
+            ledger.abandon()
+            status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+            ledger.courier.errand("end", partial(ledger.tracker.end, status))
+            with suppress(OSError):
+                ledger.write_table()
+            with suppress(OSError):
+                ledger.courier.flush(HURRY_SECONDS)
+            ledger.courier.close()
+            if ledger.agenda.taken:
+                say(
+                    ledger.display.console,
+                    f"Stopped with {counts(ledger.plan, ledger.records)}. Run it again to go on.",
                 )
-
-    def publish(self, draw: bool = True) -> pd.DataFrame:
-        study = self.study
-        rows = [
-            results.row(
-                trial.key, {axis: trial.config[axis] for axis in study.axes}, self.tracker.records.get(trial.key)
-            )
-            for trial in study.trials
-        ]
-        table = pd.DataFrame(rows)
-        results.write_table(study.folder, table)
-        self.stale = not draw
-        if draw:
-            began, configs = time.monotonic(), pd.DataFrame([trial.config for trial in study.trials])
-            everything = configs.join(table.drop(columns=list(study.axes)))
-            view = View(everything, study.axes, study.scores, self.title, self.tracker.artifact)
-            results.write_report(study.folder, view, study.figures)
-            self.redraw_at = time.monotonic() + REST * (time.monotonic() - began)
-        return table
-
-    def started(self, trial: Trial) -> None:
-        self.tracker.start(trial.key, self.study.label(trial), trial.config, {"snapsde_version": snapsde.__version__})
-        self.display.advance(trial, 0.0)
-
-    def advanced(self, trial: Trial, points: Sequence[Point]) -> None:
-        self.tracker.log(trial.key, [(point.step, point.timestamp, point.values) for point in points])
-        if points:
-            self.display.advance(trial, points[-1].step / points[-1].steps)
-        if self.stale and time.monotonic() > self.redraw_at:
-            self.publish()
-
-    def finished(self, trial: Trial, outcome: Outcome) -> None:
-        self.tracker.finish(
-            trial.key, {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}, outcome.files
-        )
-        self.publish(draw=False)
-        score = f"drift_rel_ise {outcome.scores['drift_rel_ise']:.2e} in {outcome.seconds:.0f} s"
-        self.display.end(trial, f"{self.study.label(trial)}: {score}" + ", not converged" * (not outcome.converged))
-
-    def failed(self, trial: Trial, cause: str) -> None:
-        if trial.key not in self.tracker.running:  # Its worker died before it began.
-            self.started(trial)
-        self.tracker.fail(trial.key, cause)
-        self.publish(draw=False)
-        self.display.end(trial, f"{self.study.label(trial)}: FAILED, {self.tracker.records[trial.key].error}")
+        raise

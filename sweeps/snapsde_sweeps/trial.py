@@ -2,36 +2,43 @@
 
 import hashlib
 import json
+import math
 import tempfile
-import time
 from collections.abc import Callable
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
 import numpy as np
-import pandas as pd
 
 import snapsde
-from snapsde.methods.adam import REPORTS
+from snapsde import Fit, Snapshots
+from snapsde.equation import Equation
+from snapsde.methods.checkpoint import Checkpoint
 from snapsde.problems import Problem, densities, problem
 from snapsde.problems.matrices import links_found
 from snapsde.problems.problem import followed
 from snapsde.problems.scores import final_scores, pooled, scores
+from snapsde_sweeps import holdout
 from snapsde_sweeps.cache import cached
+from snapsde_sweeps.curves import Curves, Point
+from snapsde_sweeps.identity import CODE
+from snapsde_sweeps.inputs import Kit, Module, Table
 
-MOST_VALUES = 10_000
-"""In the curves that one trial reports as it runs. Its curves.csv has every point."""
 DENSITY_POINTS = 200_000
 """Fewer are used for late times, which take longer to simulate."""
 CURVE_SCORES = ("drift_rel_ise", "drift_rel_mse_data", "diffusion_mse")
+HELD_OUT = "held_out_energy"
+RUNGS = (1, 3)
+"""The ninths of its steps at which a trial can be stopped early."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What decides a trial's numbers. Of the model and the method, none changes the data."""
+    """What decides a trial's numbers. It has a `problem` or a `table`. Neither model nor method changes the data."""
 
-    problem: str
+    problem: str | None
     dim: int
     n: int
     drift: str
@@ -41,41 +48,63 @@ class Trial:
     device: str
     method: snapsde.Method
     particles: str = "fresh"
+    noise: str = "brownian"
     measurement_noise: str | float | None = None
     window: str | None = None
+    init: tuple[tuple[str, float], ...] = ()
+    t0: float | None = None
     arm: str | None = None
     missing: float = 0.0
     snapshots: int | None = None
     gap: float | None = None
     speed: float | None = None
+    holdout: float = 0.0
+    stop: str | None = None
+    threads: int = 1
+    table: Table | None = None
+    modules: tuple[Module, ...] = ()
 
     @property
-    def truth(self) -> Problem:
-        return problem(self.problem, self.dim, vars(self))
+    def truth(self) -> Problem | None:
+        return problem(self.problem, self.dim, vars(self)) if self.problem else None
+
+    @property
+    def times(self) -> int:
+        """How many snapshots its data have."""
+        return len(truth.times) if (truth := self.truth) else self.snapshots or 0
 
     @property
     def sde(self) -> snapsde.SDE:
-        return snapsde.SDE(self.drift, self.diffusion, self.truth.model.noise, self.measurement_noise, self.window)
+        return snapsde.SDE(self.drift, self.diffusion, self.noise, self.measurement_noise, self.window)
 
     @cached_property
     def config(self) -> dict[str, object]:
-        """Every field, with the method's settings spelled out."""
-        own = asdict(self)
-        settings = own.pop("method")
-        return {**own, "method": settings.pop("name"), **settings}
+        """Every field as text or a number, with the method's settings spelled out."""
+        own = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in ("table", "modules")}
+        settings = dict(vars(self.method))
+        own |= {"method": settings.pop("name"), **settings}
+        own["init"] = ",".join(f"{name}={value!r}" for name, value in self.init) or None
+        if table := self.table:
+            own |= {"data": Path(table.path).name, "data_sha256": table.sha256, "time": table.time, "id": table.id}
+            own["columns"] = table.columns
+        if self.modules:
+            own["modules"] = tuple(f"{Path(module.path).name}@{module.sha256[:16]}" for module in self.modules)
+        return {name: ",".join(map(str, value)) if isinstance(value, tuple) else value for name, value in own.items()}
 
     @cached_property
     def key(self) -> str:
-        return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()[:16]
+        """A data file counts by its content, and not by its name."""
+        content = {name: value for name, value in self.config.items() if name != "data"}
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
-    @property
+    @cached_property
     def cost(self) -> float:
         """Rough seconds on one core. It orders the trials, and the time remaining rescales it by those that finish."""
         method, points = self.method, self.n * self.dim
         if method.likelihood:
-            return 1 + 2e-4 * points * (self.snapshots or 1) / (5 if method.pairs else 1)
+            return 1 + 2e-4 * points * self.times / (5 if method.pairs else 1)
         if method.start == "previous" and method.loss != "features":
-            return 1e-5 * method.steps * method.batch * len(self.truth.times)
+            return 1e-5 * method.steps * method.batch * self.times
         if method.optimiser == "gauss-newton":
             return (1 + self.dim**2 / 4 + 6e-7 * points * method.paths) * (8 if method.start == "learned" else 1)
         network = 2e-3 * method.depth * method.width * (1 + method.width / 64) * self.drift.startswith("neural")
@@ -86,15 +115,16 @@ class Trial:
             per_point += 0.12 * (method.projections if method.loss == "sliced" else method.batch)
         return 1e-6 * (points + method.steps * (2000 + method.batch * per_point))
 
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self), indent=1).encode()
 
-@dataclass(frozen=True)
-class Point:
-    """The convergence curves at one step."""
-
-    step: int
-    steps: int
-    timestamp: float
-    values: dict[str, float]
+    @classmethod
+    def from_json(cls, text: bytes) -> Self:
+        own = json.loads(text)
+        table = own["table"] and own["table"] | {"columns": own["table"]["columns"] and tuple(own["table"]["columns"])}
+        own |= {"method": snapsde.Method(**own["method"]), "table": table and Table(**table)}
+        own |= {"init": tuple(map(tuple, own["init"])), "modules": tuple(Module(**each) for each in own["modules"])}
+        return cls(**own)
 
 
 @dataclass(frozen=True)
@@ -107,33 +137,48 @@ class Outcome:
     files: dict[str, bytes]
 
 
-def run(trial: Trial, cache: Path | None = None, report: Callable[[Point], None] = lambda point: None) -> Outcome:
-    """Makes the data, or finds them in the folder `cache`, then fits and scores. Only the scoring sees the truth."""
+@dataclass(frozen=True)
+class Bench:
+    """What a trial is lent. None of it changes its numbers.
+
+    `cache` is a folder for generated data. `judge(ninths, so_far)` is called at each of the `RUNGS` of a trial that
+    may be stopped early, and raises to stop it.
+    """
+
+    cache: Path | None = None
+    kit: Kit = field(default_factory=Kit)
+    report: Callable[[Point], None] = lambda point: None
+    judge: Callable[[int, Outcome], None] = lambda ninths, so_far: None
+    keeper: Checkpoint | None = None
+
+
+def run(trial: Trial, bench: Bench | None = None) -> Outcome:
+    """Makes or finds the data, then fits and scores. Only the scoring sees the truth."""
+    bench = bench or Bench()
+    bench.kit.install(trial.modules)
     truth, sde, same = trial.truth, trial.sde, trial.particles != "fresh"
+    data, held, known = _data(trial, bench)
+    points, true = pooled(data), truth.parameters(sde) if truth else {}
+    curves = Curves(bench.report, bench.keeper, long=trial.method.optimiser != "gauss-newton")
 
-    def stored(name: str, make: Callable[[], snapsde.Snapshots]) -> snapsde.Snapshots:
-        name = "-".join([trial.problem, *map(str, astuple(truth)), name])
-        return cached(cache, f"{name}-v{snapsde.__version__}", make) if cache else make()
-
-    name = f"n{trial.n}-{'same' if same else 'fresh'}-seed{trial.seed}"  # Labels change no point.
-    data = stored(name, partial(truth.observe, trial.n, trial.seed, same))
-    if trial.particles == "labelled" or trial.missing or trial.method.likelihood:
-        known = followed(data, trial.missing, trial.seed)
-        data = known if trial.particles == "labelled" else snapsde.Snapshots(known.times, known.clouds)
-    points, true, began = pooled(data), truth.parameters(sde), time.perf_counter()
-    rows: list[dict[str, float]] = []
+    def forecast(equation: Equation) -> dict[str, float]:
+        return {HELD_OUT: holdout.carried(equation, held)} if held else {}
 
     def progress(state: snapsde.Progress) -> None:
-        errors, values = scores(state.equation, truth, points[::10]), truth.relabel(state.equation.values)
-        curves = {"loss": state.loss, **{f"curve/{score}": errors[score] for score in CURVE_SCORES}}
-        curves |= {f"param/{name}": value for name, value in values.items()}
-        curves |= {f"error/{name}": abs(values[name] - value) for name, value in true.items()}
-        rows.append({"step": state.step, "seconds": time.perf_counter() - began, **curves})
-        stride = 1 + len(curves) * REPORTS // MOST_VALUES if trial.method.optimiser != "gauss-newton" else 1
-        if len(rows) % stride == 0 or state.step == state.steps:
-            report(Point(state.step, state.steps, time.time(), curves))
+        values, row = state.equation.values, {"loss": state.loss}
+        if truth:
+            errors, values = scores(state.equation, truth, points[::10]), truth.relabel(values)
+            row |= {score: errors[score] for score in CURVE_SCORES}
+        row |= {f"param/{name}": value for name, value in values.items()}
+        row |= {f"error/{name}": abs(values[name] - value) for name, value in true.items()}
+        before = curves.rows[-1][0] if curves.rows else 0
+        curves.add(state.step, state.steps, row)
+        for ninths in RUNGS if trial.stop else ():
+            if 9 * before < ninths * state.steps <= 9 * state.step:
+                found = forecast(state.equation) | (scores(state.equation, truth, points) if truth else {})
+                files = {"curves.csv": curves.table()}
+                bench.judge(ninths, Outcome(found | {"stopped_at": state.step}, False, curves.seconds, files))
 
-    t0 = truth.t0 if trial.method.start == "learned" else None
     fit = snapsde.fit(
         data,
         sde,
@@ -142,28 +187,59 @@ def run(trial: Trial, cache: Path | None = None, report: Callable[[Point], None]
         seed=trial.seed,
         device=trial.device,
         same_particles=same,
-        t0=t0,
+        t0=trial.t0,
+        init=dict(trial.init),
         progress=progress,
+        checkpoint=curves,
     )
-    final = final_scores(fit, truth, points)
-    if same and fit.tracks is not None:
+    seconds, final = curves.seconds, final_scores(fit, truth, points) if truth else _estimates(fit)
+    step, _, _, last = curves.rows[-1] if curves.rows else (0, 0, 0, {})
+    measures = {"loss": last.get("loss", 0), **{name: final.get(name, 0) for name in CURVE_SCORES}}
+    if not fit.findings.refusal and (lost := [name for name, value in measures.items() if not math.isfinite(value)]):
+        raise FloatingPointError(f"The fit diverged: at step {step:,}, its {lost[0]} is not finite.")
+    final |= {HELD_OUT: holdout.observed(fit, held)} if held and sde.distorted else forecast(fit)
+    if known and same and fit.tracks is not None:
         final["links_found"] = links_found(fit, known)
     with tempfile.TemporaryDirectory() as folder:
         fit.save(folder)
         files = {f"model/{path.name}": path.read_bytes() for path in Path(folder).iterdir()}
-    files["curves.csv"] = (
-        pd.DataFrame(rows or {"step": [], "seconds": [], "curve/drift_rel_ise": []}).to_csv(index=False).encode()
-    )
-    if truth.dim == 1 and truth.density_times:
+    if truth and truth.dim == 1 and truth.density_times:
         count = min(100 * trial.n, round(DENSITY_POINTS / (1 + 2 * truth.density_times[-1])))
-        later = stored(f"truth{count}", partial(_population, truth, count))
-        table = densities.compare(fit, later, data)
-        final, files["densities.csv"] = (
-            final | densities.density_scores(table),
-            table.round(6).to_csv(index=False).encode(),
-        )
-    return Outcome(final, fit.converged, fit.findings.seconds, files)
+        table = densities.compare(fit, _stored(trial, bench, f"truth{count}", partial(_later, truth, count)), data)
+        final |= densities.density_scores(table)
+        files["densities.csv"] = table.round(6).to_csv(index=False).encode()
+    return Outcome(final, fit.converged, seconds, files | {"curves.csv": curves.table()})
 
 
-def _population(truth: Problem, n: int) -> snapsde.Snapshots:
-    return snapsde.Snapshots(truth.density_times, truth.follow(n, truth.density_times, np.random.default_rng(n)))
+def _data(trial: Trial, bench: Bench) -> tuple[Snapshots, Snapshots | None, Snapshots | None]:
+    """Those to fit; those held out; and the first with their true labels, if there are any."""
+    same, known = trial.particles != "fresh", None
+    if truth := trial.truth:
+        name = f"n{trial.n}-{same}-seed{trial.seed}"  # Labels change no point.
+        data = _stored(trial, bench, name, partial(truth.observe, trial.n, trial.seed, same))
+        if trial.particles == "labelled" or trial.missing or trial.method.likelihood:
+            known = followed(data, trial.missing, trial.seed)
+            data = known if trial.particles == "labelled" else Snapshots(known.times, known.clouds, known.columns)
+    else:
+        assert trial.table
+        data = bench.kit.data(trial.table)
+        data = holdout.thinned(data, trial.n, trial.seed) if trial.n < max(data.counts) else data
+    return (*holdout.split(data, trial.holdout, same, trial.seed), None) if trial.holdout else (data, None, known)
+
+
+def _stored(trial: Trial, bench: Bench, name: str, make: Callable[[], Snapshots]) -> Snapshots:
+    truth = trial.truth
+    assert truth
+    maker = repr((CODE, [module.sha256 for module in trial.modules], trial.problem, astuple(truth), name))
+    return cached(bench.cache, hashlib.sha256(maker.encode()).hexdigest()[:24], make) if bench.cache else make()
+
+
+def _later(truth: Problem, n: int) -> Snapshots:
+    return Snapshots(truth.density_times, truth.follow(n, truth.density_times, np.random.default_rng(n)))
+
+
+def _estimates(fit: Fit) -> dict[str, float]:
+    """With no truth, they are the result. One that the data cannot determine is NaN."""
+    found = {f"param/{name}": math.nan if value is None else value for name, value in fit.params.items()}
+    found |= {f"stderr/{name}": value for name, value in fit.stderr.items() if value is not None}
+    return found | ({} if fit.p_value is None else {"p_value": fit.p_value})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from snapsde.losses.loss import Loss
+from snapsde.losses.loss import Loss, State
 
 
 def squeezed(a: float, cloud: Tensor) -> Tensor:
@@ -29,6 +29,12 @@ class AugmentedLoss(Loss):
 
     def adapt(self, simulate: Callable[[int], list[Tensor]], rng: torch.Generator) -> None:
         self.inner.adapt(lambda batches: [*map(self.change, simulate(batches))], rng)
+
+    def state(self) -> State:
+        return self.inner.state()
+
+    def restore(self, state: State) -> None:
+        self.inner.restore(state)
 
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
         return self.inner([*map(self.change, clouds)], rng)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from snapsde.model.initial import resample
 
+State = dict[str, Tensor]
+
 
 class Loss(ABC):
     """Yang et al., eq. 7: a sum over the snapshots in `data`, which are clouds (d, n) in the frame."""
@@ -27,6 +29,13 @@ class Loss(ABC):
     def adapt(self, simulate: Callable[[int], list[Tensor]], rng: torch.Generator) -> None:  # noqa: B027
         """Runs before each step, for a loss that learns. `simulate(k)` gives clouds of k batches."""
 
+    def state(self) -> State:
+        """What `adapt` has changed, for a checkpoint."""
+        return {}
+
+    def restore(self, state: State) -> None:  # noqa: B027
+        """Takes up a `state` that was saved. Its tensors are on the CPU."""
+
     def batches(self, n: int, rng: torch.Generator) -> Tensor:
         """n random points of each snapshot, (snapshots, d, n)."""
         return torch.stack([batch(seen, n, rng) for seen in self.data])
@@ -38,6 +47,18 @@ class WeightedLoss(Loss):
     def __init__(self, data: Sequence[Tensor], weights: Sequence[float] | None = None) -> None:
         super().__init__(data)
         self.weights = data[0].new_tensor(weights or [1] * len(data))
+
+
+def adam_state(optimiser: torch.optim.Adam) -> State:
+    """Of an optimiser of one tensor, with that tensor."""
+    (weights,) = optimiser.param_groups[0]["params"]
+    return {"weights": weights.detach(), **optimiser.state.get(weights, {})}
+
+
+def restore_adam(optimiser: torch.optim.Adam, state: State) -> None:
+    (weights,) = optimiser.param_groups[0]["params"]
+    weights.detach().copy_(state["weights"])
+    optimiser.state[weights] = {name: value.to(weights.device) for name, value in state.items() if name != "weights"}
 
 
 def batch(seen: Tensor, n: int, rng: torch.Generator) -> Tensor:

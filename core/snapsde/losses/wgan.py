@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from snapsde.losses.loss import Loss
+from snapsde.losses.loss import Loss, State, adam_state, restore_adam
 from snapsde.model.network import LEAK, Architecture, Perceptron
 
 PENALTY = 0.1
@@ -81,6 +81,12 @@ class CriticLoss(Loss):
         for clouds in zip(*(z.chunk(self.steps, -1) for z in (made, seen, made.lerp(seen, share))), strict=True):
             self.weights.grad = self.gradient(*clouds)
             self.optimiser.step()
+
+    def state(self) -> State:
+        return adam_state(self.optimiser)
+
+    def restore(self, state: State) -> None:
+        restore_adam(self.optimiser, state)
 
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
         seen, made = self.batches(clouds[0].shape[1], rng), torch.stack(list(clouds))

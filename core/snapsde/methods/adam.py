@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from snapsde.losses.loss import State, adam_state, restore_adam
+from snapsde.methods.checkpoint import nested, part
 from snapsde.methods.convergence import creeping, levelled, swinging
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.objective import Objective
@@ -40,7 +42,7 @@ class Variables:
         if moves is None:
             moves = torch.eye(p).to(first) if task.method.published else Geometry(task).basis(first).moves
         self.moves = moves
-        self.anchor, self.network = first.clone(), slice(p, size)
+        self.anchor, self.whitened_at, self.network = first.clone(), first, slice(p, size)
         self.sizes = [self.moves.shape[1], size - p, len(first) - size]
         self.free = first.new_zeros(sum(self.sizes)).requires_grad_()
         self.unwhiten: Callable[[Tensor], Tensor] = lambda change: change
@@ -52,10 +54,10 @@ class Variables:
     def named(self) -> Tensor:
         return self.free[: self.sizes[0]].detach().clone()
 
-    def whiten(self) -> None:
-        """Leaves θ as it is."""
+    def whiten(self, theta: Tensor | None = None) -> None:
+        """Makes the network's part of `theta` its anchor. By default, it leaves θ as it is."""
         if self.task.dynamics.has_weights and not self.task.method.published:
-            theta = self.theta()
+            self.whitened_at = theta = self.theta() if theta is None else theta
             self.anchor[self.network] = theta[self.network]
             self.unwhiten = self.task.dynamics.whitening(theta, self.task.pooled(3072))
             self.free.split(self.sizes)[1].zero_()
@@ -103,6 +105,17 @@ class Trainer:
             self.typical.fill_(math.inf)
             self.optimiser.state.clear()
 
+    def state(self) -> State:
+        own = {"rng": self.rng.get_state(), "typical": self.typical, "whitened_at": self.variables.whitened_at}
+        return own | nested(adam=adam_state(self.optimiser), objective=self.objective.state())
+
+    def restore(self, state: State) -> None:
+        self.rng.set_state(state["rng"])
+        self.typical.copy_(state["typical"])
+        self.variables.whiten(state["whitened_at"].to(self.typical.device))
+        restore_adam(self.optimiser, part(state, "adam"))
+        self.objective.restore(part(state, "objective"))
+
 
 def estimate(task: Task, first: Tensor) -> Estimate:
     """Trains from the equation's parameters `first`."""
@@ -110,6 +123,11 @@ def estimate(task: Task, first: Tensor) -> Estimate:
     objective, variables, losses = trainer.objective, trainer.variables, first.new_zeros(method.steps)
     per_stage = math.ceil(method.steps / STAGES)
     step, end, reported, trail, recipe = 0, method.steps, 0, [], None
+    checkpoint, device = task.checkpoint, first.device.type  # Each kind of device has its own random numbers.
+    if saved := part((checkpoint and checkpoint.load()) or {}, device):
+        trainer.restore(saved)
+        (step, end, reported), trail = saved["place"].tolist(), list(saved["trail"].to(first.device))
+        losses[:step], grid = saved["losses"], Grid(tuple(saved["times"].tolist()), tuple(saved["counts"].tolist()))
     while step < end:
         stage, within = divmod(step, per_stage)
         if not within:
@@ -123,8 +141,8 @@ def estimate(task: Task, first: Tensor) -> Estimate:
                 trainer.end_guidance()
             if stage in CORRECTED_STAGES:
                 objective.correct(variables.theta(), grid, losses[:step])
-            if recipe != (recipe := (grid, objective.loss, variables.unwhiten)):
-                steps = repeated(partial(trainer.step, grid), trainer.rng, objective.loss.on_device and task.on_device)
+        if recipe != (recipe := (grid, objective.loss, variables.unwhiten)):
+            steps = repeated(partial(trainer.step, grid), trainer.rng, objective.loss.on_device and task.on_device)
         rate = _one_cycle(step / method.steps) if method.schedule == "one-cycle" else 1
         cooling = (end - step) / (COOLING_STAGES * per_stage) if end < method.steps else 1
         trainer.rate.fill_(method.learning_rate * rate * cooling)
@@ -134,6 +152,14 @@ def estimate(task: Task, first: Tensor) -> Estimate:
         if step % math.ceil(method.steps / REPORTS) == 0 or step == end:
             task.report(step, float(losses[reported:step].nanmean()), variables.theta())
             reported = step
+        if checkpoint and checkpoint.due():
+            course = {
+                "place": torch.tensor([step, end, reported]),
+                "trail": torch.stack(trail),
+                "losses": losses[:step],
+            }
+            course |= {"times": torch.tensor(grid.times, dtype=torch.float64), "counts": torch.tensor(grid.counts)}
+            checkpoint.save(nested(**{device: course | trainer.state()}))
 
     theta, losses = with_positive_signs(Geometry(task), variables.theta()), losses[:end]
     moving = creeping(torch.stack(trail)) or (method.schedule == "constant" and swinging(torch.stack(trail)))

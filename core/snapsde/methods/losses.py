@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from snapsde.errors import own_class
 from snapsde.losses.augmented import AugmentedLoss, masked, squeezed
 from snapsde.losses.features import FeatureLoss
 from snapsde.losses.loss import Loss
@@ -46,9 +47,10 @@ def make_loss(name: str, task: Task) -> Loss:
     if name == "features":  # Those are bounded and weighted already.
         return feature_loss(task)
     data = [cloud[:-1] for cloud in task.seen] if task.weighted else task.seen
+    build = _LOSSES.get(name) or (lambda data, task: own_class(name, Loss)(data))
     if task.method.bound is None:
-        loss = _LOSSES[name](data, task)
+        loss = build(data, task)
     else:
         bounded = partial(squeezed, task.method.bound)
-        loss = AugmentedLoss(_LOSSES[name]([*map(bounded, data)], task), bounded)
+        loss = AugmentedLoss(build([*map(bounded, data)], task), bounded)
     return AugmentedLoss(loss, masked) if task.weighted else loss

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from snapsde.losses.features import FeatureLoss
+from snapsde.losses.loss import State
 from snapsde.methods import simplicity
+from snapsde.methods.checkpoint import nested, part
 from snapsde.methods.ensemble import Ensemble, forecast
 from snapsde.methods.losses import make_loss
 from snapsde.methods.task import GoodnessOfFit, Task
@@ -31,6 +33,7 @@ class Objective:
         self.loss = self.exact = make_loss(method.loss, task)
         if isinstance(self.exact, FeatureLoss):
             self.loss = self.exact.blunted(math.inf) if task.fades else make_loss("sliced", task)
+        self.shift: Tensor | None = None
         self.probes, self.middle = task.pooled(16 * simplicity.POINTS), data[0].new_tensor(task.times).mean()
         points = sum(cloud.shape[1] for cloud in data) / len(data)
         self.chance = (1 / points + PATHS_PER_POINT / (method.batch * method.steps)) ** 0.5
@@ -60,7 +63,19 @@ class Objective:
             starts, seed = self.task.draw(TEST_PATHS, self.rng), self.task.stream(6, len(losses))
             white = exact.white / _misfit(losses, exact) ** 0.5
             correction = Ensemble(self.task, exact, starts, TEST_PATHS, seed).correction(theta, grid, white)
-            self.loss = exact.shifted(correction.change)
+            self.loss, self.shift = exact.shifted(correction.change), correction.change
+
+    def state(self) -> State:
+        shift = {} if self.shift is None else {"shift": self.shift}
+        return {"exact": torch.tensor(self.loss is self.exact), **shift, **nested(loss=self.exact.state())}
+
+    def restore(self, state: State) -> None:
+        self.exact.restore(part(state, "loss"))
+        if "shift" in state and isinstance(self.exact, FeatureLoss):
+            self.shift = state["shift"].to(self.probes.device)
+            self.loss = self.exact.shifted(self.shift)
+        elif state["exact"]:
+            self.loss = self.exact
 
     def at_noise_level(self, losses: Tensor) -> bool:
         """Whether χ² is already below what the true equation would give, so that more training would fit chance."""

@@ -86,7 +86,7 @@ class Method:
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
+            if getattr(self, name) not in choices and not (name == "loss" and ":" in str(self.loss)):
                 raise unknown(name, getattr(self, name), choices)
         for name, (least, most) in _LIMITS.items():
             object.__setattr__(self, name, whole(name, getattr(self, name), least, most))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snapsde.errors import InputError
+from snapsde.methods.checkpoint import Checkpoint
 from snapsde.methods.presets import Method
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.frame import Frame
@@ -52,6 +53,7 @@ class Task:
     law: Learned | None = None
     ids: tuple[Tensor, ...] = ()
     score: Tensor | None = None
+    checkpoint: Checkpoint | None = None
 
     @cached_property
     def stepper(self) -> Stepper:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -140,18 +141,22 @@ def _bound_steps(scheme: schemes.Scheme, dynamics: Dynamics, theta: Tensor, z: T
 
 @cache
 def _compiled_steps() -> Callable[..., Tensor]:
-    """`_bound_steps` as one fused kernel; or, from the moment that compiling fails, as it stands."""
-    step: Callable[..., Tensor] = torch.compile(_bound_steps, dynamic=False)
+    """`_bound_steps` as one fused kernel; or as it stands, for dynamics that fail to compile.
 
-    def guarded(*arguments: Any) -> Tensor:
-        nonlocal step
-        try:
-            return step(*arguments)
-        except Exception as error:
-            if step is _bound_steps:
-                raise
-            log.warning("Could not compile the simulation, so it runs more slowly: %s", str(error).partition("\n")[0])
-            step = _bound_steps
-            return step(*arguments)
+    The two round differently. So which one runs must not depend on what this process has compiled before.
+    """
+    step: Callable[..., Tensor] = torch.compile(_bound_steps, dynamic=False)
+    step = torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30)(step)
+    failed: WeakSet[Dynamics] = WeakSet()
+
+    def guarded(scheme: schemes.Scheme, dynamics: Dynamics, *rest: Any) -> Tensor:
+        if dynamics not in failed:
+            try:
+                return step(scheme, dynamics, *rest)
+            except Exception as error:
+                cause = str(error).partition("\n")[0]
+                log.warning("Could not compile the simulation, so it runs more slowly: %s", cause)
+                failed.add(dynamics)
+        return _bound_steps(scheme, dynamics, *rest)
 
     return guarded

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from snapsde.errors import InputError, unknown, whole
+from snapsde.errors import InputError, own_class, unknown, whole
 from snapsde.problems.double_well import CoupledWells, DoubleWell, LevyWell
 from snapsde.problems.followed import CirculatingOU, Followed, RoughWells
 from snapsde.problems.humps import TwoHumps
@@ -30,10 +30,14 @@ OPTIONS = ("snapshots", "gap", "speed")
 
 
 def problem(name: str, dim: float | None = None, fields: Mapping[str, Any] | None = None) -> Problem:
-    """By default in 2D, where it can be. Of `fields`, it takes the `OPTIONS` that have a value."""
-    if name not in PROBLEMS:
+    """A built-in one, or `module:Class`. By default in 2D, where it can be.
+
+    Of `fields`, it takes the `OPTIONS` that have a value.
+    """
+    if name not in PROBLEMS and ":" not in name:
         raise unknown("problem", name, PROBLEMS)
-    kind, options = PROBLEMS[name], {key: value for key in OPTIONS if (value := (fields or {}).get(key)) is not None}
+    kind: type[Problem] = PROBLEMS.get(name) or own_class(name, Problem)
+    options = {key: value for key in OPTIONS if (value := (fields or {}).get(key)) is not None}
     if options and not issubclass(kind, Followed):
         raise InputError(f"{name} has fixed times and speed, so it takes no {', '.join(options)}.")
     dim = min(kind.usual_dim, kind.dims[-1]) if dim is None else dim

@@ -56,9 +56,9 @@ class Problem(ABC):
     def drift(self, x: Array) -> Array:
         """(n, d) -> (n, d)."""
 
-    @abstractmethod
     def drift_parameters(self) -> dict[str, float]:
         """Their true values in `model`."""
+        return {}
 
     def diffusion(self) -> Array:
         """G, (d, d), if it is constant."""

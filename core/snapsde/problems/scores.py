@@ -39,6 +39,8 @@ OCCASIONAL = (
     "rotation_found",
     "prediction_bias",
     "links_found",
+    "held_out_energy",
+    "stopped_at",
 )
 """Scores that only some problems, models or methods have."""
 DENSE = 0.05

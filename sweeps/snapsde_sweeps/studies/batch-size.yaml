@@ -16,6 +16,7 @@ grid:
   n: [1e4, 1e5, 1e6]
   arm: [batch 250, batch 1000, batch 4000, "batch 1000, Euler 0.05", "batch 1000, Euler 0.01"]
   seed: [0, 1, 2]
+figures: [errors]
 scores: [drift_rel_ise, drift_parameters_bias, diffusion_mse]
 budgets:
   quick:

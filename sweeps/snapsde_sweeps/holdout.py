@@ -1,0 +1,99 @@
+"""A score that needs no truth: how well a fit forecasts data that it was not given."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
+
+from snapsde import Fit, InputError, Snapshots
+from snapsde.equation import Equation
+from snapsde.snapshots import Array
+
+POINTS = 2000
+"""In each cloud that is compared. A distance costs their square."""
+ESCAPED = 1e3
+"""In standard deviations: where a path that blew up is taken to be."""
+
+
+def split(data: Snapshots, share: float, same: bool, seed: int) -> tuple[Snapshots, Snapshots]:
+    """The data to fit, and those held out: a share of each snapshot, or of the labelled particles.
+
+    Taking points from the `same` unlabelled particles would orphan their partners, so those lose their last times.
+    """
+    if same and not data.labelled:
+        if (kept := len(data.times) - max(1, round(share * (len(data.times) - 1)))) < 2:
+            raise InputError(
+                "Holding out the last snapshots would leave fewer than two. Lower holdout, or set it to 0."
+            )
+        return _times(data, slice(kept)), _times(data, slice(kept - 1, None))
+    places = _places(data, seed)
+    held = [place < share * (1 + max(map(np.max, places)) if data.labelled else len(place)) for place in places]
+    return _rows(data, [~rows for rows in held]), _rows(data, held)
+
+
+def thinned(data: Snapshots, n: int, seed: int) -> Snapshots:
+    """At most n points of each snapshot or, with labels, n particles."""
+    return _rows(data, [place < n for place in _places(data, seed + 1)])
+
+
+def _places(data: Snapshots, seed: int) -> list[NDArray[np.intp]]:
+    """Each point's place in a random order, which is one order for all sightings of a labelled particle."""
+    rng = np.random.default_rng([seed, *data.counts])
+    if not data.labelled:
+        return [rng.permutation(count) for count in data.counts]
+    order = rng.permutation(1 + max(map(np.max, data.ids)))
+    return [order[own] for own in data.ids]
+
+
+def _times(data: Snapshots, which: slice) -> Snapshots:
+    return Snapshots(data.times[which], data.clouds[which], data.columns)
+
+
+def _rows(data: Snapshots, chosen: Sequence[NDArray[np.bool_]]) -> Snapshots:
+    if len(kept := [k for k, rows in enumerate(chosen) if rows.any()]) < 2:
+        raise InputError("There are too few points to hold some out. Set holdout to 0.")
+    ids = [data.ids[k][chosen[k]] for k in kept] if data.labelled else None
+    return Snapshots([data.times[k] for k in kept], [data.clouds[k][chosen[k]] for k in kept], data.columns, ids=ids)
+
+
+def energy(x: Array, y: Array) -> float:
+    """The energy distance between clouds (n, d) and (m, d): 2 E|X - Y| - E|X - X'| - E|Y - Y'|."""
+    return float(2 * cdist(x, y).mean() - cdist(x, x).mean() - cdist(y, y).mean())
+
+
+def carried(equation: Equation, held: Snapshots) -> float:
+    """Each snapshot is carried to the next. With labels, the clouds are of each particle's start and move."""
+    pairs, rng = [], np.random.default_rng(0)
+    for k, times in enumerate(pairwise(held.times)):
+        before, after = held.clouds[k : k + 2]
+        if held.labelled:
+            _, i, j = np.intersect1d(held.ids[k], held.ids[k + 1], return_indices=True)
+            before, after = before[i], after[j]
+        if not len(before):
+            continue
+        starts = before[np.resize(rng.permutation(len(before)), POINTS)]
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            ends = equation.simulate(starts, times, seed=k)[1]
+        pairs += [(np.c_[starts, ends - starts], np.c_[before, after - before]) if held.labelled else (ends, after)]
+    return _mean_energy(pairs)
+
+
+def observed(fit: Fit, held: Snapshots) -> float:
+    """For noisy or truncated snapshots, which cannot be carried: each is compared with the fit's own."""
+    return _mean_energy((fit.observe(t, POINTS), cloud) for t, cloud in zip(held.times, held.clouds, strict=True))
+
+
+def _mean_energy(pairs: Iterable[tuple[Array, Array]]) -> float:
+    """Between made clouds and seen ones, in columns scaled to the pooled spread of those seen."""
+    made, seen = zip(*pairs, strict=True)
+    pooled, rng = np.concatenate(seen, dtype=np.float64), np.random.default_rng(0)
+    centre, spread = pooled.mean(0), np.where(pooled.std(0) > 0, pooled.std(0), 1)
+
+    def scaled(cloud: Array) -> Array:
+        some = (cloud[rng.permutation(len(cloud))[:POINTS]] - centre) / spread
+        return np.nan_to_num(some, nan=ESCAPED).clip(-ESCAPED, ESCAPED)
+
+    return float(np.mean([energy(scaled(x), scaled(y)) for x, y in zip(made, seen, strict=True)]))

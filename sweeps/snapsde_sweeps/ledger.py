@@ -1,0 +1,145 @@
+"""Keeps a sweep's record as its trials report: in MLflow, through the courier, and in the study's folder."""
+
+import re
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from snapsde_dashboards import publishing, results, store
+from snapsde_dashboards.courier import Courier
+from snapsde_dashboards.parcel import Parcel
+from snapsde_dashboards.records import Plan, Pulse, Record
+from snapsde_sweeps.agenda import Agenda
+from snapsde_sweeps.identity import CODE
+from snapsde_sweeps.progress import Display, say
+from snapsde_sweeps.trial import Trial
+
+if TYPE_CHECKING:
+    from snapsde_sweeps.worker import News
+
+REST = 15
+"""Rewriting the table, and redrawing, each wait this many times as long as they last took."""
+PULSE_SECONDS = 5
+TRIAL = "trial.json"
+
+
+class Ledger:
+    """`records` has each trial's standing as the driver knows it, which may be ahead of the store."""
+
+    def __init__(self, agenda: Agenda, records: dict[str, Record], courier: Courier, display: Display) -> None:
+        self.agenda, self.records, self.courier, self.display = agenda, records, courier, display
+        self.study, self.tracker, self.plan = agenda.study, courier.tracker, agenda.plan()
+        self.parcels: dict[str, Parcel] = {}
+        self.warned: set[str] = set()
+        self.painter = threading.Thread()
+        self.stale, self.undrawn, self.due = True, False, dict.fromkeys(("table", "figures", "pulse"), 0.0)
+        courier.errand("plan", partial(self.tracker.announce, self.plan))
+
+    def started(self, trial: Trial) -> None:
+        """Or started again, in which case it reports all of its points again."""
+        name, tags = self.study.label(trial), self.agenda.tags(trial)
+        self._send(Parcel(trial.key, CODE, name, trial.config, tags, time.time()))
+        self.display.advance(trial, 0.0)
+
+    def lost(self, trial: Trial) -> None:
+        say(self.display.console, f"{self.study.label(trial)}: its worker was lost. It goes on from its checkpoint.")
+
+    def heard(self, trial: Trial, news: "News", ended: bool) -> None:
+        if trial.key not in self.parcels:  # Its worker died before it began.
+            self.started(trial)
+        parcel, name = self.parcels[trial.key], self.study.label(trial)
+        if news.warnings and trial.key not in self.warned:
+            self.warned.add(trial.key)
+            say(self.display.console, f"{name}: {news.warnings[0]}")
+        points, tags = [(point.step, point.timestamp, point.values) for point in news.points], dict(news.tags)
+        for point in news.points[-1:]:
+            tags["progress"] = f"step {point.step:,} of at most {point.steps:,}"
+            self.display.advance(trial, point.step / point.steps)
+        parcel = replace(parcel, points=[*parcel.points, *points], tags={**parcel.tags, **tags})
+        if not ended:
+            return self._send(parcel) if tags else None
+        parcel = replace(parcel, ended=time.time(), files={TRIAL: trial.to_json()})
+        if outcome := news.outcome:
+            scores = {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}
+            parcel = replace(parcel, status="FINISHED", scores=scores, files={**parcel.files, **outcome.files})
+            shown = "".join([f"{score} {scores[score]:.2e} " for score in self.study.scores if score in scores][:1])
+            how = ", stopped early" if "stopped_at" in scores else ", not converged" * (not outcome.converged)
+            message = f"{shown}in {outcome.seconds:.0f} s{how}"
+        else:
+            cause = {"error": _headline(news.failure), "traceback": news.failure}
+            parcel, message = (
+                replace(parcel, status="FAILED", tags={**parcel.tags, **cause}),
+                f"FAILED, {cause['error']}",
+            )
+        self._send(parcel)
+        del self.parcels[trial.key]
+        self.stale = self.undrawn = True
+        self.agenda.ended(trial, parcel.scores)
+        self.display.end(trial, f"{name}: {message}")
+
+    def _send(self, parcel: Parcel) -> None:
+        self.courier.send(parcel)
+        self.parcels[parcel.key], self.records[parcel.key] = parcel, parcel.record()
+
+    def abandon(self) -> None:
+        """Ends the runs of the trials under way. Their checkpoints stay."""
+        for parcel in list(self.parcels.values()):
+            self._send(replace(parcel, status="KILLED", ended=time.time()))
+        self.parcels.clear()
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if self.stale and now > self.due["table"]:
+            self.write_table()
+            self.due["table"] = now + REST * (time.monotonic() - now)
+        if now > self.due["pulse"]:
+            self.courier.errand("pulse", partial(self.tracker.note, {"pulse": str(Pulse.now(self.display.left()))}))
+            self.due["pulse"] = now + PULSE_SECONDS
+        if self.undrawn and now > self.due["figures"] and not (self.painter.is_alive() or self.courier.trouble):
+            self.painter = threading.Thread(target=self._paint, args=[self.plan])
+            self.painter.start()
+
+    def write_table(self) -> None:
+        if self.study.explorers and self.plan != (plan := self.agenda.plan()):
+            self.plan = plan
+            self.courier.errand("plan", partial(self.tracker.announce, plan))
+        results.write(self.study.folder / publishing.TABLE, results.csv(self.plan.table(self.records)))
+        self.stale = False
+
+    def _paint(self, plan: Plan) -> None:
+        """Beside the trials. Whatever goes wrong here does so again in the last drawing, which says why."""
+        time.sleep(0.5)  # For the store to take the trial that has just ended.
+        began, self.undrawn = time.monotonic(), any(self.courier.outbox.glob("*.zip"))
+        with suppress(Exception):
+            self.draw(plan)
+        self.due["figures"] = began + REST * (time.monotonic() - began)
+
+    def draw(self, plan: Plan) -> None:
+        """From what the store has, unless that is what was last drawn."""
+        folder, tracker = self.study.folder, self.tracker
+        records = store.current(list(tracker.records.values()), CODE, plan.reuse)
+        digest, stamp = publishing.digest(plan, records), folder / ".drawn"
+        wanted = [stamp.name, publishing.REPORT, *(f"{name}.png" for name in publishing.names(plan))]
+        if (
+            all((folder / name).exists() for name in wanted)
+            and tracker.notes.get("drawn") == digest == stamp.read_text()
+        ):
+            return
+        files = publishing.files(plan, records, tracker.store.artifact)
+        for name, content in {**files, stamp.name: digest.encode()}.items():
+            results.write(folder / name, content)
+
+        def upload() -> None:
+            tracker.upload(tracker.parent, files | {publishing.TABLE: results.csv(plan.table(records))})
+            tracker.note({"drawn": digest})
+
+        self.courier.errand("figures", upload)
+
+
+def _headline(cause: str) -> str:
+    """The last line of a traceback that names an exception."""
+    lines = re.findall(r"^[\w.]+(?:Error|Exception|Exit)\b.*", cause, re.MULTILINE) or cause.strip().splitlines()
+    return lines[-1][:500]

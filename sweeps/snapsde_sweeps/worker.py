@@ -1,0 +1,137 @@
+"""A trial on a Ray worker. It runs in a thread of its own, so that it never waits for the driver to take a report."""
+
+import os
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+from ray import tune
+
+from snapsde.request import find_device
+from snapsde_sweeps import identity
+from snapsde_sweeps.checkpoints import Keeper
+from snapsde_sweeps.curves import Point
+from snapsde_sweeps.inputs import Kit
+from snapsde_sweeps.trial import HELD_OUT, Bench, Outcome, Trial
+
+REPORT_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all of a sweep's trials share. `folder` is the study's, on the driver. `code` is the driver's version."""
+
+    work: Callable[[Trial, Bench], Outcome]
+    kit: Kit
+    code: str
+    folder: Path
+    storage: str | None
+    checkpoint_seconds: float
+
+
+@dataclass
+class News:
+    """Since the last report. With `ninths`, the `outcome` is only the one so far, and the trial waits to be judged."""
+
+    points: list[Point] = field(default_factory=list)
+    tags: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    outcome: Outcome | None = None
+    ninths: int | None = None
+    failure: str = ""
+
+
+class _StoppedError(Exception):
+    pass
+
+
+class Worker(tune.Trainable):
+    def setup(self, config: dict[str, Any], job: Job) -> None:  # type: ignore[override]
+        self.job, self.thread, self.failed = job, None, False
+        if not ray.get_gpu_ids():  # Ray hides GPUs only from those that it has given one.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        self.lock, self.ready, self.verdicts = threading.Lock(), threading.Event(), queue.SimpleQueue[bool]()
+        self.news, self.waiting = News(), False
+
+    def step(self) -> dict[str, Any]:
+        if not self.thread:
+            self.thread = threading.Thread(target=self._run, args=[self.config["trial"]], daemon=True)  # type: ignore[assignment]
+            self.thread.start()  # type: ignore[attr-defined]
+        self._judge(go_on=True)
+        self.ready.wait(REPORT_SECONDS)
+        with self.lock:
+            news, self.news = self.news, News()
+            self.ready.clear()
+        self.waiting, self.failed = bool(news.ninths), bool(news.failure)
+        if news.ninths and news.outcome:
+            return {"news": news, "ninths": news.ninths, HELD_OUT: news.outcome.scores[HELD_OUT]}
+        return {"news": news, "done": bool(news.outcome or news.failure)}
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        if self.failed and torch.cuda.is_initialized():
+            os._exit(1)  # After some errors CUDA fails every later call. Tune gives the next trial a new worker.
+        self.cleanup()
+        self.thread = None
+        return True
+
+    def cleanup(self) -> None:
+        if self.waiting and self.thread:
+            self._judge(go_on=False)
+            self.thread.join()
+
+    def _judge(self, go_on: bool) -> None:
+        if self.waiting:
+            self.waiting = False
+            self.verdicts.put(go_on)
+
+    def _add(self, change: Callable[[News], object], urgent: bool = False) -> None:
+        with self.lock:
+            change(self.news)
+            if urgent:
+                self.ready.set()
+
+    def _run(self, trial: Trial) -> None:
+        job = self.job
+        folder = job.folder
+        if not folder.is_dir():  # This node does not share the driver's disk.
+            folder = Path(self.logdir).parent / "own" / folder.name
+
+        def tell(**ending: Any) -> None:
+            self._add(lambda news: vars(news).update(ending), urgent=True)
+
+        def judge(ninths: int, so_far: Outcome) -> None:
+            tell(outcome=so_far, ninths=ninths)
+            if not self.verdicts.get():
+                raise _StoppedError
+
+        storage, name = job.storage or str(folder / ".checkpoints"), f"{trial.key}-{job.code}"
+        keeper = Keeper(
+            storage, name, job.checkpoint_seconds, lambda text: self._add(lambda n: n.warnings.append(text))
+        )
+        bench = Bench(
+            folder.parent / ".data", job.kit, lambda p: self._add(lambda n: n.points.append(p)), judge, keeper
+        )
+        try:
+            if job.code != identity.CODE:
+                raise RuntimeError(
+                    f"This worker has version {identity.CODE} of snapsde's code, and the sweep has {job.code}. Install "
+                    "the same on every node, and do not change it during a sweep."
+                )
+            tags = identity.provenance(find_device("cpu" if trial.method.likelihood else trial.device))
+            tags["node"] = ray.get_runtime_context().get_node_id()[:8]
+            self._add(lambda news: news.tags.update(tags))
+            with identity.threads(trial.threads):
+                outcome = job.work(trial, bench)
+        except _StoppedError:
+            keeper.discard()
+        except BaseException:  # Raised, it would cost the worker, and Tune would try the trial again.
+            tell(failure=traceback.format_exc())
+        else:
+            keeper.discard()
+            tell(outcome=outcome)
