@@ -96,7 +96,9 @@ def overhead(root: Path) -> None:
 
 def curves(root: Path, count: int = 40) -> None:
     own, theirs = apart(ours, root / "ours", count, CURVE), apart(plain, root / "plain", count)
-    print(f"{count} curves of {CURVE} points: {own:.1f} s, and {theirs:.1f} s by plain Tune, or {theirs / own:.1f} times")
+    print(
+        f"{count} curves of {CURVE} points: {own:.1f} s, and {theirs:.1f} s by plain Tune, or {theirs / own:.1f} times"
+    )
 
 
 def scaling(root: Path, each: int = 60) -> None:

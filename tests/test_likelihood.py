@@ -71,6 +71,18 @@ def test_error_bars_match_the_scatter_and_a_right_model_passes():
     assert sum(fit.p_value < 0.05 for fit in fits) <= 6
 
 
+@pytest.mark.parametrize(("dim", "n", "gap"), [(1, 300, 4e-6), (2, 1500, 4e-4)])
+def test_the_diffusion_is_unbiased_where_most_doubt_is_a_swap_of_two(dim, n, gap):
+    """Belief propagation alone makes it 4% to 8% too small here, and is sure of links that are wrong."""
+    rng = np.random.default_rng(0)
+    paths = rng.normal(size=(n, dim)) + rng.normal(0, (2 * gap) ** 0.5, (30, n, dim)).cumsum(0)
+    data = Snapshots(gap * np.arange(30), list(paths))
+    fit = snapsde.fit(data, SDE(";".join("0" * dim), "s"), same_particles=True, method="pairings")
+    assert abs(fit.params["s"] - 2**0.5) < 3 * fit.stderr["s"] < 0.045 / dim
+    links = fit.tracks.probability.dropna()
+    assert (fit.tracks.point.diff() == 0)[links.index].mean() == pytest.approx(links.mean(), abs=0.02)
+
+
 def test_the_paper_s_experiment_meets_its_limits_where_the_best_pairing_does_not():
     truth = problem("circulating-ou")
     data = truth.observe(200, 7, True)

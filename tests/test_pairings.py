@@ -12,6 +12,7 @@ from scipy.optimize import linear_sum_assignment
 from snapsde.losses import pairings
 from snapsde.losses.assignment import best
 from snapsde.losses.pairings import Links, bethe, covariance, likeliest
+from snapsde.losses.shuffling import draws
 from snapsde.methods.quasi_newton import ascend
 
 seeds = st.integers(0, 10**6)
@@ -55,6 +56,17 @@ def test_the_bethe_permanent_of_equal_entries_has_its_closed_form():
     n = 7
     found = bethe(links_of(np.ones((n, n))), torch.full((n * n,), 40.0).double()).log_sum - 40 * n
     assert found == pytest.approx(n * np.log(n) + n * (n - 1) * np.log(1 - 1 / n), abs=1e-3)
+
+
+@pytest.mark.parametrize(("shape", "level"), [((4, 4), 9.0), ((4, 3), 3.0), ((3, 4), 0.0)])
+def test_the_chain_draws_each_link_as_often_as_brute_force_says(shape, level):
+    """Many copies of one small problem run side by side. At the highest level, every point is paired."""
+    rng, copies = np.random.default_rng(0), 200
+    odds = np.exp(rng.normal(level, 1, shape)) * (rng.random(shape) < 0.85)
+    links, log_odds = links_of(np.kron(np.eye(copies), odds > 0)), torch.tensor(np.tile(np.log(odds[odds > 0]), copies))
+    drawn = draws(links, log_odds, best(links, log_odds).chances.nonzero()[:, 0], 220, 6, rng)[20:].flatten()
+    seen = (drawn[drawn < len(log_odds)] % (odds > 0).sum()).bincount() / (200 * copies)
+    np.testing.assert_allclose(seen, enumerated(odds)[1][odds > 0], atol=0.015)
 
 
 def test_on_a_tree_the_sum_is_exact(patient):

@@ -6,15 +6,15 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from snapsde import InputError, Snapshots
-from snapsde_dashboards import results
-from snapsde_dashboards.view import View
+from snapsde_dashboards import publishing
+from snapsde_dashboards.records import Record
+from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.cache import cached
 from snapsde_sweeps.study import built_in, load
-from snapsde_sweeps.trial import run
+from snapsde_sweeps.trial import Bench, run
 
 
 def test_appendix_c_has_sixty_trials_on_fifteen_data_sets():
@@ -99,20 +99,16 @@ print(run(trial).scores["drift_rel_ise"])
 @pytest.mark.parametrize("name", sorted(built_in()))
 def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path):
     """With few steps and points. The last trial is left pending, as in mid-sweep."""
-    study, rows = load(name, ["budget=quick", "trial.steps=3"]), []
-    for trial in study.trials:
-        record = None
-        if trial is not study.trials[-1]:
-            outcome = run(replace(trial, n=min(trial.n, 300)), tmp_path / "data")
-            record = results.Record(
-                "finished", {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}
-            )
-            assert np.isfinite(list(outcome.scores.values())).all()
-            (tmp_path / trial.key / "model").mkdir(parents=True)
-            for path, content in outcome.files.items():
-                (tmp_path / trial.key / path).write_bytes(content)
-        rows.append(results.row(trial.key, trial.config, record))
-    view = View(pd.DataFrame(rows), study.axes, study.scores, name, lambda key, path: tmp_path / key / path)
-    results.write_report(tmp_path, view, study.figures)
-    assert (tmp_path / "report.html").read_text().count("data:image/png") == len(study.figures)
+    study, records = load(name, ["budget=quick", "trial.steps=3"]), {}
+    for trial in study.trials[:-1]:
+        outcome = run(replace(trial, n=min(trial.n, 300)), Bench(tmp_path / "data"))
+        scores = {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}
+        records[trial.key] = Record("finished", "", scores, run=trial.key)
+        assert np.isfinite(list(scores.values())).all()
+        (tmp_path / trial.key / "model").mkdir(parents=True)
+        for path, content in outcome.files.items():
+            (tmp_path / trial.key / path).write_bytes(content)
+    plan = Agenda(study, {}).plan()
+    drawn = publishing.draw(plan, records, lambda key, path: tmp_path / key / path, publishing.names(plan), ["png"])
+    assert [content[:4] for content in drawn.values()] == [b"\x89PNG"] * (len(study.figures) + 2)
     assert len(load(name, ["budget=paper"]).trials) == len(load(name).trials) > len(study.trials)

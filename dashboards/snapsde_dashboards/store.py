@@ -122,7 +122,9 @@ class Store:
         parents = [parent for parent in self.parents() if "plan" in parent.data.tags]
         if not parents:
             raise InputError(f"No sweep of {self.name} has got as far as listing its trials.")
-        plan = Plan(**json.loads(Path(self.artifact(parents[-1].info.run_id, PLAN)).read_bytes()))
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(self.mlflow.download_artifacts(parents[-1].info.run_id, PLAN, folder))
+            plan = Plan(**json.loads(path.read_bytes()))
         records, alive = current(map(record, self.runs()), plan.code, plan.reuse), pulse(parents[-1])
         records = {key: each for key, each in records.items() if alive or each.status != "running"}
         return State(parents[-1], alive, plan, records)

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 
 import torch
 
@@ -22,6 +23,8 @@ NETWORKS = ("neural", "neural-time", "neural-potential")
 DRIFTS = ("neural", "linear", "cubic", "poly:K", "potential:FORMULA", "neural-time", "neural-potential")
 DIFFUSIONS = ("diagonal", "scalar", "bidiagonal", "full", "neural")
 MAX_DEGREE = 12
+MISTYPED = 0.8
+"""A word that is this like a kind of term was meant as that, and not as a constant."""
 
 _POTENTIAL = "potential:"
 _KEYWORD = re.compile(r"(neural.*|(bi)?diagonal|scalar|full|linear|cubic|quadratic|poly.*|potential.*)", re.IGNORECASE)
@@ -61,7 +64,9 @@ class SDE:
                 continue
             if role == "drift" and spec.startswith(_POTENTIAL):
                 spec = spec.removeprefix(_POTENTIAL)
-            elif _KEYWORD.fullmatch(spec.strip()) and not re.search(r"^\w+\s*[*/+;]", spec):
+            elif (_KEYWORD.fullmatch(spec.strip()) and not re.search(r"^\w+\s*[*/+;]", spec)) or (
+                spec.isalpha() and get_close_matches(spec, kinds, cutoff=MISTYPED)
+            ):
                 raise unknown(role, spec, kinds)
             syntax.parse(spec)
 

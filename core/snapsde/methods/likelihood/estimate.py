@@ -11,6 +11,7 @@ from torch import Tensor
 from snapsde.errors import InputError
 from snapsde.losses.pairings import bethe
 from snapsde.methods.geometry import Geometry
+from snapsde.methods.likelihood import exact
 from snapsde.methods.likelihood.climb import Climb
 from snapsde.methods.likelihood.information import Information
 from snapsde.methods.likelihood.moves import Transition
@@ -108,23 +109,28 @@ def _close(climb: Climb) -> bool:
 def _finished(climb: Climb, turnover: bool, trained: bool) -> Estimate:
     task, pairing, transition = climb.transition.task, climb.pairing, climb.transition
     dynamics, geometry, moves = task.dynamics, Geometry(task), len(pairing.moves)
-    x = with_positive_signs(geometry, climb.x)
-    step = float(pairing.moves.gap.max()) / transition.substeps
+    climb.x, step = with_positive_signs(geometry, climb.x), float(pairing.moves.gap.max()) / transition.substeps
     warnings = (UNRESOLVED,) * (not climb.settled and climb.steps < task.method.steps)
     warnings += (TOO_NEAR,) * (task.method.loss == "assignment" and not task.ids and bool(dynamics.diffusion.size))
-    found = Estimate(*task.apart(x), climb.settled and trained, climb.steps, step, warnings=warnings)
+    basis, information, tracks = geometry.basis(climb.x), None, None
+    summed = task.method.loss == "pairings" and math.isfinite(climb.value)
     if isinstance(pairing, Unknown):
-        pairing.expect(transition, x)
-        found = replace(found, tracks=pairing.tracks())
-    basis = geometry.basis(x)
-    found = replace(found, undetermined=frozenset(compress(dynamics.names, basis.redundant)))
-    if task.method.loss == "assignment" or not math.isfinite(climb.value):
+        if summed and climb.settled and dynamics.frame.dim <= exact.MOST_DIMENSIONS:
+            directions = climb.directions(True) if dynamics.has_weights else basis.moves
+            information = exact.refine(climb, pairing, directions, turnover)
+        else:
+            pairing.expect(transition, climb.x)
+        tracks = pairing.tracks()
+    x, redundant = climb.x, frozenset(compress(dynamics.names, basis.redundant))
+    found = Estimate(*task.apart(x), climb.settled and trained, climb.steps, step, warnings=warnings)
+    found = replace(found, undetermined=redundant, tracks=tracks)
+    if not summed:
         return found
     q = basis.moves.shape[1]
     if dynamics.has_weights:  # The probes stand in for the weights, whose own error hides a small bias.
         information = Information.of(Known(pairing.moves), transition, x, basis.moves[:, :0], False)
         return replace(found, strained=information.strain(len(information.bias)) > STRAINED + len(information.bias))
-    information = Information.of(pairing, transition, x, basis.moves, turnover)
+    information = information or Information.of(pairing, transition, x, basis.moves, turnover)
     errors, determined = information.errors(dynamics.report_jacobian(x) @ basis.moves, moves)
     test, lost_names = information.test(q, moves), found.undetermined | {*compress(dynamics.names, ~determined)}
     strained = information.strain(q) > STRAINED

@@ -24,6 +24,10 @@ ENTRIES = 2**22
 MOVES_PER_PROBE = 10
 NEW = 1e-4
 """A probe with less than this share of its information outside the model's reach tests nothing."""
+DRAWS_PER_FRESH = 2
+"""So many of the chain's pairings are worth an independent one. Their noise counts in the score's variance."""
+FAINT = 0.05
+"""Newton's method takes no direction to have less than this share of the information of known pairs."""
 VAGUE = 10
 """A direction is determined if it has the information of this many known moves."""
 
@@ -46,7 +50,7 @@ class Information:
     def of(cls, pairing: Known, transition: Transition, x: Tensor, basis: Tensor, turnover: bool) -> Self:
         rng, q, d = generator(transition.task.stream(10), x.device), basis.shape[1], pairing.moves.z.shape[1]
         width = q + 1 + _probes(transition, pairing.moves[:1]).shape[2]
-        complete, missing, products = torch.zeros(3, width, width, dtype=torch.float64)
+        complete, missing, noise, products = torch.zeros(4, width, width, dtype=torch.float64)
         score, bias = torch.zeros(2, width, dtype=torch.float64)
 
         def chunks(moves: Moves, ahead: Gaussians) -> Iterator[tuple[slice, Tensor]]:
@@ -69,16 +73,29 @@ class Information:
                 products += each.T @ each
             return cls(complete + (idle := torch.eye(width)[q].diag()), complete + idle, products, score, bias)
         for block in pairing.blocks:
-            ahead, unsure = transition.at(x, block.moves), doubtful(chances := block.beliefs.chances)
+            ahead, unsure = transition.at(x, block.moves), doubtful(chances := block.chances)
             links = block.links[unsure]
             u, parts = block.deviations(ahead, links), []
             for rows, slopes in chunks(block.moves, ahead):
                 mine = (links.rows >= rows.start) & (links.rows < rows.stop)
                 parts.append(_along(features(u[mine]), links.rows[mine] - rows.start, slopes))
-            scores, (slope, information) = torch.cat(parts), _turnover(block, x[-1])
+            scores, (slope, information, gain) = torch.cat(parts), _turnover(block, x[-1])
             scores[:, q], complete[q, q] = turnover * slope[block.gap_of[links.rows]], complete[q, q] + information
-            missing += covariance(links, chances[unsure], scores)
-        return cls(complete, complete - missing, complete - missing, score, bias)
+            score[q] += turnover * gain
+            if block.drawn is None:
+                missing += covariance(links, chances[unsure], scores)
+            else:
+                missing += (spread := _drawn(block, unsure, scores))
+                noise += spread * DRAWS_PER_FRESH / len(block.drawn)
+        return cls(complete, complete - missing, complete - missing + noise, score, bias)
+
+    def newton(self, q: int) -> tuple[Tensor, float]:
+        """The step to the maximum along q directions and the turnover, and its square in standard errors."""
+        own = slice(q + 1)
+        white = _whitener(self.complete[own, own], 1e-12)
+        shares, axes = torch.linalg.eigh(white @ self.observed[own, own] @ white.T)
+        step = white.T @ axes @ (axes.T @ white @ self.score[own] / shares.clamp(min=FAINT))
+        return step, float(step @ self.score[own])
 
     def errors(self, to_reported: Tensor, moves: int) -> tuple[Tensor, Tensor]:
         """The standard errors of some combinations (p, q) of the directions, and whether each is determined.
@@ -150,12 +167,27 @@ def _along(phi: Tensor, rows: Tensor, slopes: Tensor) -> Tensor:
     return torch.from_numpy(blocks @ slopes.flatten(0, 1).float().numpy())
 
 
-def _turnover(block: Block, turnover: Tensor) -> tuple[Tensor, Tensor]:
-    """By the logarithm of the share lost: the slope of a link's log odds in each gap, and the information."""
+def _turnover(block: Block, turnover: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """By the logarithm of the share lost: the slope of a link's log odds in each gap, the information and the score."""
     (before, after), change = block.sizes, block.sizes.amin(0) * lost(turnover)
     kept = block.sizes.amin(0) - change
     curvature = 1 / kept + 1 / (before - kept) + 1 / (after - kept)
-    return -curvature * change, curvature @ change**2
+    return (
+        -curvature * change,
+        curvature @ change**2,
+        curvature * change @ (kept - block.gap_of.bincount(block.moves.weight)),
+    )
+
+
+def _drawn(block: Block, unsure: Tensor, scores: Tensor) -> Tensor:
+    """As `covariance`, from the block's drawn pairings. Gaps are independent, so each has its own sums."""
+    assert block.drawn is not None
+    places = torch.full((len(unsure) + 1,), len(scores))
+    places[:-1][unsure], scores = torch.arange(len(scores)), torch.nn.functional.pad(scores, (0, 0, 0, 1))
+    empty = scores.new_zeros(block.sizes.shape[1], scores.shape[1])
+    sums = torch.stack([empty.index_add(0, block.gap_of, scores[places[draw]]) for draw in block.drawn]).double()
+    deviations = (sums - sums.mean(0)).flatten(0, 1)
+    return deviations.T @ deviations / (len(sums) - 1)
 
 
 def _simulated(transition: Transition, x: Tensor, moves: Moves, ahead: Gaussians, rng: torch.Generator) -> Tensor:

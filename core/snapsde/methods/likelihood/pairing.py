@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from snapsde.losses.assignment import best
 from snapsde.losses.pairings import Beliefs, Links, bethe, likeliest
+from snapsde.losses.shuffling import draws
 from snapsde.methods.likelihood import neighbours
 from snapsde.methods.likelihood.moves import CHUNK, Gaussians, Moves, Transition
 from snapsde.methods.task import Task, Tracks
@@ -22,6 +24,9 @@ HIDDEN = 2e-3
 """The share of true links that may lie beyond the neighbours that were looked at."""
 BLUR = 1e-3
 """The error in the log likelihood, for each move, that unsettled messages and links out of reach can leave."""
+SWEEPS = 12
+"""Of the Markov chain, between the pairings that are kept. That is about as long as it remembers."""
+BURN_IN = 12
 MOST_LINKS = 3 * 10**7
 
 
@@ -62,6 +67,11 @@ def lost(turnover: Tensor) -> Tensor:
     return LEAST_LOST + (1 - 2 * LEAST_LOST) * turnover.sin() ** 2
 
 
+def turnover_for(share: Tensor) -> Tensor:
+    """The inverse of `lost`."""
+    return ((share - LEAST_LOST) / (1 - 2 * LEAST_LOST)).clamp(0, 1).sqrt().asin()
+
+
 class Block:
     """Some gaps in a row. A particle is seen again with one chance, and newcomers appear as the population lies."""
 
@@ -73,6 +83,7 @@ class Block:
         ahead = torch.cat([neighbours.aligned(clouds[k], clouds[k + 1]) for k in gaps])
         self.moves = Moves.certain(z, t[self.gap_of], t.diff()[self.gap_of], ahead)
         self.messages: Tensor | None = None
+        self.drawn: Tensor | None = None
         self.ends = torch.cat([clouds[k + 1] for k in gaps])
         self.log_density = torch.cat([neighbours.log_density(clouds, k + 1) for k in gaps])
 
@@ -87,7 +98,7 @@ class Block:
         found = [(a, b, *neighbours.plausible(ahead[a], self.ends[b])) for a, b in self.each_gap()]
         rows = torch.cat([rows + a.start for a, _, rows, _, _ in found])
         columns = torch.cat([columns + b.start for _, b, _, columns, _ in found])
-        self.links, self.messages = Links(rows, columns, (self.gap_of, self.gap_before)), None
+        self.links, self.messages, self.drawn = Links(rows, columns, (self.gap_of, self.gap_before)), None, None
         return sum(hidden for *_, hidden in found)
 
     def deviations(self, ahead: Gaussians, links: Links) -> Tensor:
@@ -104,23 +115,38 @@ class Block:
         unlinked = before * (1 - kept / before).log() + after * (after - kept).log() + kept - after
         return unlinked, (kept / (before - kept) / (after - kept)).log()
 
-    def expect(self, ahead: Gaussians, turnover: Tensor) -> float:
-        """The log likelihood. It sets each link's chance, and the moves that those imply."""
-        links, (unlinked, linked) = self.links, self.rates(turnover)
+    def _weigh(self, ahead: Gaussians, turnover: Tensor) -> None:
+        links, linked = self.links, self.rates(turnover)[1]
         heights = (ahead.log_height + linked[self.gap_of])[links.rows] - self.log_density[links.columns]
         self.log_odds = heights - self.deviations(ahead, links).square().sum(1) / 2
+
+    def expect(self, ahead: Gaussians, turnover: Tensor) -> float:
+        """The log likelihood. It sets each link's chance, and the moves that those imply."""
+        self._weigh(ahead, turnover)
         if not self.log_odds.isfinite().all():
             return math.nan
-        self.beliefs = self.sum(links, self.log_odds, self.messages)
-        self.messages, real = self.beliefs.messages, self.beliefs.chances > 1e-7
-        links, chances = links[real], self.beliefs.chances[real]
+        beliefs = self.sum(self.links, self.log_odds, self.messages)
+        self.messages = beliefs.messages
+        self._believe(ahead, beliefs.chances)
+        return beliefs.log_sum + float(self.rates(turnover)[0].sum() + self.log_density.sum())
+
+    def draw(self, ahead: Gaussians, turnover: Tensor, count: int, rng: np.random.Generator) -> None:
+        """As `expect`, by so many pairings from a chain, which goes on from its last or else begins at the best."""
+        self._weigh(ahead, turnover)
+        links, none = self.links, len(self.log_odds)
+        first = best(links, self.log_odds).chances.nonzero()[:, 0] if self.drawn is None else self.drawn[-1].long()
+        self.drawn = draws(links, self.log_odds, first[first < none], BURN_IN + count, SWEEPS, rng)[BURN_IN:]
+        self._believe(ahead, self.drawn.flatten().bincount(minlength=none + 1)[:none].double() / count)
+
+    def _believe(self, ahead: Gaussians, chances: Tensor) -> None:
+        self.chances, real = chances, chances > 1e-7
+        links, chances = self.links[real], chances[real]
         weight = links.by_row(chances)
         shares, steps = (chances / weight[links.rows])[:, None], self.ends[links.columns] - ahead.mean[links.rows]
         shift = links.by_row(shares * steps)
         squares = torch.stack([links.by_row(shares * step[:, None] * steps) for step in steps.T], 1)
         scatter = squares - shift[..., None] * shift[:, None]
         self.moves = replace(self.moves, weight=weight, end=ahead.mean + shift, scatter=scatter)
-        return self.beliefs.log_sum + float(unlinked.sum() + self.log_density.sum())
 
     @torch.enable_grad()
     def slope(self, turnover: Tensor) -> Tensor:
@@ -166,6 +192,11 @@ class Unknown(Known):
         self.moves = Moves.joined([block.moves for block in self.blocks])
         return value
 
+    def draw(self, transition: Transition, x: Tensor, count: int, rng: np.random.Generator) -> None:
+        for block in self.blocks:
+            block.draw(transition.at(x, block.moves), x[-1], count, rng)
+        self.moves = Moves.joined([block.moves for block in self.blocks])
+
     def __call__(self, transition: Transition, x: Tensor) -> tuple[float, Tensor]:
         """The gradient is that of the expected likelihood of the moves, by Fisher's identity."""
         value, (_, slope) = self.expect(transition, x), super().__call__(transition, x)
@@ -175,7 +206,7 @@ class Unknown(Known):
     def tracks(self) -> Tracks:
         parts = []
         for block, (start, end) in zip(self.blocks, self.offsets, strict=True):
-            links, chances = block.links, block.beliefs.chances
+            links, chances = block.links, block.chances
             taken = likeliest(links, chances)
             parts.append((links.rows[taken] + start, links.columns[taken] + end, chances[taken]))
         starts, ends, chances = (torch.cat(part) for part in zip(*parts, strict=True))
