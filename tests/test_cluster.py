@@ -1,8 +1,13 @@
-"""The job command, on a real cluster."""
+"""Jobs on a real cluster of three nodes, with logical GPUs. The head runs no trial."""
 
 import shlex
+import shutil
 import subprocess
 import sys
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import pandas as pd
 import psutil
@@ -10,58 +15,85 @@ import pytest
 
 from conftest import ROOT, command, user_environment
 from network import assert_loopback_only, traced
+from sweeping import STEPS, assert_finished_once, assert_none_left, own_study, running, runs, until, waiting
 
-SESSION = """
-set -eu
-snapsde() {{ {python} -m snapsde_cli "$@"; }}
-trap 'snapsde cluster down' EXIT
-snapsde cluster up
-snapsde cluster up
-eval "$(snapsde cluster env)"
-{python} -c '
-import os, urllib.request as web
-try:
-    web.build_opener(web.ProxyHandler({{}})).open(os.environ["RAY_ADDRESS"] + "/api/jobs/")
-except OSError as error:
-    print("Without the token:", error)
-'
-ray job submit -- python sweeps/dim_scaling.py budget=quick grid.dim=[2] grid.method=[moments] 'out=~/my-runs'
-"""
+APART = ("unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs none "$GATE/runs" && exec "$@"', "sh")
+"""A node started so cannot see the driver's folder."""
+
+
+def can(*prefix):
+    return bool(shutil.which(prefix[0])) and not subprocess.run([*prefix, "true"], capture_output=True).returncode
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
+def cluster(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    script = SESSION.format(python=shlex.quote(sys.executable))
-    done = subprocess.run(
-        [*traced(home / "network.log"), "sh", "-c", script],
-        cwd=ROOT,
-        env=user_environment(HOME=str(home)),
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    (home / "output").write_text(done.stdout)
-    return home
+    (home / "runs").mkdir()
+    here, apart = {"cwd": ROOT, "HOME": str(home), "GATE": str(home)}, APART * can(*APART[:3])
+    with ExitStack() as stack:
+        head = stack.enter_context(running("cluster", "up", "--cpus=0", "--block", before=traced(home / "0.log"), **here))
+        assert "A cluster is up" in (said := head.stdout.readline()), said + head.stdout.read()
+        join = ("cluster", "join", "--cpus=2", "--gpus=2", "--memory=4", "--block")
+        nodes = [stack.enter_context(running(*join, before=(*traced(home / f"{i}.log"), *apart), **here)) for i in (1, 2)]
+        assert all("A node has joined" in node.stdout.readline() for node in nodes)
+
+        def job(*arguments):
+            script = f'eval "$({shlex.quote(sys.executable)} -m snapsde_cli cluster env)" && ray job "$@"'
+            done = subprocess.run(
+                ["sh", "-c", script, "sh", *map(str, arguments)],
+                cwd=ROOT,
+                env=user_environment(HOME=str(home)),
+                capture_output=True,
+                text=True,
+                timeout=300,
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
+            return done.stdout
+
+        yield SimpleNamespace(home=home, here=here, nodes=nodes, job=job, address=said.split()[5].rstrip(","))
 
 
-def test_the_job_streams_progress_and_leaves_its_results_in_the_users_home(home):
-    assert "[2/2" in (home / "output").read_text()
-    trials = pd.read_csv(home / "my-runs/dim-scaling/trials.csv")
+def test_the_cluster_wants_its_token(cluster):
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{cluster.address}/api/jobs/")
+
+
+def test_trials_see_their_own_gpu_and_outlive_a_lost_node_and_a_stopped_job(cluster):
+    home, own = cluster.home, own_study(cluster.home)
+    sweep = ("--", "snapsde", "sweep", own, "grid.seed=[0,1,2]", "resources.gpus=1", "out=~/runs", "storage_path=~/saved")
+    (home / "shut").touch()
+    cluster.job("submit", "--no-wait", "--submission-id=first", *sweep)
+    workers = waiting(home, 3)
+    until(lambda: sum("node" in run.data.tags for run in runs(home)[1]) == 3)
+    places = {(run.data.tags["node"], run.data.tags["gpus"]) for run in runs(home)[1]}
+    assert (len(places), len(dict(places)), {gpus for _, gpus in places}) == (3, 2, {"0", "1"})
+
+    busier = max(cluster.nodes, key=lambda node: len({*node.children(recursive=True)} & {*workers}))
+    for process in busier.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    waiting(home)
+    cluster.job("stop", "first")
+    assert [run.info.status for kind in runs(home)[1:] for run in kind] == ["KILLED"] * 4
+    (home / "shut").unlink()
+    assert "[3/3" in cluster.job("submit", *sweep)
+    assert_finished_once(home)
+    assert len((home / "steps").read_text()) == 3 * STEPS + 4  # Only a step at the gate is redone.
+
+
+def test_the_dimension_job_streams_progress_and_leaves_its_results_in_the_users_home(cluster):
+    overrides = ("budget=quick", "grid.dim=[2]", "grid.method=[moments]", "out=~/runs")
+    assert "[2/2" in cluster.job("submit", "--", "python", "sweeps/dim_scaling.py", *overrides)
+    trials = pd.read_csv(cluster.home / "runs/dim-scaling/trials.csv")
     assert list(trials.status) == ["finished"] * 2
     assert trials.drift_rel_l2_mean.max() < 0.2
 
 
-def test_the_cluster_is_on_loopback_and_wants_its_token(home):
-    assert "Without the token: HTTP Error 401" in (home / "output").read_text()
-    assert_loopback_only(home / "network.log")
-
-
-def test_down_leaves_nothing(home):
-    assert "The cluster is down" in (home / "output").read_text()
-    environments = [process.info["environ"] or {} for process in psutil.process_iter(["environ"])]
-    assert not [found for found in environments if found.get("SNAPSDE_USER_HOME") == str(home)]
-    done = command("cluster", "env", cwd=home, HOME=str(home))
+def test_down_leaves_nothing_and_all_was_on_loopback(cluster):
+    assert "The cluster is down" in command("cluster", "down", **cluster.here).stdout
+    assert_none_left(cluster.home)
+    done = command("cluster", "env", **cluster.here)
     assert (done.returncode, done.stdout) == (1, "")
     assert "snapsde cluster up" in done.stderr
+    for i in range(3):
+        assert_loopback_only(cluster.home / f"{i}.log")

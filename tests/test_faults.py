@@ -83,6 +83,10 @@ def test_bad_trials_are_recorded_with_their_causes_and_stop_no_other(own, tmp_pa
     assert_none_left(tmp_path)
 
 
+def saved(s3):
+    return [entry for entry in s3.list_objects_v2(Bucket="lab")["Contents"] if entry["Size"]]
+
+
 def test_trials_go_on_while_the_tracking_server_is_down_and_checkpoint_to_s3(own, tmp_path):
     port, s3_port = free_port(), free_port()
     uri, endpoint = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{s3_port}"
@@ -103,7 +107,7 @@ def test_trials_go_on_while_the_tracking_server_is_down_and_checkpoint_to_s3(own
             s3.create_bucket(Bucket="lab")
             with running("sweep", own, "grid.seed=[0,1]", "workers=1", storage, **here) as sweep:
                 worker = waiting(tmp_path)[0]
-                assert s3.list_objects_v2(Bucket="lab")["KeyCount"] == 1
+                assert len(saved(s3)) == 1
                 twin = command("sweep", own, "out=elsewhere", **here)
                 assert (twin.returncode, "already running" in twin.stderr) == (2, True)
                 for process in [*server.children(recursive=True), server, worker]:
@@ -116,7 +120,7 @@ def test_trials_go_on_while_the_tracking_server_is_down_and_checkpoint_to_s3(own
                     assert "MLflow is not taking records" in sweep.stdout.read()
                     assert_finished_once(tmp_path, uri)
                     assert command("report", "own", "--out", "other", **here).returncode == 0
-        assert s3.list_objects_v2(Bucket="lab")["KeyCount"] == 0
+        assert not saved(s3)
     assert len((tmp_path / "steps").read_text()) == 2 * STEPS + 1
     assert "2 finished" in (tmp_path / "other/own/report.html").read_text()
     assert_none_left(tmp_path)

@@ -1,0 +1,21 @@
+# One image for a head, a worker and a job. PyTorch's wheel brings CUDA, so the host needs only its driver.
+FROM python:3.11-slim-bookworm
+
+# torch.compile needs g++, and KubeRay's health checks need wget.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/snapsde
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY core core
+COPY sweeps sweeps
+COPY cluster cluster
+COPY dashboards dashboards
+COPY cli cli
+RUN pip install --no-cache-dir --constraint constraints.txt .
+
+ENV RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL="" \
+    MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI=""
+RUN useradd --create-home --uid 1000 snapsde
+USER 1000
+WORKDIR /home/snapsde
+CMD ["snapsde", "--help"]
