@@ -17,19 +17,16 @@ offer=(--cpus "$SLURM_CPUS_PER_TASK" --memory "$((SLURM_MEM_PER_NODE * 3 / 4 / 1
 address=$(getent ahostsv4 "$SLURMD_NODENAME" | awk '$1 !~ /^127\./ && !found++ { print $1 }')
 port=$((20000 + SLURM_JOB_ID % 10000))
 
-# A home of its own keeps `cluster down` to this job's nodes. Only its owner can read the token in it.
-private=$(mktemp -d "$PWD/.slurm-$SLURM_JOB_ID-XXXX")
-node() { HOME="$private" snapsde cluster "$@"; }
-trap 'node down; rm -rf "$private"' EXIT
-python -c 'import secrets; print(secrets.token_hex(32))' >"$private/token"
-export AWS_CONFIG_FILE="${AWS_CONFIG_FILE:-$HOME/.aws/config}"
-export AWS_SHARED_CREDENTIALS_FILE="${AWS_SHARED_CREDENTIALS_FILE:-$HOME/.aws/credentials}"
+# Its own name keeps `cluster down` to this job's nodes. Only its owner can read the token.
+export SNAPSDE_CLUSTER="slurm-$SLURM_JOB_ID"
+token=$(mktemp "$PWD/.slurm-token-XXXXXX")
+trap 'snapsde cluster down; rm -f "$token"' EXIT
+python -c 'import secrets; print(secrets.token_hex(32))' >"$token"
 
-node up --address "${address:?This node has no address but loopback}" --port "$port" --token-file "$private/token" "${offer[@]}"
+snapsde cluster up --address "${address:?This node has only loopback}" --port "$port" --token-file "$token" "${offer[@]}"
 if ((others = SLURM_JOB_NUM_NODES - 1)); then
     srun --nodes="$others" --ntasks="$others" --cpus-per-task="$SLURM_CPUS_PER_TASK" --exclude="$SLURMD_NODENAME" \
-        env HOME="$private" snapsde cluster join "$address:$port" --token-file "$private/token" "${offer[@]}" --block &
+        snapsde cluster join "$address:$port" --token-file "$token" "${offer[@]}" --block &
 fi
-eval "$(node env)"
-ray job submit --runtime-env-json "$(python -c 'import json, os; print(json.dumps({"env_vars": {"SNAPSDE_USER_HOME": os.environ["HOME"]}}))')" \
-    -- snapsde sweep "$@"
+eval "$(snapsde cluster env)"
+ray job submit -- snapsde sweep "$@"

@@ -16,6 +16,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from ipaddress import ip_address
 from pathlib import Path
+from urllib.parse import quote
 
 import psutil
 from filelock import FileLock
@@ -86,9 +87,10 @@ class Node:
 
 
 def _records() -> Path:
-    """One folder for each machine, because a home folder may be shared."""
+    """One folder for each machine, because a home folder may be shared, and for each name in $SNAPSDE_CLUSTER."""
+    name = quote(f"{socket.gethostname()}-{os.environ.get('SNAPSDE_CLUSTER', '')}", safe="")
     (Path.home() / ".snapsde").mkdir(mode=0o700, exist_ok=True)
-    (folder := Path.home() / ".snapsde" / f"nodes-{socket.gethostname()}").mkdir(exist_ok=True)
+    (folder := Path.home() / ".snapsde" / f"nodes-{name}").mkdir(exist_ok=True)
     return folder
 
 
