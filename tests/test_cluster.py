@@ -31,10 +31,15 @@ def cluster(tmp_path_factory):
     (home / "runs").mkdir()
     here, apart = {"cwd": ROOT, "HOME": str(home), "GATE": str(home)}, APART * can(*APART[:3])
     with ExitStack() as stack:
-        head = stack.enter_context(running("cluster", "up", "--cpus=0", "--block", before=traced(home / "0.log"), **here))
-        assert "A cluster is up" in (said := head.stdout.readline()), said + head.stdout.read()
+        head = stack.enter_context(
+            running("cluster", "up", "--cpus=0", "--block", before=traced(home / "0.log"), **here)
+        )
+        said = head.stdout.readline()
+        assert "A cluster is up" in said, said + head.stdout.read()
         join = ("cluster", "join", "--cpus=2", "--gpus=2", "--memory=4", "--block")
-        nodes = [stack.enter_context(running(*join, before=(*traced(home / f"{i}.log"), *apart), **here)) for i in (1, 2)]
+        nodes = [
+            stack.enter_context(running(*join, before=(*traced(home / f"{i}.log"), *apart), **here)) for i in (1, 2)
+        ]
         assert all("A node has joined" in node.stdout.readline() for node in nodes)
 
         def job(*arguments):
@@ -60,7 +65,16 @@ def test_the_cluster_wants_its_token(cluster):
 
 def test_trials_see_their_own_gpu_and_outlive_a_lost_node_and_a_stopped_job(cluster):
     home, own = cluster.home, own_study(cluster.home)
-    sweep = ("--", "snapsde", "sweep", own, "grid.seed=[0,1,2]", "resources.gpus=1", "out=~/runs", "storage_path=~/saved")
+    sweep = (
+        "--",
+        "snapsde",
+        "sweep",
+        own,
+        "grid.seed=[0,1,2]",
+        "resources.gpus=1",
+        "out=~/runs",
+        "storage_path=~/saved",
+    )
     (home / "shut").touch()
     cluster.job("submit", "--no-wait", "--submission-id=first", *sweep)
     workers = waiting(home, 3)

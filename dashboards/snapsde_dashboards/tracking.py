@@ -14,7 +14,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from snapsde import InputError
-from snapsde_dashboards import flavour, store
+from snapsde_dashboards import flavour, saved_view, store
 from snapsde_dashboards.parcel import Parcel
 from snapsde_dashboards.records import SILENT_SECONDS, Plan, Pulse, Record
 
@@ -163,6 +163,7 @@ class Tracker:
         text = plan.to_json()
         if self.notes.get("plan") != (digest := hashlib.sha256(text).hexdigest()[:16]):
             self.upload(self.parent, {store.PLAN: text})
+            self.mlflow.set_experiment_tag(self.store.experiment, saved_view.TAG, saved_view.of(plan))
             self.note({"plan": digest, "budget": plan.budget})
 
     def end(self, status: str) -> None:

@@ -10,10 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from snapsde import InputError
-from snapsde_dashboards import store
+from snapsde_dashboards import saved_view, store
 
 CLOSED = ("/mlflow/assistant", "/3.0/jobs")
 """Parts of the server that run commands on this host. MLflow has no switch for the assistant."""
+ENTRANCE = "/snapsde"
+_ENTERING = """<script>
+localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
+location.replace("/" + location.hash);
+</script>"""
+"""Otherwise the assistant's panel, which cannot work here, opens over a third of the page."""
 
 
 def serve(out: Path, port: int, browser: bool, announce: Callable[[str], None]) -> None:
@@ -36,17 +42,20 @@ def serve(out: Path, port: int, browser: bool, announce: Callable[[str], None]) 
     warnings.filterwarnings("ignore", message="starlette.middleware.wsgi")  # Addressed to MLflow, not to its users.
     import uvicorn
     from mlflow.server.fastapi_app import create_fastapi_app  # It reads those settings as it is imported.
-    from starlette.responses import PlainTextResponse
+    from starlette.responses import HTMLResponse, PlainTextResponse
 
     server = create_fastapi_app()
 
     async def app(scope: Any, receive: Any, send: Any) -> None:
         closed = any(part in scope.get("path", "") for part in CLOSED)
-        await (PlainTextResponse("Turned off by snapsde.", 404) if closed else server)(scope, receive, send)
+        page = HTMLResponse(_ENTERING) if scope.get("path") == ENTRANCE else server
+        await (PlainTextResponse("Turned off by snapsde.", 404) if closed else page)(scope, receive, send)
 
     # The UI's own first page is for language models, and shows no runs.
-    page = "".join(f"/{study.experiment_id}/runs?workflowType=machine_learning" for study in studies)
-    url = f"http://127.0.0.1:{port}/#/experiments{page}"
+    view = f"runs?workflowType=machine_learning&viewStateShareKey={saved_view.NAME}"
+    url = f"http://127.0.0.1:{port}{ENTRANCE}#/experiments" + "".join(
+        f"/{each.experiment_id}/{view}" for each in studies
+    )
     announce(f"The MLflow UI is at {url} (Ctrl-C ends it)")
     if browser:
         threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()

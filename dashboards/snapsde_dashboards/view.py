@@ -18,6 +18,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#0
 GREY = "#c5ced6"
 MOST_PANELS = 60
 MOST_ROWS = 12
+MOST_COLUMNS = 7
 
 Row = TypeVar("Row")
 
@@ -87,9 +88,11 @@ class View:
         groups.sort(key=lambda group: [order[axis][group[1].index[0]] for axis in by])
         groups = groups[:MOST_PANELS]
         columns = self.trials[by[-1]].nunique(dropna=False) if by else 1
+        columns = 4 if columns > MOST_COLUMNS else columns
         rows = -(-len(groups) // columns)
         figure.set_size_inches(max(9, 3.2 * columns), 1.2 + 2.3 * rows)
-        for plot, (values, group) in zip(figure.subplots(rows, columns, squeeze=False).flat, groups, strict=False):
+        for place, (values, group) in enumerate(groups, 1):
+            plot = figure.add_subplot(rows, columns, place)
             plot.set_title(label(by, values), fontsize=10)
             yield plot, list(group[group.status == "finished"].itertuples())
 
