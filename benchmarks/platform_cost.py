@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -29,21 +28,20 @@ out: {out}
 """
 
 
-def idle(trial: Trial, bench: Bench, points: int, wait: float) -> Outcome:
-    for step in range(1, points + 1):
-        bench.report(Point(step, points, time.time(), {"loss": 1 / step}))
-    time.sleep(wait)
-    return Outcome({"drift_rel_ise": (1 + trial.seed % 3) * trial.dim / trial.n}, True, 0.01 + wait, {})
-
-
 def ours(out: Path, count: int, points: int = 0, wait: float = 0, workers: int | None = None) -> float:
     """Seconds for a whole sweep, from reading its study to its last figure."""
     from snapsde_sweeps.sweep import run
 
+    def idle(trial: Trial, bench: Bench) -> Outcome:
+        for step in range(1, points + 1):
+            bench.report(Point(step, points, time.time(), {"loss": 1 / step}))
+        time.sleep(wait)
+        return Outcome({"drift_rel_ise": (1 + trial.seed % 3) * trial.dim / trial.n}, True, 0.01 + wait, {})
+
     out.mkdir()
     (out / "cost.yaml").write_text(STUDY.format(seeds=list(range(count // 4)), out=out))
     began, study = time.perf_counter(), load(str(out / "cost.yaml"), [f"workers={workers}"] * bool(workers))
-    if not run(study, Console(file=io.StringIO()), partial(idle, points=points, wait=wait)):
+    if not run(study, Console(file=io.StringIO()), idle):
         raise SystemExit(f"A trial failed. See snapsde status --out {out}")
     return time.perf_counter() - began
 
@@ -94,7 +92,7 @@ def overhead(root: Path) -> None:
     print(f"status: {command('status', '--out', out):.1f} s; report: {command('report', 'cost', '--out', out):.1f} s")
 
 
-def curves(root: Path, count: int = 40) -> None:
+def curves(root: Path, count: int = 24) -> None:
     own, theirs = apart(ours, root / "ours", count, CURVE), apart(plain, root / "plain", count)
     print(
         f"{count} curves of {CURVE} points: {own:.1f} s, and {theirs:.1f} s by plain Tune, or {theirs / own:.1f} times"

@@ -1,5 +1,7 @@
 """The commands that run studies, and look at them."""
 
+import atexit
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -21,6 +23,7 @@ def sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the trials, and run none.")] = False,
 ) -> None:
     """Run a study's missing trials with Ray Tune, and record them in MLflow."""
+    _collect_seldom()
     from rich.console import Console
 
     from snapsde_sweeps.study import load
@@ -57,6 +60,7 @@ def status(
     out: Out = Path("runs"),
 ) -> None:
     """Show what is done, running and failed, and the time left."""
+    _collect_seldom()
     from snapsde import InputError
     from snapsde_dashboards import results, store
 
@@ -75,6 +79,7 @@ def status(
 @app.command()
 def report(name: Annotated[str, typer.Argument(help="A study's name.")], out: Out = Path("runs")) -> None:
     """Write a study's page, OUT/NAME/report.html, from the MLflow store alone."""
+    _collect_seldom()
     from snapsde_dashboards import publishing, store
 
     with store.explained():
@@ -93,6 +98,12 @@ def ui(
     from snapsde_dashboards.ui import serve
 
     serve(_folder(out), port, browser, lambda message: print(message, flush=True))
+
+
+def _collect_seldom() -> None:
+    """Python's garbage collector otherwise takes a third of the time, on the libraries' objects and the store's."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def _folder(out: Path) -> Path:

@@ -9,6 +9,7 @@ from ray.exceptions import OutOfMemoryError
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
+from snapsde_cluster.nodes import ClusterError
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.resources import Share
 from snapsde_sweeps.trial import HELD_OUT, Trial
@@ -110,6 +111,7 @@ class _Relay(_Unsaved, tune.Callback):
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
         self.error: Exception | None = None
+        self.begun = False
 
     def _tell(self, method: Callable[..., None], trial: Any, *details: Any) -> None:
         try:
@@ -123,6 +125,7 @@ class _Relay(_Unsaved, tune.Callback):
         self.listener.tick()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self.begun = True
         self._tell(self.listener.started, trial)
 
     def on_trial_result(
@@ -135,6 +138,8 @@ class _Relay(_Unsaved, tune.Callback):
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         error = trial.get_error()
+        if not self.begun:  # Every other trial would fail as slowly.
+            self.error = ClusterError(f"No worker can start. Is this snapsde installed on every node? Ray says:\n{error}")
         why = "ran out of memory. Raise resources.memory" if isinstance(error, OutOfMemoryError) else None
         cause = (
             f"WorkerError: Its worker {why or 'died, perhaps for lack of memory'}. It was tried {RETRIES + 1} times."

@@ -13,6 +13,7 @@ FLOOR = 0.01
 EVIDENCE = 7
 """The logarithm of a likelihood ratio."""
 LEVEL = 1e-3
+"""They must pass a χ² test as fresh ones at this level, and fail one as the same ones at a tenth of it."""
 FRESH = (
     "These look like fresh particles, with no memory between snapshots, so no parameter is given: the snapshots "
     "scatter about the model as fresh samples would. Leave out --same-particles. If they are the same particles, then "
@@ -31,5 +32,5 @@ def looks_fresh(ensemble: Ensemble, theta: Tensor, grid: Grid, residual: Tensor,
         return float(r @ r - (r @ reach).square().sum())
 
     fresh, same = chi2(loose), chi2((axes / shares.sqrt()).T @ loose)
-    p_value = GoodnessOfFit(fresh, len(loose) - jacobian.shape[1]).p_value
-    return (p_value or 0) > LEVEL and (same - fresh + float(shares.log().sum())) / 2 > EVIDENCE
+    as_fresh, as_same = (GoodnessOfFit(each, len(loose) - jacobian.shape[1]).p_value or 0 for each in (fresh, same))
+    return as_fresh > LEVEL > 10 * as_same and (same - fresh + float(shares.log().sum())) / 2 > EVIDENCE
