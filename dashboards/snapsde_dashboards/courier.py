@@ -1,6 +1,5 @@
 """Takes records to MLflow from a thread of its own, so that no trial waits on the store, and none is lost with it."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,8 +11,6 @@ from snapsde_dashboards.store import StoreError, cause
 from snapsde_dashboards.tracking import Tracker
 
 RETRY_SECONDS = 1
-SWITCH_SECONDS = 0.001
-"""By default, Python lets this thread hold up each of the driver's replies to a worker for five times as long."""
 
 
 class Courier:
@@ -31,8 +28,6 @@ class Courier:
         self.change = threading.Condition()
         self.trouble, self.troubled, self.closed = "", False, False
         self.thread = threading.Thread(target=self._work, daemon=True)
-        self.switch = sys.getswitchinterval()
-        sys.setswitchinterval(SWITCH_SECONDS)
         self.thread.start()
 
     def send(self, parcel: Parcel) -> None:
@@ -84,7 +79,6 @@ class Courier:
                     )
 
     def close(self) -> None:
-        sys.setswitchinterval(self.switch)
         with self.change:
             self.closed = True
             self.change.notify_all()

@@ -27,7 +27,11 @@ class Listener(Protocol):
     def tick(self) -> None: ...
 
 
-def execute(agenda: Agenda, job: Job, share: Callable[[Trial], Share], scratch: Path, listener: Listener) -> None:
+def execute(
+    agenda: Agenda, job: Job, share: Callable[[Trial], Share], slots: int, scratch: Path, listener: Listener
+) -> None:
+    """`slots` is how many trials can run at once."""
+
     def request(config: dict[str, Any]) -> tune.PlacementGroupFactory:
         return tune.PlacementGroupFactory([share(config["trial"]).bundle])
 
@@ -36,7 +40,7 @@ def execute(agenda: Agenda, job: Job, share: Callable[[Trial], Share], scratch: 
         tune.with_resources(tune.with_parameters(Worker, job=job), request),
         tune_config=tune.TuneConfig(
             search_alg=_Source(agenda),
-            scheduler=_Halving(),
+            scheduler=_Halving(slots),
             num_samples=-1,
             reuse_actors=True,
             trial_dirname_creator=lambda trial: trial.trial_id,
@@ -81,8 +85,9 @@ class _Source(_Unsaved, Searcher):
 class _Halving(_Unsaved, FIFOScheduler):
     """Tune's ASHA, in which a trial competes only with those on the same data."""
 
-    def __init__(self) -> None:
+    def __init__(self, slots: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.slots = slots
         self.contests: dict[tuple[object, ...], ASHAScheduler] = {}
 
     def _contest(self, trial: Any) -> ASHAScheduler:
@@ -100,9 +105,11 @@ class _Halving(_Unsaved, FIFOScheduler):
         )
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
-        """As FIFO's, without going through every trial that has ended."""
-        waiting = [trial for trial in tune_controller.get_live_trials() if trial.status == "PENDING"]
-        return min(waiting, key=lambda trial: int(trial.experiment_tag.partition("_")[0]), default=None)
+        """The next that is not about to have a worker. Tune gives it any idle one, and ends the one it was to have."""
+        live = sorted(tune_controller.get_live_trials(), key=lambda trial: int(trial.experiment_tag.partition("_")[0]))
+        waiting = [trial for trial in live if trial.status == "PENDING"]
+        starting = self.slots - 1 - sum(trial.status == "RUNNING" for trial in live)
+        return waiting[min(max(starting, 0), len(waiting) - 1)] if waiting else None
 
 
 class _Relay(_Unsaved, tune.Callback):
@@ -139,7 +146,7 @@ class _Relay(_Unsaved, tune.Callback):
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         error = trial.get_error()
         if not self.begun:  # Every other trial would fail as slowly.
-            self.error = ClusterError(f"No worker can start. Is this snapsde installed on every node? Ray says:\n{error}")
+            self.error = ClusterError(f"No worker can start. Is this snapsde on every node? Ray says:\n{error}")
         why = "ran out of memory. Raise resources.memory" if isinstance(error, OutOfMemoryError) else None
         cause = (
             f"WorkerError: Its worker {why or 'died, perhaps for lack of memory'}. It was tried {RETRIES + 1} times."

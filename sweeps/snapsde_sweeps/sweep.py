@@ -120,7 +120,7 @@ def _run_missing(ledger: Ledger, work: Callable[[Trial, Bench], Outcome]) -> Non
         ledger.display.slots = min(max(1, *(each.slots(session.nodes) for each in shares)), asked.workers or 2**20)
         job = Job(work, study.kit, CODE, study.folder, storage, asked.checkpoint_seconds)
         with ledger.display.bar, session.queueing(ledger.display.slots), _ended_cleanly(ledger):
-            execute(agenda, job, share, session.scratch, ledger)
+            execute(agenda, job, share, ledger.display.slots, session.scratch, ledger)
 
 
 def _finish(ledger: Ledger, patience: float) -> None:
