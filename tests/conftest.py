@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,10 @@ import torch
 from hypothesis import settings
 
 import snapsde
-import snapsde_dashboards  # noqa: F401 (it silences MLflow before any test imports that)
 from snapsde.equation import Equation
 from snapsde.model.frame import Frame
 from snapsde.model.network import Architecture
+from snapsde_dashboards import store  # It silences MLflow before any test imports that.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -63,6 +64,13 @@ def shared_data(name):
     if not path.exists():
         pytest.skip(f"the public data set {name} is not beside this checkout")
     return path
+
+
+@pytest.fixture(scope="session")
+def with_store(tmp_path_factory):
+    """Gives a folder a copy of an empty MLflow store, which takes seconds to make."""
+    store.client(empty := tmp_path_factory.mktemp("empty"), create=True)
+    return lambda out: shutil.copytree(empty, out, dirs_exist_ok=True)
 
 
 @pytest.fixture(scope="session")

@@ -58,7 +58,9 @@ def test_a_step_that_is_replayed_never_waits_and_names_its_device(name, drift, m
     truth = problem(name)
     sde = replace(truth.model, diffusion="neural") if drift == "neural noise" else replace(truth.model, drift=drift)
     settings = snapsde.preset(method, sde.parametric).suited(sde, False, False, False)
-    snapsde.fit(truth.observe(300, 0), sde, method=replace(settings, steps=21, batch=16, step=0.3), device="cpu")
+    snapsde.fit(
+        truth.observe(300, 0), sde, method=replace(settings, steps=21, batch=16, step=0.3, polish=0), device="cpu"
+    )
     assert len(recorder.names) > 100
     assert bool({*recorder.names} & {*WAITS}) == waits
     assert promises == {not waits}

@@ -29,7 +29,8 @@ IN_THE_SECOND = f"(gate / 'steps').stat().st_size > {STEPS + STRETCH}"
 
 
 @pytest.fixture
-def own(tmp_path):
+def own(tmp_path, with_store):
+    with_store(tmp_path / "runs")
     (tmp_path / "shut").touch()
     yield own_study(tmp_path)
     (tmp_path / "shut").unlink(missing_ok=True)
@@ -93,7 +94,13 @@ def test_trials_go_on_while_the_tracking_server_is_down_and_checkpoint_to_s3(own
     silent = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
     silent |= {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_ENABLE_AI_GATEWAY": "false"}
     keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
-    serve = ("server", "--host=127.0.0.1", f"--port={port}", "--workers=1", "--backend-store-uri=sqlite:///server.db")
+    serve = (
+        "server",
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--workers=1",
+        "--backend-store-uri=sqlite:///runs/mlflow.db",
+    )
     serve += ("--uvicorn-opts=--no-access-log",)
     here = {"cwd": tmp_path, "GATE": str(tmp_path), "MLFLOW_TRACKING_URI": uri, **keys}
     storage = f"storage_path=s3://lab/saved?endpoint_override={endpoint}&region=us-east-1"
@@ -146,7 +153,6 @@ def test_a_full_disk_and_an_unwritable_one_give_clear_errors_and_lose_no_finishe
     private = ("unshare", "--map-root-user", "--mount")
     if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
         pytest.skip("there are no mount namespaces, in which to make a small disk")
-    (tmp_path / "runs").mkdir()
     (module := own.with_name("mine.py")).write_text(module.read_text().replace("self.calls > STRETCH", IN_THE_SECOND))
     with running("sweep", own, cwd=tmp_path, before=(*private, "sh", "-c", FILLING, "sh"), GATE=str(tmp_path)) as shell:
         waiting(tmp_path)
@@ -160,7 +166,7 @@ def test_a_full_disk_and_an_unwritable_one_give_clear_errors_and_lose_no_finishe
     assert "Error: Cannot write to" in said["second.log"]
     assert "Traceback" not in said["first.log"] + said["second.log"]
     assert "1 of 2 trials to run" in said["third.log"]
-    (tmp_path / "runs").rmdir()
+    shutil.rmtree(tmp_path / "runs")
     (tmp_path / "kept").rename(tmp_path / "runs")
     assert_finished_once(tmp_path)
     assert_none_left(tmp_path)

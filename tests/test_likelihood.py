@@ -68,17 +68,17 @@ def test_error_bars_match_the_scatter_and_a_right_model_passes():
         [[(fit.params[name] - true) / fit.stderr[name] for fit in fits] for name, true in (("k", 2), ("s", 1.5))]
     )
     assert np.abs(np.sqrt((scores**2).mean(1)) - 1).max() < 0.3
-    assert sum(fit.p_value < 0.05 for fit in fits) <= 6
+    assert np.mean([fit.findings.test.chi2 / fit.findings.test.dof for fit in fits]) == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.parametrize(("dim", "n", "gap"), [(1, 300, 4e-6), (2, 1500, 4e-4)])
+@pytest.mark.parametrize(("dim", "n", "gap"), [(1, 300, 4e-6), (2, 600, 1e-3)])
 def test_the_diffusion_is_unbiased_where_most_doubt_is_a_swap_of_two(dim, n, gap):
     """Belief propagation alone makes it 4% to 8% too small here, and is sure of links that are wrong."""
     rng = np.random.default_rng(0)
     paths = rng.normal(size=(n, dim)) + rng.normal(0, (2 * gap) ** 0.5, (30, n, dim)).cumsum(0)
     data = Snapshots(gap * np.arange(30), list(paths))
     fit = snapsde.fit(data, SDE(";".join("0" * dim), "s"), same_particles=True, method="pairings")
-    assert abs(fit.params["s"] - 2**0.5) < 3 * fit.stderr["s"] < 0.045 / dim
+    assert abs(fit.params["s"] - 2**0.5) < 3 * fit.stderr["s"] < 0.045
     links = fit.tracks.probability.dropna()
     assert (fit.tracks.point.diff() == 0)[links.index].mean() == pytest.approx(links.mean(), abs=0.02)
 

@@ -124,8 +124,9 @@ def test_an_earlier_law_that_is_far_from_gaussian():
     assert np.quantile(fit.sample(0, 50_000), [0.1, 0.5, 0.9]) == pytest.approx([1.266, 1.839, 2.945], abs=0.05)
 
 
-def test_a_law_with_more_weights_than_there_are_features():
-    rng = np.random.default_rng(4)
+@pytest.mark.parametrize("seed", [3, 4])
+def test_a_law_with_more_weights_than_there_are_features(seed):
+    rng = np.random.default_rng(seed)
     data = Snapshots([0, 1], [rng.normal(2 * t + rng.exponential(1, 10_000), 0.1) for t in (0, 1)])
     fit = snapsde.fit(data, SDE("v", "0", measurement_noise=0.1))
     assert len(fit.initial.weights) >= 12

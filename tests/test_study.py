@@ -10,6 +10,7 @@ import pytest
 
 from snapsde import InputError, Snapshots
 from snapsde_dashboards import publishing
+from snapsde_dashboards.figures import OVERVIEW
 from snapsde_dashboards.records import Record
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.cache import cached
@@ -85,7 +86,7 @@ def test_the_cache_makes_data_once_and_drops_the_least_recently_used(tmp_path):
 def test_a_trial_runs_without_the_platform_and_without_compiling():
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["ray", "mlflow", "omegaconf", "matplotlib", "ot", "torch._inductor.compile_fx"]))
+sys.modules.update(dict.fromkeys(["ray", "mlflow", "omegaconf", "matplotlib", "optuna", "threadpoolctl", "torch._inductor.compile_fx"]))
 from snapsde import preset
 from snapsde_sweeps.trial import Trial, run
 trial = Trial("double-well", 2, 10_000, "cubic", "diagonal", 0, "standard", "cpu", preset("moments", True))
@@ -108,7 +109,7 @@ def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path):
         (tmp_path / trial.key / "model").mkdir(parents=True)
         for path, content in outcome.files.items():
             (tmp_path / trial.key / path).write_bytes(content)
-    plan = Agenda(study, {}).plan()
-    drawn = publishing.draw(plan, records, lambda key, path: tmp_path / key / path, publishing.names(plan), ["png"])
-    assert [content[:4] for content in drawn.values()] == [b"\x89PNG"] * (len(study.figures) + 2)
+    plan, figures = Agenda(study, {}).plan(), [*study.figures, *OVERVIEW * (name in ("levy-1d", "metrics"))]
+    drawn = publishing.draw(plan, records, lambda key, path: tmp_path / key / path, figures, ["png"])
+    assert [content[:4] for content in drawn.values()] == [b"\x89PNG"] * len(figures)
     assert len(load(name, ["budget=paper"]).trials) == len(load(name).trials) > len(study.trials)

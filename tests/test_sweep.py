@@ -120,7 +120,8 @@ def test_the_ui_serves_the_runs_on_loopback_with_the_assistant_off(swept, tmp_pa
     assert_loopback_only(tmp_path / "network.log")
 
 
-def test_a_search_of_a_users_file_stops_poor_trials_early_by_their_held_out_scores(tmp_path):
+def test_a_search_of_a_users_file_stops_poor_trials_early_by_their_held_out_scores(tmp_path, with_store):
+    with_store(tmp_path / "runs")
     to_table(ornstein_uhlenbeck(300, 0)).to_csv(tmp_path / "cells.csv", index=False)
     (tmp_path / "own.yaml").write_text(SEARCH)
     done = command("sweep", "own.yaml", cwd=tmp_path)

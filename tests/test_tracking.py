@@ -25,8 +25,8 @@ ENDED = replace(BEGUN, status="FINISHED", ended=1e9 + 500, points=POINTS, scores
 
 
 @pytest.fixture(scope="module")
-def out(tmp_path_factory):
-    return tmp_path_factory.mktemp("runs")
+def out(tmp_path_factory, with_store):
+    return with_store(tmp_path_factory.mktemp("runs"))
 
 
 def steps(tracker, name):

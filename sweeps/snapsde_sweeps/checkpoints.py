@@ -26,7 +26,6 @@ class Keeper:
     seconds: float
     warn: Callable[[str], None]
     saved_at: float = field(default_factory=time.monotonic)
-    used: bool = False
 
     @cached_property
     def _place(self) -> tuple[Any, str]:
@@ -38,7 +37,6 @@ class Keeper:
             system, path = self._place
             if not system.get_file_info(path).is_file:
                 return None
-            self.used = True
             with system.open_input_stream(path) as file:
                 return safetensors.torch.load(file.read())
         except (*FAILURES, safetensors.SafetensorError) as error:
@@ -56,7 +54,7 @@ class Keeper:
         self.saved_at = time.monotonic()
 
     def put(self, content: bytes) -> None:
-        (system, path), self.used = self._place, True
+        system, path = self._place
         if local := isinstance(system, fs.LocalFileSystem):  # An object store replaces an object whole by itself.
             system.create_dir(path.rpartition("/")[0])
         with system.open_output_stream(f"{path}.draft" if local else path) as file:
@@ -65,9 +63,8 @@ class Keeper:
             system.move(f"{path}.draft", path)
 
     def discard(self) -> None:
-        if self.used:
-            with suppress(*FAILURES):
-                self._place[0].delete_file(self._place[1])
+        with suppress(*FAILURES):
+            self._place[0].delete_file(self._place[1])
 
 
 def check(storage: str) -> None:

@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial.distance import cdist
 
 from snapsde import Fit, InputError, Snapshots
 from snapsde.equation import Equation
@@ -61,6 +60,8 @@ def _rows(data: Snapshots, chosen: Sequence[NDArray[np.bool_]]) -> Snapshots:
 
 def energy(x: Array, y: Array) -> float:
     """The energy distance between clouds (n, d) and (m, d): 2 E|X - Y| - E|X - X'| - E|Y - Y'|."""
+    from scipy.spatial.distance import cdist  # Slow to import.
+
     return float(2 * cdist(x, y).mean() - cdist(x, x).mean() - cdist(y, y).mean())
 
 

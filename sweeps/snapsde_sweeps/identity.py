@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
-from threadpoolctl import ThreadpoolController
 
 import snapsde
 
@@ -36,7 +36,9 @@ def _versions() -> dict[str, str]:
 
 
 @cache
-def _pools() -> ThreadpoolController:
+def _pools() -> Any:
+    from threadpoolctl import ThreadpoolController  # A trial alone does not need it.
+
     return ThreadpoolController()
 
 

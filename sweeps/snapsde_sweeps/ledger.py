@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -34,6 +35,8 @@ class Ledger:
         self.study, self.tracker, self.plan = agenda.study, courier.tracker, agenda.plan()
         self.parcels: dict[str, Parcel] = {}
         self.warned: set[str] = set()
+        self.discard: Callable[[Trial], object] = lambda trial: None
+        """Deletes a trial's checkpoint."""
         self.painter = threading.Thread()
         self.stale, self.undrawn, self.due = True, False, dict.fromkeys(("table", "figures", "pulse"), 0.0)
         courier.errand("plan", partial(self.tracker.announce, self.plan))
@@ -76,6 +79,8 @@ class Ledger:
             )
         self._send(parcel)
         del self.parcels[trial.key]
+        if outcome:  # Only now is its result safe.
+            self.discard(trial)
         self.stale = self.undrawn = True
         self.agenda.ended(trial, parcel.scores)
         self.display.end(trial, f"{name}: {message}")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
@@ -119,7 +120,13 @@ def _run_missing(ledger: Ledger, work: Callable[[Trial, Bench], Outcome]) -> Non
             each.check(session.possible)
         ledger.display.slots = min(max(1, *(each.slots(session.nodes) for each in shares)), asked.workers or 2**20)
         job = Job(work, study.kit, CODE, study.folder, storage, asked.checkpoint_seconds)
-        with ledger.display.bar, session.queueing(ledger.display.slots), _ended_cleanly(ledger):
+        with (
+            ThreadPoolExecutor(1) as aside,
+            ledger.display.bar,
+            session.queueing(ledger.display.slots),
+            _ended_cleanly(ledger),
+        ):
+            ledger.discard = lambda ended: aside.submit(job.keeper(ended, study.folder, print).discard)
             execute(agenda, job, share, ledger.display.slots, session.scratch, ledger)
 
 

@@ -34,6 +34,10 @@ class Job:
     storage: str | None
     checkpoint_seconds: float
 
+    def keeper(self, trial: Trial, folder: Path, warn: Callable[[str], None]) -> Keeper:
+        storage = self.storage or str(folder / ".checkpoints")
+        return Keeper(storage, f"{trial.key}-{self.code}", self.checkpoint_seconds, warn)
+
 
 @dataclass
 class News:
@@ -110,13 +114,11 @@ class Worker(tune.Trainable):
             if not self.verdicts.get():
                 raise _StoppedError
 
-        storage, name = job.storage or str(folder / ".checkpoints"), f"{trial.key}-{job.code}"
-        keeper = Keeper(
-            storage, name, job.checkpoint_seconds, lambda text: self._add(lambda n: n.warnings.append(text))
-        )
-        bench = Bench(
-            folder.parent / ".data", job.kit, lambda p: self._add(lambda n: n.points.append(p)), judge, keeper
-        )
+        def report(point: Point) -> None:
+            self._add(lambda news: news.points.append(point))
+
+        keeper = job.keeper(trial, folder, lambda text: self._add(lambda news: news.warnings.append(text)))
+        bench = Bench(folder.parent / ".data", job.kit, report, judge, keeper)
         try:
             if job.code != identity.CODE:
                 raise RuntimeError(
@@ -129,9 +131,8 @@ class Worker(tune.Trainable):
             with identity.threads(trial.threads):
                 outcome = job.work(trial, bench)
         except _StoppedError:
-            keeper.discard()
+            pass
         except BaseException:  # Raised, it would cost the worker, and Tune would try the trial again.
             tell(failure=traceback.format_exc())
         else:
-            keeper.discard()
             tell(outcome=outcome)

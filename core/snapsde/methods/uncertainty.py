@@ -40,5 +40,6 @@ def profiled(halves: Tensor, wanted: int, vague: float) -> tuple[Tensor, int]:
     if not (count := rest.shape[2]):
         return own, 0
     jacobian, prior = rest.mean(0), torch.eye(count).to(rest) / LAW_REACH**2
-    imitation = torch.linalg.solve(jacobian.T @ jacobian + prior, jacobian.T @ own.mean(0))
+    noise = (rest[0] - rest[1]) / 2  # A direction that is mostly chance could imitate anything, at a huge weight.
+    imitation = torch.linalg.solve(jacobian.T @ jacobian + noise.T @ noise + prior, jacobian.T @ own.mean(0))
     return own - rest @ imitation, standard_errors(rest, prior, vague)[2]
