@@ -86,7 +86,8 @@ def test_the_cache_makes_data_once_and_drops_the_least_recently_used(tmp_path):
 def test_a_trial_runs_without_the_platform_and_without_compiling():
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["ray", "mlflow", "omegaconf", "matplotlib", "optuna", "threadpoolctl", "torch._inductor.compile_fx"]))
+sys.modules.update(dict.fromkeys(["ray", "mlflow", "omegaconf", "matplotlib", "ot", "optuna", "threadpoolctl"]))
+sys.modules["torch._inductor.compile_fx"] = None
 from snapsde import preset
 from snapsde_sweeps.trial import Trial, run
 trial = Trial("double-well", 2, 10_000, "cubic", "diagonal", 0, "standard", "cpu", preset("moments", True))

@@ -141,6 +141,8 @@ def _config(source: str, overrides: Sequence[str]) -> dict[str, Any]:
         asked = _plain(OmegaConf.from_dotlist(list(overrides)))
     except (OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read the study {source}: {error}") from error
+    if not written:
+        raise InputError(f"The study {source} is empty.")
     both = _merge(_merge({**_STUDY, "name": path.stem}, written), asked)
     for budget in (both["budget"], *both["budgets"]):
         if budget not in BUDGETS:
