@@ -131,5 +131,6 @@ def test_a_search_of_a_users_file_stops_poor_trials_early_by_their_held_out_scor
     assert (list(rows.status), len(runs(tmp_path)[1])) == (["finished"] * 8, 8)
     assert {10, 30} >= set(stopped.stopped_at) != set()
     assert whole.held_out_energy.min() < stopped.held_out_energy.min()
+    assert f"with learning_rate={whole.learning_rate[whole.held_out_energy.idxmin()]:g}." in done.stdout
     again = rerun.run(*rerun.in_store(stopped.key.iloc[0], tmp_path / "runs"), print)
     assert again.scores["held_out_energy"] == stopped.held_out_energy.iloc[0]

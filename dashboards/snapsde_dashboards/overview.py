@@ -1,12 +1,13 @@
 """Two figures that suit any study, and need nothing but its table."""
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from snapsde_dashboards.images import literal
-from snapsde_dashboards.view import COLOURS, View, label, legend
+from snapsde_dashboards.view import COLOURS, GREY, View, label, legend
 
 MOST_SERIES = 2 * len(COLOURS)
 MOST_PANELS = 3
@@ -18,6 +19,7 @@ _NAMES = {"n": "points per snapshot, N", "dim": "dimension"}
 def scaling(view: View) -> Figure:
     """The first scores against each numeric axis of the grid or, if it has none, against its first."""
     done, scores = _finished(view)
+    whole = done[done.stopped_at.isna()]
     numeric = [axis for axis in view.varied if _numeric(view.trials[axis]) and view.trials[axis].nunique() > 1]
     along = (numeric or view.varied or ["seed"])[:MOST_PANELS]
     figure, pooled = Figure(figsize=(12, 1.4 + 3 * len(along)), layout="constrained"), set[str]()
@@ -26,7 +28,9 @@ def scaling(view: View) -> Figure:
         pooled |= {*rest}
         x = done[axis] if _numeric(view.trials[axis]) else done[axis].map(lambda value: literal(str(value)[:24]))
         for plot, score in zip(plots, scores, strict=True):
-            for i, (point, group) in enumerate(done.groupby(by, dropna=False) if by else [((), done)]):
+            if len(stopped := done[done.stopped_at.notna()]):
+                plot.plot(x[stopped.index], stopped[score], "x", color=GREY, label="stopped early")
+            for i, (point, group) in enumerate(whole.groupby(by, dropna=False) if by else [((), whole)]):
                 runs, style = group[score].groupby(x, sort=_numeric(x)), _style(i)
                 joined = _numeric(x) and x.nunique() <= 3 * MOST_TICKS
                 plot.plot(runs.mean(), **style | ({} if joined else {"ls": ""}), label=label(by, point) or "mean")
@@ -63,7 +67,9 @@ def cost(view: View) -> Figure:
 
 def _finished(view: View) -> tuple[pd.DataFrame, list[str]]:
     done = view.trials[view.trials.status == "finished"].infer_objects()
-    return done, ([score for score in view.scores if done[score].count()] or [*view.scores[:1]])[:MOST_PANELS]
+    return done, ([score for score in view.scores if done[score].count() and score != "p_value"] or [*view.scores[:1]])[
+        :MOST_PANELS
+    ]
 
 
 def _numeric(values: pd.Series) -> bool:
@@ -93,5 +99,7 @@ def _scales(plot: Axes, x: pd.Series, y: pd.Series, ticks: bool = True) -> None:
     if not _numeric(x):
         plot.tick_params("x", labelrotation=90 * (x.nunique() > 3), labelsize=8)
     elif ticks and 0 < x.nunique() <= MOST_TICKS:
-        plot.set_xticks(x.unique(), [f"{value:g}" for value in x.unique()])
+        places = plot.xaxis.get_transform().transform(values := np.sort(x.unique()))
+        if (np.diff(places) > np.ptp(places) / (2 * MOST_TICKS)).all():
+            plot.set_xticks(values, [f"{value:g}" for value in values])
     plot.grid(alpha=0.25)

@@ -6,7 +6,7 @@ from html import escape
 import pandas as pd
 
 from snapsde import report
-from snapsde_dashboards.records import Plan, Record
+from snapsde_dashboards.records import DATA, Plan, Record
 
 _STYLE = """<style>
 .wide { overflow: auto; max-height: 40rem; font-size: 0.85rem }
@@ -35,6 +35,7 @@ def page(plan: Plan, records: Mapping[str, Record], figures: Mapping[str, bytes]
     """`figures` are PNGs, by name."""
     table = plan.table(records)
     parts = [f"<p>Trials: {counts(plan, records)}.</p>"]
+    parts += [f"<p><b>{escape(line)}</b></p>" for line in best(plan, table)]
     if reused := sum(code not in ("", plan.code) for code in table.code):
         parts += [f"<p><b>{reused} of these results are reused from other versions of the code.</b></p>"]
     if len(failed := table[table.status == "failed"]):
@@ -56,6 +57,21 @@ def counts(plan: Plan, records: Mapping[str, Record]) -> str:
     return ", ".join(f"{statuses.count(kind):,} {kind}" for kind in kinds) + f" of {len(statuses):,}"
 
 
+def best(plan: Plan, table: pd.DataFrame) -> list[str]:
+    """The point of the grid that forecasts held-out data best, if all are scored on the same kind of data."""
+    whole, by = (
+        table[table.held_out_energy.notna() & table.stopped_at.isna()],
+        [axis for axis in plan.axes if axis != "seed"],
+    )
+    kinds = {tuple(map(trial.get, DATA)) for trial in plan.trials.values()}
+    if not (len(whole) and by and len(kinds) == 1):
+        return []
+    scores = whole.groupby(by, dropna=False, as_index=False).held_out_energy.mean()
+    *point, score = scores.loc[scores.held_out_energy.idxmin()]
+    where = ", ".join(f"{axis}={_cell(value) or 'none'}" for axis, value in zip(by, point, strict=True))
+    return [f"The lowest mean held_out_energy is {score:.3g}, with {where}."]
+
+
 def place(plan: Plan, key: str) -> str:
     return " ".join([key, *(f"{axis}={plan.trials[key].get(axis)}" for axis in plan.axes)])
 
@@ -72,11 +88,13 @@ def _cell(value: object) -> str:
 def means(plan: Plan, table: pd.DataFrame) -> pd.DataFrame:
     """As text: the mean of the finished trials for each point of the grid, over its seeds."""
     by = sorted((axis for axis in plan.axes if axis != "seed"), key=lambda axis: axis == "n")
-    numbers = table.assign(converged=table.converged.eq(True), trials=1, all=0)
+    numbers = table.assign(converged=table.converged.eq(True), stopped=table.stopped_at.notna(), trials=1, all=0)
     groups = numbers.groupby(by or ["all"], dropna=False)
-    totals, found = groups[["converged", "trials"]].sum(), groups[[*plan.scores, "seconds"]].mean()
+    totals, found = groups[["converged", "trials", "stopped"]].sum(), groups[[*plan.scores, "seconds"]].mean()
     text = totals.index.to_frame(index=False)[by].map(lambda value: _cell(value)[:30] or "none")
-    text["converged"] = [f"{count}/{trials}" for count, trials in totals.to_numpy()]
+    text["converged"] = [
+        f"{count}/{trials}" + f", {early} stopped" * bool(early) for count, trials, early in totals.to_numpy()
+    ]
     for name, column in found.items():
         text[name] = ["" if mean != mean else format(mean, ".1f" if name == "seconds" else ".2e") for mean in column]
     return text

@@ -14,6 +14,8 @@ import psutil
 from snapsde.problems.scores import OCCASIONAL, SCORES
 
 NUMBERS = ("seconds", *SCORES, *OCCASIONAL)
+DATA = ("problem", "data_sha256", "dim", "n", "particles", "missing", "snapshots", "gap", "speed", "holdout")
+"""The fields that, with the seed, decide a trial's data."""
 SILENT_SECONDS = 60
 """A driver on another machine that has given no sign of life for this long has ended."""
 

@@ -10,6 +10,7 @@ from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
 from snapsde_cluster.nodes import ClusterError
+from snapsde_dashboards.records import DATA
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.resources import Share
 from snapsde_sweeps.trial import HELD_OUT, Trial
@@ -17,7 +18,6 @@ from snapsde_sweeps.worker import Job, News, Worker
 
 RETRIES = 3
 """Of a trial whose worker or node dies. Each goes on from its checkpoint."""
-_DATA = ("problem", "data_sha256", "dim", "n", "particles", "missing", "snapshots", "gap", "speed", "seed", "holdout")
 
 
 class Listener(Protocol):
@@ -91,7 +91,7 @@ class _Halving(_Unsaved, FIFOScheduler):
         self.contests: dict[tuple[object, ...], ASHAScheduler] = {}
 
     def _contest(self, trial: Any) -> ASHAScheduler:
-        if (data := tuple(map(trial.config["trial"].config.get, _DATA))) not in self.contests:
+        if (data := tuple(map(trial.config["trial"].config.get, (*DATA, "seed")))) not in self.contests:
             self.contests[data] = ASHAScheduler("ninths", HELD_OUT, "min", max_t=9, reduction_factor=3)
         return self.contests[data]
 

@@ -1,5 +1,6 @@
 """From the fields that a study writes to a `Trial`, with every default filled in and every value checked."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -101,7 +102,11 @@ class Maker:
         columns = columns.split(",") if isinstance(columns, str) else columns
         columns = columns and tuple(map(str, columns if isinstance(columns, list) else [columns]))
         how = "time" if time is None else str(time), columns or None, None if label is None else str(label)
-        table, data = self.kit.table(str(input_path(str(fields["data"]))), *how)
+        try:
+            table, data = self.kit.table(str(input_path(str(fields["data"]))), *how)
+        except InputError as error:
+            advice = re.sub(r"--(\w+) \(in Python, \w+=\)", r"trial.\1", str(error))
+            raise InputError(f"{fields['data']}: {advice}") from error
         if len(data.times) < 2:
             raise InputError(f"{fields['data']} has one snapshot. Learning dynamics needs at least two.")
         if ((particles := fields["particles"] or PARTICLES[2 * data.labelled]) == "labelled") != data.labelled:

@@ -14,7 +14,7 @@ from snapsde_cluster.session import connect, fleeting, output_path
 from snapsde_dashboards import results, store
 from snapsde_dashboards.courier import Courier
 from snapsde_dashboards.figures import FIGURES, NEED_FITS
-from snapsde_dashboards.page import counts
+from snapsde_dashboards.page import best, counts
 from snapsde_dashboards.records import Record
 from snapsde_dashboards.tracking import Tracker
 from snapsde_sweeps import checkpoints, trial
@@ -48,7 +48,11 @@ def run(study: Study, console: Console, work: Callable[[Trial, Bench], Outcome] 
                 ledger.write_table()
                 _finish(ledger, patience)
     console.print(results.terminal_table(ledger.plan, records))
-    for line in (*results.lines(ledger.plan, records, "failed"), f"Results are in {study.folder}"):
+    for line in (
+        *best(ledger.plan, ledger.plan.table(records)),
+        *results.lines(ledger.plan, records, "failed"),
+        f"Results are in {study.folder}",
+    ):
         say(console, line)
     return _complete(ledger)
 
