@@ -99,7 +99,7 @@ def _scales(plot: Axes, x: pd.Series, y: pd.Series, ticks: bool = True) -> None:
     if not _numeric(x):
         plot.tick_params("x", labelrotation=90 * (x.nunique() > 3), labelsize=8)
     elif ticks and 0 < x.nunique() <= MOST_TICKS:
-        places = plot.xaxis.get_transform().transform(values := np.sort(x.unique()))
+        places = plot.xaxis.get_transform().transform(marks := np.sort(x.unique()))
         if (np.diff(places) > np.ptp(places) / (2 * MOST_TICKS)).all():
-            plot.set_xticks(values, [f"{value:g}" for value in values])
+            plot.set_xticks(marks, [f"{mark:g}" for mark in marks])
     plot.grid(alpha=0.25)
