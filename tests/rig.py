@@ -66,6 +66,12 @@ class Greedy(Loss):
         return np.ones(2**57)
 
 
+class Hoarding(Loss):
+    def __call__(self, clouds, rng):
+        self.hoard = [np.ones(2**26) for _ in range(14)]  # 7 GiB.
+        time.sleep(30)
+
+
 class Dying(Loss):
     def __call__(self, clouds, rng):
         os.kill(os.getpid(), 9)

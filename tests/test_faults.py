@@ -3,8 +3,10 @@
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import boto3
+import psutil
 import pytest
 
 from conftest import command
@@ -69,12 +71,28 @@ def test_a_trial_outlives_its_worker_an_interrupt_and_its_driver_with_the_same_n
     assert unbroken.scores == {name: table(tmp_path)[name][0] for name in unbroken.scores}
 
 
+def capped():
+    """Whether a container limits the memory."""
+    limit = Path("/sys/fs/cgroup/memory.max")
+    return limit.exists() and limit.read_text().strip() != "max"
+
+
 def test_bad_trials_are_recorded_with_their_causes_and_stop_no_other(own, tmp_path):
-    losses = "grid.loss=['mine:Dying', 'mine:Raising', 'mine:Diverging', 'mine:Greedy', 'mine:Sorted']"
-    done = command("sweep", own, losses, cwd=tmp_path, GATE=str(tmp_path))
+    """With memory to spare, Ray is told to allow 4 GiB more than is in use, and it kills the first trial for that."""
+    memory, limit = psutil.virtual_memory(), {}
+    if roomy := memory.available > 12 * 2**30 and not capped():
+        limit["RAY_memory_usage_threshold"] = str(1 - (memory.available - 4 * 2**30) / memory.total)
+    names = ("Hoarding" if roomy else "Dying", "Raising", "Diverging", "Greedy", "Sorted")
+    losses = f"grid.loss={[f'mine:{name}' for name in names]}"
+    done = command("sweep", own, losses, "workers=1", cwd=tmp_path, GATE=str(tmp_path), **limit)
     assert done.returncode == 1, done.stdout + done.stderr
     assert list(table(tmp_path).status) == ["failed"] * 4 + ["finished"]
-    causes = ("worker died", "ArithmeticError: <b>no</b> good", "diverged", "MemoryError")
+    causes = (
+        "ran out of memory" if roomy else "worker died",
+        "ArithmeticError: <b>no</b> good",
+        "diverged",
+        "MemoryError",
+    )
     assert all(cause in error for cause, error in zip(causes, table(tmp_path).error, strict=False))
     _, trials, parents = runs(tmp_path)
     assert sorted(run.info.status for run in (*trials, *parents)) == ["FAILED"] * 5 + ["FINISHED"]

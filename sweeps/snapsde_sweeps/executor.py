@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ray import tune
-from ray.exceptions import OutOfMemoryError
+from ray.air.execution._internal.actor_manager import RayActorManager
+from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
@@ -18,6 +19,17 @@ from snapsde_sweeps.worker import Job, News, Worker
 
 RETRIES = 3
 """Of a trial whose worker or node dies. Each goes on from its checkpoint."""
+_task_failed = RayActorManager._actor_task_failed
+
+
+def _task_failed_safely(manager: RayActorManager, tracked_actor_task: Any, exception: Exception) -> None:
+    """Tune knows two kinds of error, and any other ends all its trials: as when Ray kills one to free memory."""
+    if isinstance(exception, RayError) and not isinstance(exception, RayActorError | RayTaskError):
+        exception = RayActorError(error_msg=f"{type(exception).__name__}: {str(exception).splitlines()[0]}")
+    _task_failed(manager, tracked_actor_task, exception)
+
+
+RayActorManager._actor_task_failed = _task_failed_safely  # type: ignore[method-assign, assignment]
 
 
 class Listener(Protocol):
@@ -144,10 +156,10 @@ class _Relay(_Unsaved, tune.Callback):
         self._tell(self.listener.lost, trial)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        error = trial.get_error()
+        error = Path(trial.error_file).read_text().rpartition("Failure # ")[2].partition("\n")[2]
         if not self.begun:  # Every other trial would fail as slowly.
             self.error = ClusterError(f"No worker can start. Is this snapsde on every node? Ray says:\n{error}")
-        why = "ran out of memory. Raise resources.memory" if isinstance(error, OutOfMemoryError) else None
+        why = "ran out of memory. Raise resources.memory" if "OutOfMemoryError" in error else None
         cause = (
             f"WorkerError: Its worker {why or 'died, perhaps for lack of memory'}. It was tried {RETRIES + 1} times."
         )
