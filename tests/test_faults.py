@@ -1,9 +1,9 @@
 """Whatever dies, every trial ends up finished once. Real processes, real Ray, a real MLflow server and an S3 server."""
 
+import os
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import boto3
 import psutil
@@ -71,20 +71,14 @@ def test_a_trial_outlives_its_worker_an_interrupt_and_its_driver_with_the_same_n
     assert unbroken.scores == {name: table(tmp_path)[name][0] for name in unbroken.scores}
 
 
-def capped():
-    """Whether a container limits the memory."""
-    limit = Path("/sys/fs/cgroup/memory.max")
-    return limit.exists() and limit.read_text().strip() != "max"
-
-
 def test_bad_trials_are_recorded_with_their_causes_and_stop_no_other(own, tmp_path):
-    """With memory to spare, Ray is told to allow 4 GiB more than is in use, and it kills the first trial for that."""
+    """With HOARD=1, Ray may use only 4 GiB more than is in use, and kills the first trial for taking that."""
     memory, limit = psutil.virtual_memory(), {}
-    if roomy := memory.available > 12 * 2**30 and not capped():
+    if roomy := "HOARD" in os.environ:
         limit["RAY_memory_usage_threshold"] = str(1 - (memory.available - 4 * 2**30) / memory.total)
     names = ("Hoarding" if roomy else "Dying", "Raising", "Diverging", "Greedy", "Sorted")
     losses = f"grid.loss={[f'mine:{name}' for name in names]}"
-    done = command("sweep", own, losses, "workers=1", cwd=tmp_path, GATE=str(tmp_path), **limit)
+    done = command("sweep", own, losses, *["workers=1"] * roomy, cwd=tmp_path, GATE=str(tmp_path), **limit)
     assert done.returncode == 1, done.stdout + done.stderr
     assert list(table(tmp_path).status) == ["failed"] * 4 + ["finished"]
     causes = (
