@@ -74,7 +74,7 @@ def test_a_users_module_is_trained_as_a_copy(relaxing, tmp_path):
     fit = snapsde.fit(relaxing, SDE(module, "s"))
     assert fit.drift([1.5, 3.0]).ravel() == pytest.approx([-0.75, -3], abs=0.15)
     assert not module.weight.any()
-    fit.save(tmp_path)
+    fit.save(tmp_path, figures=False)
     with pytest.raises(snapsde.InputError, match="your own module"):
         snapsde.load(tmp_path)
     assert snapsde.load(tmp_path, drift=torch.nn.Linear(1, 1)).drift([2.0]) == fit.drift([2.0])
@@ -92,7 +92,7 @@ def test_a_stationary_population_gives_a_network_no_noise_level():
     assert snapsde.fit(ornstein_uhlenbeck(1000, 0, times=(20, 21)), steps=20).params == {"sigma_x": None}
 
 
-@pytest.mark.parametrize("method", ["wgan", "wgan-conditional", "mmd", "sinkhorn", "wasserstein"])
+@pytest.mark.parametrize("method", ["wgan", "wgan-conditional", "mmd", "sinkhorn", "wasserstein", "transport"])
 def test_every_loss_learns_a_drifting_brownian_motion(method):
     truth = problem("drifting-brownian")
     settings = replace(snapsde.preset(method, True, dim=1), start="first", steps=300, batch=128)

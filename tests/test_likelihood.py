@@ -224,15 +224,15 @@ def test_tracks_hold_every_point_once_with_calibrated_probabilities():
 def test_a_folder_keeps_its_own_tracks_and_no_others(tmp_path, relaxing_fit):
     data = tracks(20)
     fit = paired(Snapshots(data.times, data.clouds, ["=1+1", "Track", "z"]), SDE("linear"))
-    fit.save(tmp_path)
+    fit.save(tmp_path, figures=False)
     assert (tmp_path / "tracks.csv").read_text().startswith("track,time,point,probability, =1+1,Track (coordinate),z\n")
     pd.testing.assert_frame_equal(snapsde.load(tmp_path).tracks, fit.tracks)
-    relaxing_fit.save(tmp_path)
+    relaxing_fit.save(tmp_path, figures=False)
     assert not (tmp_path / "tracks.csv").exists()
     (tmp_path / "tracks.csv").write_text("mine")
-    relaxing_fit.save(tmp_path)
+    relaxing_fit.save(tmp_path, figures=False)
     with pytest.raises(InputError, match="not from the fit"):
-        fit.save(tmp_path)
+        fit.save(tmp_path, figures=False)
     assert (tmp_path / "tracks.csv").read_text() == "mine"
 
 

@@ -187,7 +187,7 @@ def test_jumps_in_any_unit_of_time(tmp_path):
     fit = snapsde.fit(Snapshots(1000 * np.array(data.times), data.clouds), truth.model)
     assert_recovers(fit, sigma_x1=0.01, a1_x1=0.001, a3_x1=-0.001)
     assert fit.stderr["sigma_x1"] < 0.0005
-    fit.save(tmp_path)
+    fit.save(tmp_path, figures=False)
     assert " dL1" in snapsde.load(tmp_path).summary()
 
 

@@ -79,7 +79,7 @@ def test_known_measurement_noise_is_not_taken_for_diffusion(tmp_path):
     fit = snapsde.fit(data, SDE("k*(m - x)", "s", measurement_noise=0.3))
     assert_recovers(fit, k=1.5, m=1, s=0.6)
     assert snapsde.fit(data, SDE("k*(m - x)", "s")).params["s"] > 0.75
-    fit.save(tmp_path)
+    fit.save(tmp_path, figures=False)
     loaded = snapsde.load(tmp_path)
     assert loaded.summary() == fit.summary()
     assert (loaded.sample(0, 20_000).std(), loaded.observe(0, 20_000).std()) == pytest.approx((0.2, 0.36), abs=0.015)

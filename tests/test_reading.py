@@ -21,6 +21,16 @@ SAME = {
     "quotes and capitals": CLEAN.replace("time,a", '"Time","a"').replace("1.5", '"1.5"'),
     "remarks": CLEAN.replace("b\n", "b,remarks\n").replace("4\n", "4,plate 2\n"),
     "typeset minus": CLEAN.replace("-", "−"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "Windows text": ("Größe in µm\n" + CLEAN).encode("cp1252"),
+    "old Mac": CLEAN.replace("\n", "\r"),
+    "aligned": CLEAN.replace(",", "   "),
+    "R's row names": "time\ta\tb\nu\t0\t1.5\t-2\nv\t1\t0.25\t4\nw\t0\t7\t0.5\n",
+    "a comma after each row": "time,a,b\n0,1.5,-2,\n1,0.25,4,\n0,7,0.5,\n",
+    "barcodes": "barcode,time,a,b\n10X_AAACCTG-1,0,1.5,-2\n10X_AAAGATG-1,1,0.25,4\n10X_AAATGCC-1,0,7,0.5\n",
+    "days": CLEAN.replace("\n0", "\nday 0").replace("\n1", "\nDay 1"),
+    "dates": CLEAN.replace("\n0", "\n2024-02-29").replace("\n1", "\n2024-03-01"),
+    "a title that names the time": "Time,10:45\n" + CLEAN,
     "pandas index": ",time,a,b\n0,0,1.5,-2\n1,1,0.25,4\n2,0,7,0.5\n",
 }
 
@@ -52,12 +62,68 @@ def test_files_as_people_save_them(kind, tmp_path):
         ("time\ta\n0\t1,250\n1\t900\n", "decimal comma or a thousands comma"),
         ("time;a;b\n0;0,5;1.250\n1;2;900\n", "'b', line 2, has '1.250'"),
         ("time,a,b\n0,1,2 mm\n1,5,3 mm\n", "'b', line 2, has '2 mm'"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (bytes(range(256)) * 9, "not a table"),
+        ("0,1.5\n1,2.5\n", "must name the columns"),
+        (CLEAN.replace("\n1,", "\nlate,"), "'time', line 3, has 'late'"),
+        (CLEAN.replace("\n1,", "\n,"), "'time', line 3, has no value"),
+        ("time,a\n01/02/2024,1\n01/03/2024,2\n", "first or second"),
+        ("time,a\nday 1,1\nstage 2,2\n", "mixes times"),
+        ("time,a\n1,1\n24h,2\n", "mixes times"),
+        (CLEAN.replace("b", "weight"), "--weight"),
+        ("time," + ",".join(f"g{i}" for i in range(201)) + "\n" + "0.5," * 201 + "1", "limit is 200"),
+        (b"PK\x03\x04 damaged", "Cannot read"),
     ],
+    ids=lambda value: repr(value)[:30],
 )
 def test_bad_files_name_their_cause(text, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         read(saved(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    ("labels", "times", "unit"),
+    [
+        (["day 10", "day 2", "Day 0"], [10, 2, 0], "days"),
+        (["D10", "d2", "D0.5"], [10, 2, 0.5], "days"),
+        (["120h", "24 h", "0"], [120, 24, 0], "hours"),
+        (["2h", "30min", "1h"], [2, 0.5, 1], "hours"),
+        (["E10.5", "E9.5", "E8"], [10.5, 9.5, 8], ""),
+        (["t=10", "t=-2", "t=1e-1"], [10, -2, 0.1], ""),
+        (["day-10", "day_2", "day -1"], [10, 2, -1], "days"),
+        (["13/02/2024", "01/03/2024", "01/02/2024"], [12, 29, 0], "days since 2024-02-01"),
+        (["02/13/2024", "03/01/2024", "02/01/2024"], [12, 29, 0], "days since 2024-02-01"),
+        (["3 Apr 2024", "March 30, 2024", "2024-03-30T12:00"], [4, 0, 0.5], "days since 2024-03-30"),
+        (["10:00:00", "2:00:00", "0:30:00"], [600, 120, 30], "minutes"),
+        (pd.to_timedelta([48, 0, 24], "h"), [2, 0, 1], "days"),
+        (pd.to_datetime(["2024-01-03", "2024-01-01", "2024-01-02"]), [2, 0, 1], "days since 2024-01-01"),
+        (pd.Categorical(["10", "9", "100"]), [10, 9, 100], ""),
+    ],
+)
+def test_times_are_in_numeric_order(labels, times, unit):
+    data = read(pd.DataFrame({"time": labels, "x": np.add(times, 0.25)}))
+    assert (data.times, data.preparation.time_unit) == (tuple(sorted(times)), unit)
+    assert [cloud.item() - 0.25 for cloud in data.clouds] == pytest.approx(data.times)
+
+
+@pytest.mark.parametrize("kind", ["counting", "shuffled", "within times", "codes", "hours"])
+def test_numbers_that_are_not_measurements_never_become_coordinates(kind):
+    rng, times = np.random.default_rng(0), np.repeat([0, 1, 2], 50)
+    values = {
+        "counting": np.arange(150),
+        "shuffled": rng.permutation(150),
+        "within times": np.concatenate([rng.permutation(50) for _ in range(3)]),
+        "codes": rng.integers(0, 6, 150),
+        "hours": 24.5 * times,
+    }
+    table = pd.DataFrame({"time": times, "x": rng.normal(size=150), "n": values[kind]})
+    with pytest.raises(InputError, match=r"'n' seems to hold.*--columns"):
+        read(table)
+    assert read(table, columns=["x", "n"]).dim == 2
+
+
+def test_counts_are_measurements():
+    counts = np.random.default_rng(0).poisson([2, 300], (200, 2))
+    assert read(pd.DataFrame(counts, columns=["a", "b"]).assign(time=np.arange(200) % 2)).dim == 2
 
 
 def test_columns_are_chosen_from_a_dataframe():
@@ -91,7 +157,7 @@ def test_a_particle_may_be_missing_at_some_times(tmp_path):
 
 @pytest.mark.parametrize(
     ("extra", "cause"),
-    [("a,1,5", "'a' has 2 rows"), (",1,5", "line 6 has no value")],
+    [("a,1,5", "'a' has 2 rows"), (",1,5", "line 6, has no value")],
 )
 def test_broken_tracks_name_their_particle(extra, cause, tmp_path):
     with pytest.raises(InputError, match=cause):

@@ -117,7 +117,7 @@ def test_the_flow_learns_a_relaxation_from_snapshots_of_any_sizes(relaxing, tmp_
     data = Snapshots(relaxing.times, [cloud[: 4000 - 500 * k] for k, cloud in enumerate(relaxing.clouds)], ["x"])
     fit = snapsde.fit(data, SDE("k*(m - x)", "0.6"), method="flow", steps=400)
     assert fit.params == pytest.approx({"k": 1.5, "m": 1.0}, rel=0.25)
-    fit.save(tmp_path)
+    fit.save(tmp_path, figures=False)
     assert snapsde.load(tmp_path).score.equal(fit.score)
 
 

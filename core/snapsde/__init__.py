@@ -8,6 +8,20 @@ from snapsde.reading import read
 from snapsde.request import Progress
 from snapsde.result import Fit, load
 from snapsde.snapshots import Snapshots
+from snapsde.validation import Validation, validate
 
 __version__ = "0.1.0"
-__all__ = ["SDE", "Fit", "InputError", "Method", "Progress", "Snapshots", "fit", "load", "preset", "read"]
+__all__ = [
+    "SDE",
+    "Fit",
+    "InputError",
+    "Method",
+    "Progress",
+    "Snapshots",
+    "Validation",
+    "fit",
+    "load",
+    "preset",
+    "read",
+    "validate",
+]

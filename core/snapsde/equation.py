@@ -22,6 +22,9 @@ PILOT_PATHS = 2048
 MOST_REFINED = 2**13
 """Step control gives up at this many steps, or at 16 times those it began with if that is more."""
 MAX_STEPS = 10**6
+NODES = 32
+CURL = 1e-5
+"""A drift is a gradient if its work around a triangle is under this share of that along the sides."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +66,28 @@ class Equation:
         )
         return np.stack([points.astype(np.float64), *later])
 
+    def potential(self, x: ArrayLike, t: float | None = None) -> Array | None:
+        """U at points (n, d) -> (n,), zero at the data's centre, such that f = -∇U. None if the drift has no such U."""
+        points, frame = self._points(x).astype(np.float64), self.dynamics.frame
+        nodes, weights = np.polynomial.legendre.leggauss(NODES)
+
+        def work(a: Array, b: Array) -> Array:
+            forces = (self.drift(a + (1 + node) / 2 * (b - a), t) for node in nodes)
+            return sum(weight / 2 * force * (b - a) for weight, force in zip(weights, forces, strict=True))  # type: ignore[return-value]
+
+        corners = [
+            frame.outward(z)
+            for z in torch.randn(3, frame.dim, 32, generator=generator(0, torch.device("cpu"))).to(frame.device)
+        ]
+        sides = np.array([work(corners[i - 1], corners[i]) for i in range(3)])
+        if frame.dim > 1 and not np.median(abs(sides.sum((0, 2))) / (abs(sides).sum((0, 2)) + 1e-300)) < CURL:
+            return None
+        return -work(frame.centre.T.cpu().numpy(), points).sum(1)
+
     @torch.no_grad()
-    def _carry(self, z: Tensor, times: list[float], rng: torch.Generator) -> list[Array]:
-        """Points z (d, n) in the frame, carried to each of `times[1:]`, in the data's units."""
-        stepper, grid, (d, n) = Stepper(self.dynamics), Grid.over(times, LONGEST_STEP), z.shape
+    def _grid(self, z: Tensor, times: list[float]) -> tuple[Grid, bool]:
+        """Steps that suit paths from z (d, n) in the frame, and whether they are short enough."""
+        grid, n = Grid.over(times, LONGEST_STEP), z.shape[1]
         if grid.steps > MAX_STEPS:
             raise InputError(
                 f"These times need {grid.steps:,} steps and the limit is {MAX_STEPS:,}. Are they in the data's units?"
@@ -75,11 +96,21 @@ class Equation:
         pilot = z[
             :, torch.cat([torch.linspace(0, n - 1, PILOT_PATHS, dtype=torch.float64, device=z.device).long(), extremes])
         ]
-        grid, resolved = stepper.resolve(self.theta, pilot, grid, TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
+        return Stepper(self.dynamics).resolve(self.theta, pilot, grid, TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
+
+    @torch.no_grad()
+    def _carry(self, z: Tensor, times: list[float], rng: torch.Generator, draws: Tensor | None = None) -> list[Array]:
+        """Points z (d, n) in the frame, carried to each of `times[1:]`, in the data's units.
+
+        Equal shares of them follow each row of `draws`, in place of θ.
+        """
+        stepper, (grid, resolved), (d, n) = Stepper(self.dynamics), self._grid(z, times), z.shape
+        draws = self.theta[None] if draws is None else draws
         size, large = chunk_size(d, z.device), z.numel() * grid.steps > COMPILE_ABOVE[z.device.type]
         chunks = [
-            list(stepper.march(self.theta[None], part, grid, rng, large and part.shape[1] == size))
-            for part in z.split(size, 1)
+            list(stepper.march(theta[None], part, grid, rng, large and part.shape[1] == size))
+            for theta, share in zip(draws, z.tensor_split(len(draws), 1), strict=True)
+            for part in share.split(size, 1)
         ]
         clouds = [self.dynamics.frame.outward(torch.cat(parts, 2)[0]) for parts in zip(*chunks, strict=True)]
         for cloud in clouds:

@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from numbers import Real
 from typing import Any
 
+MOST_LISTED = 60
+
 
 class InputError(ValueError):
     """Bad data, a bad model or a bad option. The message names the cause."""
@@ -16,7 +18,8 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one if any is near."""
     choices = list(choices)
     near = get_close_matches(str(name), choices, n=1)
-    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(choices) or '(none)'}."
+    listed = ", ".join(choices[:MOST_LISTED]) + ", ..." * (len(choices) > MOST_LISTED)
+    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {listed or '(none)'}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
-import pandas as pd
+import numpy as np
 from numpy.typing import ArrayLike
 
 from snapsde.errors import InputError, unknown, whole
+from snapsde.methods.bounds import Limits
 from snapsde.methods.checkpoint import Checkpoint
 from snapsde.methods.likelihood.estimate import forgotten
 from snapsde.methods.likelihood.neighbours import recognisable
@@ -13,8 +14,8 @@ from snapsde.methods.presets import METHODS, Method
 from snapsde.methods.starting import starts
 from snapsde.methods.stationarity import still
 from snapsde.model import window
-from snapsde.model.sde import SDE
-from snapsde.reading import read
+from snapsde.model.sde import NETWORKS, SDE
+from snapsde.reading import Source, read
 from snapsde.request import MIN_POINTS, Progress, Request, find_device
 from snapsde.result import Fit
 from snapsde.snapshots import Snapshots, numbers
@@ -23,10 +24,13 @@ ALWAYS_TRIED = 500
 """Points in a snapshot. With more, a quick look at their neighbours decides whether to try pairing them."""
 MOST_ENTRIES = 2 * 10**7
 """Points × coordinates², above which `moments` is much the faster."""
+FEW_COLUMNS = 3
+MISFIT = 0.05
+"""χ² beyond chance, for each point of a snapshot. With less, a network is close, however surely it is rejected."""
 
 
 def fit(
-    data: Snapshots | pd.DataFrame,
+    data: Snapshots | Source,
     sde: SDE | None = None,
     *,
     method: str | Method = "auto",
@@ -39,13 +43,15 @@ def fit(
     snapshot_weights: ArrayLike | None = None,
     t0: float | None = None,
     init: Mapping[str, float] | None = None,
+    bounds: Limits | None = None,
     progress: Callable[[Progress], None] | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> Fit:
     """Learns `sde` (by default a neural drift with diagonal noise) from snapshots.
 
     `method` is a name, or a `Method` with every setting. `t0` is the time of a learned initial law, and `init` has
-    starting values for named parameters. With `same_particles`, every snapshot shows the same particles, unlabelled.
+    starting values for named parameters, as `bounds` has (lowest, highest), with None for no limit. With
+    `same_particles`, every snapshot shows the same particles, unlabelled.
     A fit that runs out of `steps` returns with `converged` false. One by Adam goes on from its `checkpoint`.
     """
     data, sde = data if isinstance(data, Snapshots) else read(data), sde or SDE()
@@ -59,20 +65,51 @@ def fit(
     data = window.restrict(data, each, MIN_POINTS) if each else data
     outside = given - sum(data.counts)
     notes = (f"{outside:,} of the {given:,} points lie outside the window, and were left out.",) * bool(outside)
+    if lone := [f"{t:.10g}" for t, own in zip(data.times, data.replicates, strict=False) if own.min() == own.max()]:
+        notes += (
+            f"There is one replicate at t = {', '.join(lone)}, so no variation between replicates is counted there.",
+        )
     asked = {"steps": steps, "transition": transition, "weights": snapshot_weights}
     settings = {name: value for name, value in asked.items() if value is not None}
     seed, where = whole("seed", seed, 0), find_device(device)
     request = Request(
-        data, sde, each, budget, settings, seed, where, same_particles, t0, init or {}, progress, notes, checkpoint
+        data,
+        sde,
+        each,
+        budget,
+        settings,
+        seed,
+        where,
+        same_particles,
+        t0,
+        init or {},
+        progress,
+        notes,
+        checkpoint,
+        bounds or {},
     )
     return _auto(request) if method == "auto" else request.run(method)
+
+
+def _for_fresh(request: Request) -> Fit:
+    """docs/results.md has the evidence. Only `moments` learns what `transport` must take from the snapshots."""
+    data, sde = request.data, request.sde
+    network = not isinstance(sde.drift, str) or sde.drift in NETWORKS
+    plain = network and not (sde.distorted or request.unseen_start) and sde.noise == "brownian"
+    if plain and data.dim > FEW_COLUMNS:
+        return request.run("transport", f"it restrains a network best in more than {FEW_COLUMNS} dimensions")
+    found, task = request.solve(request.task("moments"))
+    if plain and (test := found.test) and test.rejected and test.chi2 - test.dof > MISFIT * np.mean(data.counts):
+        why = f"moments found no one equation that leads from the first snapshot to all the rest: {test}"
+        return request.run("transport", why)
+    return request.result(found, task, "it is the most accurate, and it tests the model")
 
 
 def _auto(request: Request) -> Fit:
     """`pairings` where particles can be followed over a short gap, and otherwise `moments`."""
     data, sde = request.data, request.sde
     if not (request.same or data.labelled):
-        return request.run("moments", "it is fast and accurate, and it tests the model")
+        return _for_fresh(request)
     if sde.distorted or sde.noise != "brownian" or request.unseen_start:
         return request.run("moments", "pairings cannot model jumps, measurement noise, a window or an initial law")
     either = min(data.counts) >= MIN_POINTS and len(set(data.counts)) == 1 and not data.ragged

@@ -1,5 +1,6 @@
 """One call of `fit`, checked, and run by a given method."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,24 +12,23 @@ from torch import Tensor
 
 from snapsde.equation import Equation
 from snapsde.errors import InputError, unknown
-from snapsde.methods import adam, caveats, moments, score
+from snapsde.methods import rows
+from snapsde.methods.bounds import Bounds, Limits
 from snapsde.methods.checkpoint import Checkpoint
-from snapsde.methods.laws import with_laws
-from snapsde.methods.likelihood import estimate as likelihood
-from snapsde.methods.polish import polished
 from snapsde.methods.presets import Method, preset
-from snapsde.methods.starting import starts
-from snapsde.methods.stationarity import needs_speed
-from snapsde.methods.task import Estimate, Task, orders, shuffled
+from snapsde.methods.solving import solved
+from snapsde.methods.task import Estimate, Task
 from snapsde.model.frame import Frame
 from snapsde.model.network import Architecture
 from snapsde.model.sde import SDE
 from snapsde.model.transitions import CARRIED
 from snapsde.model.window import Window
-from snapsde.result import Fit
-from snapsde.snapshots import Snapshots
+from snapsde.result import Fit, Run
+from snapsde.snapshots import FRESH_ONLY, Snapshots
 
 MIN_POINTS = 10
+MOST_LOSSES = 500
+"""That a fit keeps, for its report."""
 DEVICES = ("auto", "cpu", "cuda")
 PACE = 20
 """A likelihood's unit of time is at most this many gaps, so that a long record's fields are of about unit size."""
@@ -70,6 +70,8 @@ class Request:
     progress: Callable[[Progress], None] | None
     notes: tuple[str, ...]
     checkpoint: Checkpoint | None
+    bounds: Limits
+    losses: list[tuple[int, float]] = field(default_factory=list)
     began: float = field(default_factory=time.perf_counter)
 
     @property
@@ -79,7 +81,8 @@ class Request:
 
     def task(self, method: str | Method) -> Task:
         data, sde, method = self.data, self.sde, replace(self._method(method), **self.settings)
-        same = self.same or method.pairs or (method.start == "previous" and method.transition != "flow")
+        either = method.transition == "flow" or method.loss == "transport"
+        same = self.same or method.pairs or (method.start == "previous" and not either)
         self._check(method, same)
         where = torch.device("cpu") if method.likelihood else self.device  # Searches for neighbours run there.
         frame = Frame.identity(data.columns, where) if method.published else Frame.around(data, where)
@@ -89,37 +92,42 @@ class Request:
         if not dynamics.size and method.start != "learned":
             raise InputError("The equation has no unknowns. Name a parameter in it, or use start=learned.")
 
+        self.losses.clear()
+
         def report(step: int, loss: float, theta: Tensor) -> None:
+            self.losses.extend([(step, loss)] * math.isfinite(loss))
             if self.progress:
                 equation = Equation(dynamics, theta[: dynamics.size])
                 self.progress(Progress(step, method.steps + method.polish, loss, equation))
 
-        clouds, ids = [], []
-        for k, order in enumerate(orders(data, frame, self.seed, together=method.pairs and not data.ragged)):
-            clouds.append(shuffled(data.clouds[k], order, frame))
+        clouds, ids, hefts, replicates = [], [], [], []
+        for k, order in enumerate(rows.orders(data, frame, self.seed, together=method.pairs and not data.ragged)):
+            if data.weights:
+                order, heft = rows.repeated(order, data.weights[k], self.seed)
+                hefts.append(torch.tensor(heft, device=where))
+                if (worth := 1 / heft.mean()) < MIN_POINTS - 1e-6:
+                    raise InputError(
+                        f"At t = {data.times[k]:g}, the weights leave {worth:.1f} points of the {MIN_POINTS} needed."
+                    )
+            clouds.append(rows.shuffled(data.clouds[k], order, frame))
             ids += [torch.from_numpy(data.ids[k][order])] if method.pairs and method.likelihood else []
+            replicates += [data.replicates[k][order]] if data.replicates else []
         fades = tuple(region.fading(cloud, frame) for region, cloud in zip(self.windows, data.clouds, strict=False))
-        times = tuple(map(frame.time, data.times))
-        return Task(dynamics, times, tuple(clouds), method, self.seed, report, same, fades, ids=tuple(ids))
+        task = Task(dynamics, tuple(map(frame.time, data.times)), tuple(clouds), method, self.seed, report, same, fades)
+        groups = tuple(torch.tensor(own, device=where) for own in rows.groups(replicates)) if replicates else ()
+        bounds = Bounds.of(dynamics, self.bounds) if self.bounds else None
+        return replace(task, ids=tuple(ids), hefts=tuple(hefts), groups=groups, bounds=bounds)
 
     def solve(self, task: Task) -> tuple[Estimate, Task]:
         """With the task as it was completed on the way."""
-        method, first = task.method, starts(task, self.init)
-        tasks = with_laws(task, task.dynamics.frame.time(self.t0))
-        with torch.no_grad():
-            if method.likelihood:
-                return likelihood.estimate(task, first, informed=bool(self.init)), task
-            if method.optimiser == "adam":
-                task = replace(task, score=score.matched(task)) if method.transition == "flow" else next(tasks)
-                found = polished(task, adam.estimate(replace(task, checkpoint=self.checkpoint), first[0]))
-            else:
-                found = moments.estimate(tasks, first)
-        found = caveats.added(task, found)
-        return replace(found, undetermined=found.undetermined | needs_speed(task, found.theta)), task
+        return solved(task, self.init, task.dynamics.frame.time(self.t0), self.checkpoint)
 
     def result(self, found: Estimate, task: Task, why: str) -> Fit:
-        found = replace(found, warnings=(*found.warnings, *self.notes))
-        return Fit.of(found, task, self.sde, self.data, self.budget, why, time.perf_counter() - self.began)
+        found, seconds = replace(found, warnings=(*found.warnings, *self.notes)), time.perf_counter() - self.began
+        run = Run(
+            why, self.budget, seconds, tuple(self.losses[:: 1 + len(self.losses) // MOST_LOSSES]), dict(self.bounds)
+        )
+        return Fit.of(found, task, self.sde, self.data, run)
 
     def run(self, method: str | Method, why: str = "") -> Fit:
         return self.result(*self.solve(self.task(method)), why)
@@ -135,6 +143,8 @@ class Request:
     def _check(self, method: Method, same: bool) -> None:
         data, t0 = self.data, self.t0
         method.check(self.sde, data.columns, len(data.times))
+        if same and (data.weights or data.replicates):
+            raise InputError(FRESH_ONLY)
         for t, count in zip(data.times, data.counts, strict=True):
             if count < MIN_POINTS and not method.likelihood:
                 raise InputError(

@@ -1,45 +1,58 @@
 """What a fit returns."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from snapsde import report, storage, tracks
+from snapsde import folders, report, storage, tracks
 from snapsde.equation import Equation
 from snapsde.errors import InputError, whole
 from snapsde.findings import Findings, Parameter
-from snapsde.methods.task import Estimate, Task, orders
-from snapsde.model.initial import Empirical, InitialLaw
+from snapsde.methods.bounds import Bounds, Limits
+from snapsde.methods.rows import orders
+from snapsde.methods.task import Estimate, Task
+from snapsde.model.initial import Empirical
 from snapsde.model.sde import SDE
 from snapsde.model.stepping import generator
 from snapsde.model.window import windows
+from snapsde.reading import prepared
 from snapsde.snapshots import Array, Snapshots, numbers
 
 KEPT_POINTS = 100_000
 """Of the first snapshot, for `sample` to start from."""
+SHOWN_POINTS = 5000
+SHOWN_VALUES = 10**6
+"""Of each snapshot and of them all, for the report."""
+DRAWS = 100
+MAX_PREDICTED = 10**9
+"""Times × points × coordinates."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `Findings` tells of a call of `fit`, beyond its estimate."""
+
+    why: str
+    budget: str
+    seconds: float
+    losses: tuple[tuple[int, float], ...]
+    bounds: Limits
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Equation):
+class Fit(storage.Stored):
     """A fitted equation with its initial law, and what the data say about it. It lives on the CPU."""
 
-    sde: SDE
-    initial: InitialLaw
-    findings: Findings
-    tracks: pd.DataFrame | None = None
-    score: Tensor | None = None
-    """The weights of the network that `flow` learned for ∇ log P."""
-
     @classmethod
-    def of(
-        cls, estimate: Estimate, task: Task, sde: SDE, data: Snapshots, budget: str, why: str, seconds: float
-    ) -> Self:
+    def of(cls, estimate: Estimate, task: Task, sde: SDE, data: Snapshots, run: Run) -> Self:
         frame, initial = task.dynamics.frame, estimate.initial
         if isinstance(initial, Empirical):
             initial = replace(initial, points=task.clouds[0][:, :KEPT_POINTS].cpu().clone())
@@ -47,12 +60,13 @@ class Fit(Equation):
             initial = replace(initial, weights=initial.weights.cpu())
         values = Equation(task.dynamics, estimate.theta).values
         errors = [None] * len(values) if estimate.errors is None else estimate.errors.tolist()
+        errors = [None if i in task.pinned else error for i, error in enumerate(errors)]
         parameters = {name: Parameter(values[name], error) for name, error in zip(values, errors, strict=True)}
         undetermined = values if estimate.refusal else estimate.undetermined
         findings = Findings(
             method=task.method,
-            why=why,
-            budget=budget,
+            why=run.why,
+            budget=run.budget,
             seed=task.seed,
             device=frame.device.type,
             times=data.times,
@@ -60,20 +74,33 @@ class Fit(Equation):
             converged=estimate.converged,
             steps=estimate.steps,
             time_step=estimate.step * frame.span,
-            seconds=seconds,
+            seconds=run.seconds,
             parameters=parameters | dict.fromkeys(undetermined, Parameter(None, None)),
             test=estimate.test,
             warnings=estimate.warnings,
             refusal=estimate.refusal,
             linked=estimate.tracks.linked if estimate.tracks else None,
+            columns=data.columns,
+            combinations={text: Parameter(value, error) for text, value, error in estimate.combinations},
+            advice=estimate.advice,
+            unseen=estimate.unseen,
+            replicates=1 + max((int(own.max()) for own in data.replicates), default=-1),
+            weighted=bool(data.weights),
+            bounds={name: (_finite(low), _finite(high)) for name, (low, high) in run.bounds.items()},
+            losses=run.losses,
         )
         dynamics = sde.build(
             replace(frame, centre=frame.centre.cpu(), scale=frame.scale.cpu()), task.method.architecture
         )
         links, shuffles = estimate.tracks, orders(data, frame, task.seed, together=False)
         found = tracks.table(links, data, list(shuffles)) if links else None
-        score = None if task.score is None else task.score.cpu()
-        return cls(dynamics, estimate.theta.cpu(), sde, initial, findings, found, score)
+        shown = min(SHOWN_POINTS, 1 + SHOWN_VALUES // (data.dim * len(data.times)))
+        seen = tuple(cloud[:, :: 1 + (cloud.shape[1] - 1) // shown].cpu().clone() for cloud in task.clouds)
+        score, known = (
+            None if task.score is None else task.score.cpu(),
+            estimate.spread.known.cpu() if estimate.spread else None,
+        )
+        return cls(dynamics, estimate.theta.cpu(), sde, initial, findings, data.preparation, seen, found, score, known)
 
     @property
     def params(self) -> dict[str, float | None]:
@@ -94,22 +121,72 @@ class Fit(Equation):
         """Of the goodness of fit: small if the model is wrong, and None where the method has no test."""
         return self.findings.test.p_value if self.findings.test else None
 
+    @property
+    def _facts(self) -> list[str]:
+        return report.facts_of(self.dynamics, self.findings, self.sde.window, self.initial, self.preparation)
+
     def summary(self) -> str:
         """The verdict, the equation, the estimates with their error bars, and the goodness of fit."""
-        return report.summary(self.dynamics, self.findings, self.sde.window, self.initial)
+        return report.summary(self.dynamics, self.findings, self._facts)
+
+    def latex(self) -> str:
+        """The equation. A parameter that the data cannot determine is a question mark."""
+        return report.typeset(self.dynamics, self.findings)
 
     def __repr__(self) -> str:
         return self.summary()
 
+    def _repr_html_(self, figures: bool = True) -> str:
+        """The kernel draws nothing itself. Installed packages offer figures, as PNG images by caption."""
+        offers = entry_points(group="snapsde.figures") if figures and not self.findings.refusal else ()
+        images = {caption: png for offer in offers for caption, png in offer.load()(self).items()}
+        return report.body(self.dynamics, self.findings, self._facts, images)
+
     def sample(self, t: float, n: int, seed: int = 0) -> Array:
         """The population at time t -> (n, d). It is carried forward from the initial law, so t cannot precede that."""
-        frame, rng = self.dynamics.frame, generator(whole("seed", seed, 0), self.theta.device)
-        begin, end = self.initial.time, frame.time(float(numbers(t, "t")))
-        if end < begin and not math.isclose(end, begin, abs_tol=1e-6):
+        return self._population([float(numbers(t, "t"))], whole("n", n, 1), seed)[0]
+
+    def _population(self, times: list[float], n: int, seed: int, draws: Tensor | None = None) -> list[Array]:
+        frame, rng, begin = self.dynamics.frame, generator(whole("seed", seed, 0), self.theta.device), self.initial.time
+        if frame.time(times[0]) < begin - 1e-6:
             raise InputError(
-                f"t = {t:g} is before this fit's initial law, at t = {frame.origin + frame.span * begin:g}."
+                f"t = {times[0]:g} is before this fit's initial law, at t = {frame.origin + frame.span * begin:g}."
             )
-        return self._carry(self.initial.draw(whole("n", n, 1), rng).double(), [begin, max(begin, end)], rng)[0]
+        if (size := len(times) * n * frame.dim) > MAX_PREDICTED:
+            raise InputError(f"That would be {size:,} values and the limit is {MAX_PREDICTED:,}.")
+        ends = [max(begin, frame.time(t)) for t in times]
+        return self._carry(self.initial.draw(n, rng).double(), [begin, *ends], rng, draws)
+
+    def predict(self, times: ArrayLike, n: int = 10_000, seed: int = 0) -> pd.DataFrame:
+        """n particles at each time, as a long table in the data's own units, or in their principal components.
+
+        Each follows one `draw` of the parameters from their error bars. A fit with no error bars has one draw.
+        """
+        when, n = np.unique(numbers(times, "The times")).tolist(), whole("n", n, 1)
+        if not when or self.findings.refusal:
+            raise InputError(self.findings.refusal or "Give at least one time.")
+        draws = self._draws(min(n, DRAWS), seed)
+        points, how = np.concatenate(self._population(when, n, seed, draws)), self.preparation
+        names = [f"{name} (coordinate)" if name.casefold() in ("time", "draw") else name for name in self.columns]
+        table = pd.DataFrame(how.undo(points) if how.axes is None else points, columns=names)
+        table.insert(0, "time", np.repeat(when, n))
+        which = np.arange(len(draws)).repeat([*map(len, np.array_split(np.arange(n), len(draws)))])
+        return table.assign(draw=np.tile(which, len(when)))
+
+    def _draws(self, count: int, seed: int) -> Tensor:
+        """Opposite pairs, so that their mean is the estimate, less any that lie out of bounds."""
+        if self.errors is None:
+            return self.theta[None]
+        rng = generator(whole("seed", seed, 0) + 1, self.theta.device)
+        half = torch.randn(5 * count, self.errors.shape[1], generator=rng, dtype=torch.float64) @ self.errors.T
+        draws = self.theta + torch.stack([half, -half], 1).flatten(0, 1)
+        if self.findings.bounds:
+            bounds, values = (
+                Bounds.of(self.dynamics, self.findings.bounds),
+                torch.stack([*map(self.dynamics.report, draws)]),
+            )
+            draws = torch.cat([draws[((bounds.low <= values) & (values <= bounds.high)).all(1)], self.theta[None]])
+        return draws[:count]
 
     def observe(self, t: float, n: int, seed: int = 0) -> Array:
         """What a snapshot of n particles would show at one of the data's times: with its noise, in its window."""
@@ -121,14 +198,34 @@ class Fit(Equation):
         each = windows(self.sde.window, self.columns, times)
         return cloud[each[times.index(t)].holds(cloud)] if each else cloud
 
-    def save(self, folder: str | Path, figures: Mapping[str, bytes] | None = None) -> None:
-        """Writes the fit's folder. `figures` are the report's PNGs, by caption."""
-        files = storage.encode(
-            self.sde, self.dynamics, self.theta, self.initial, self.findings, self.tracks, self.score
-        )
-        storage.write(Path(folder), {**files, storage.REPORT: report.fit_page(self.summary(), figures or {}).encode()})
+    def annotate(self, adata: Any, key: str = "snapsde") -> None:
+        """Writes each cell's coordinates to `obsm["X_KEY"]`, and the drift there to `obsm["velocity_KEY"]`.
+
+        The cells are prepared as the fit's were. If they have no time column, the drift is that at the first time.
+        """
+        points, when = prepared(adata, self.preparation)
+        drift = np.empty(points.shape)
+        for t in [None] if when is None else np.unique(when):
+            rows = slice(None) if when is None else when == t
+            drift[rows] = self.drift(points[rows], t)
+        adata.obsm[f"X_{key}"], adata.obsm[f"velocity_{key}"] = points, drift
+
+    def save(self, folder: str | Path, figures: bool = True) -> None:
+        """Writes the fit's folder. The report's `figures` take a few seconds, and the fit is safe before they begin."""
+        folder = Path(folder).expanduser()
+
+        def page(drawn: bool) -> dict[str, bytes]:
+            return {folders.REPORT: report.page("snapsde fit", self._repr_html_(drawn)).encode()}
+
+        folders.write(folder, storage.encode(self) | page(False))
+        if figures:
+            folders.write(folder, page(True))
+
+
+def _finite(end: float | None) -> float | None:
+    return float(end) if end is not None and math.isfinite(end) else None
 
 
 def load(folder: str | Path, drift: torch.nn.Module | None = None, diffusion: torch.nn.Module | None = None) -> Fit:
     """Opens a saved fit. If it was made with your own module, pass one of the same architecture: no code is stored."""
-    return Fit(*storage.read(Path(folder), drift, diffusion))
+    return Fit(**vars(storage.read(Path(folder).expanduser(), drift, diffusion)))

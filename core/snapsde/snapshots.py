@@ -1,24 +1,28 @@
 """The data: one cloud of points for each time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from snapsde.errors import InputError
+from snapsde.preparation import Preparation
 
 Array = NDArray[np.floating]
 
 MAX_DIMENSION = 200
 MAX_SNAPSHOTS = 500
+FRESH_ONLY = "Weights and replicates are for fresh particles, so they cannot be used with --id or --same-particles."
 
 
 class Snapshots:
     """Clouds of shape (n_k, d) at distinct times, kept in time order. A flat array is one coordinate.
 
     If they are `labelled`, row i of every cloud is the same particle. Where particles come and go, `ids` has each
-    cloud's labels instead. Rows are then kept in the order of those.
+    cloud's labels instead. Rows are then kept in the order of those. Fresh particles may have relative `weights`, and
+    labels of the `replicates` that they come from.
 
     >>> Snapshots([1, 0], [[2.0, 3.0], [0.0, 1.0, 0.5]])
     Snapshots of x1 at t = 0 (3 points), 1 (2 points)
@@ -31,6 +35,9 @@ class Snapshots:
         columns: Sequence[str] | None = None,
         labelled: bool = False,
         ids: Sequence[ArrayLike] | None = None,
+        weights: Sequence[ArrayLike] | None = None,
+        replicates: Sequence[ArrayLike] | None = None,
+        preparation: Preparation | None = None,
     ) -> None:
         when = numbers(times, "The times")
         if when.ndim != 1 or len(when) != len(arrays) or not len(when):
@@ -55,28 +62,54 @@ class Snapshots:
         self.columns = unnamed(self.dim) if columns is None else tuple(map(str, columns))
         if len(self.columns) != self.dim or len(set(self.columns)) != self.dim:
             raise InputError(f"{self.dim} coordinates need {self.dim} different names, not {list(self.columns)}.")
+        self.preparation = preparation or Preparation(self.columns)
+
+        def by_row(values: Sequence[ArrayLike], what: str) -> list[NDArray[np.generic]]:
+            if [np.size(each) for each in values] != [self.counts[k] for k in order.argsort()]:
+                raise InputError(f"The {what} must be an array for each snapshot, with a value for each of its rows.")
+            return [np.ravel(values[k]) for k in order]
+
         self.ids: tuple[NDArray[np.intp], ...] = ()
         if ids is not None:
-            if len(ids) != len(arrays):
-                raise InputError(f"There are {len(ids)} lists of ids for {len(arrays)} snapshots.")
-            self._label([np.ravel(ids[k]) for k in order])
+            self._label(by_row(ids, "ids"))
         elif labelled:
             if len(set(self.counts)) > 1:
                 raise InputError(f"Snapshots of {list(self.counts)} rows cannot be labelled by row. Give ids.")
             self.ids = (np.arange(self.counts[0]),) * len(self.clouds)
+        if self.ids and not (weights is None and replicates is None):
+            raise InputError(FRESH_ONLY)
+        self.weights = (
+            () if weights is None else tuple(numbers(each, "The weights") for each in by_row(weights, "weights"))
+        )
+        for t, each in zip(self.times, self.weights, strict=False):
+            if each.min() < 0 or not each.any():
+                raise InputError(f"The weights at t = {t:g} must not be negative, nor all zero.")
+        self.replicates = () if replicates is None else self._codes(by_row(replicates, "replicates"), "replicate")[0]
 
-    def _label(self, labels: list[NDArray[np.generic]]) -> None:
-        if tuple(map(len, labels)) != self.counts:
-            raise InputError(f"The snapshots have {list(self.counts)} rows, and {[*map(len, labels)]} ids.")
+    def _codes(self, labels: list[NDArray[np.generic]], what: str) -> tuple[tuple[NDArray[np.intp], ...], Any]:
+        """Each label's place among them all, and those."""
         codes, known = pd.factorize(np.concatenate(labels), sort=True)
         if (codes < 0).any():
-            raise InputError("An id has no value.")
-        each = np.split(codes, np.cumsum(self.counts)[:-1])
+            raise InputError(f"One {what} has no value.")
+        return tuple(np.split(codes, np.cumsum(self.counts)[:-1])), known
+
+    def _label(self, labels: list[NDArray[np.generic]]) -> None:
+        each, known = self._codes(labels, "id")
         for t, own in zip(self.times, each, strict=True):
             if (seen := np.bincount(own)).max() > 1:
                 raise InputError(f"Particle {str(known[seen.argmax()])!r} has {seen.max()} rows at t = {t:g}.")
         self.clouds = tuple(cloud[own.argsort()] for cloud, own in zip(self.clouds, each, strict=True))
         self.ids = tuple(map(np.sort, each))
+
+    def rows(self, chosen: Sequence[NDArray[np.bool_]]) -> "Snapshots":
+        """Those marked in each cloud. A snapshot with none is left out."""
+        kept = [k for k, marks in enumerate(chosen) if marks.any()]
+
+        def some(values: Sequence[NDArray[Any]]) -> list[NDArray[Any]] | None:
+            return [values[k][chosen[k]] for k in kept] if values else None
+
+        extras = some(self.ids), some(self.weights), some(self.replicates), self.preparation
+        return Snapshots([self.times[k] for k in kept], some(self.clouds) or [], self.columns, False, *extras)
 
     @property
     def labelled(self) -> bool:

@@ -2,46 +2,61 @@
 
 import hashlib
 import json
-import os
-from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from snapsde import report
+from snapsde.equation import Equation
 from snapsde.errors import InputError
 from snapsde.findings import Findings, Parameter
+from snapsde.folders import RESULT, TENSORS, TRACKS, inert, whole_fit
+from snapsde.methods.goodness import GoodnessOfFit
 from snapsde.methods.presets import Method
-from snapsde.methods.task import GoodnessOfFit
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.frame import Frame
 from snapsde.model.initial import Empirical, Generative, InitialLaw, Mixture
 from snapsde.model.module import UserModule
 from snapsde.model.sde import SDE
+from snapsde.preparation import Preparation
 
 FORMAT = 1
-RESULT, TENSORS, REPORT, TRACKS = "result.json", "model.safetensors", "report.html", "tracks.csv"
 
 _OBSERVED = ("noise", "measurement_noise", "window")
-_PLAIN = [field.name for field in fields(Findings) if field.name not in ("method", "parameters", "test", "warnings")]
+_APART = ("method", "parameters", "combinations", "test", "warnings", "columns")
+_PLAIN = [field.name for field in fields(Findings) if field.name not in _APART]
+_ARRAYS = ("mean", "spread", "axes")
 
 
-def encode(
-    sde: SDE,
-    dynamics: Dynamics,
-    theta: Tensor,
-    initial: InitialLaw,
-    findings: Findings,
-    tracks: pd.DataFrame | None,
-    score: Tensor | None,
-) -> dict[str, bytes]:
-    frame, test = dynamics.frame, findings.test
-    tensors = {"theta": theta, "centre": frame.centre, "scale": frame.scale} | (
-        {} if score is None else {"score": score}
-    )
+@dataclass(frozen=True, eq=False, repr=False)
+class Stored(Equation):
+    """All that a fit's folder holds. `seen` is a sample (d, n) of each snapshot, in the frame."""
+
+    sde: SDE
+    initial: InitialLaw
+    findings: Findings
+    preparation: Preparation
+    seen: tuple[Tensor, ...]
+    tracks: pd.DataFrame | None = None
+    score: Tensor | None = None
+    """The weights of the network that `flow` learned for ∇ log P."""
+    errors: Tensor | None = None
+    """Independent errors (p, r) of the named part of θ, along the directions that the data determine."""
+
+
+def encode(fit: Stored) -> dict[str, bytes]:
+    sde, dynamics, initial, findings, tracks = fit.sde, fit.dynamics, fit.initial, fit.findings, fit.tracks
+    frame, test, preparation = dynamics.frame, findings.test, dict(vars(fit.preparation))
+    tensors = {"theta": fit.theta, "centre": frame.centre, "scale": frame.scale}
+    tensors |= {name: value for name, value in (("score", fit.score), ("errors", fit.errors)) if value is not None}
+    tensors |= {f"seen.{k}": cloud for k, cloud in enumerate(fit.seen)}
+    arrays = {name: preparation.pop(name) for name in _ARRAYS}
+    tensors |= {f"preparation.{name}": torch.tensor(x.copy()) for name, x in arrays.items() if x is not None}
     if isinstance(initial, Empirical):
         tensors["points"] = initial.points
     else:
@@ -53,12 +68,17 @@ def encode(
         "format": FORMAT,
         "method": findings.method.name,
         "parameters": {name: {**asdict(p), "identified": p.identified} for name, p in findings.parameters.items()},
+        "combinations": {name: asdict(p) for name, p in findings.combinations.items()},
+        "equation": None
+        if findings.refusal
+        else {"text": report.equation(dynamics, findings), "latex": report.typeset(dynamics, findings)},
         "goodness_of_fit": {"p_value": test.p_value, "rejected": test.rejected, **asdict(test)}
         if test
         else {"p_value": None},
         "warnings": findings.verdicts,
         "notes": findings.warnings,
         **{name: getattr(findings, name) for name in _PLAIN},
+        "preparation": preparation,
         "settings": asdict(findings.method),
         "model": {
             "drift": sde.drift if isinstance(sde.drift, str) else None,
@@ -75,58 +95,14 @@ def encode(
     return files | {TENSORS: blob, RESULT: json.dumps(result, indent=2, allow_nan=False).encode() + b"\n"}
 
 
-def inert(cell: object) -> object:
-    """A spreadsheet would run `-k*x` as its own formula. A leading space keeps it text, and reads back the same."""
-    return f" {cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-
 def _modules(dynamics: Dynamics) -> dict[str, torch.nn.Module]:
     terms = {"drift": dynamics.drift, "diffusion": dynamics.diffusion}
     return {role: term.module for role, term in terms.items() if isinstance(term, UserModule)}
 
 
-def check_free(folder: Path) -> None:
-    """Refuses a folder that cannot be written, or that holds something other than a fit."""
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"Cannot write to {folder}: {nearest} is not a writable folder.")
-    names = {path.name for path in folder.glob("[!.]*")}
-    if names and not {RESULT, TENSORS} <= names:
-        raise InputError(f"{folder} holds something other than a fit. Choose another folder.")
-
-
-def write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Replaces nothing until every file has been written whole."""
-    check_free(folder)
-    stale = TRACKS not in files and _has_tracks(folder)
-    if TRACKS in files and (folder / TRACKS).exists() and not _has_tracks(folder):
-        raise InputError(f"{folder / TRACKS} is not from the fit beside it. Move it, or choose another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    drafts = {name: folder / f".{name}.{os.getpid()}" for name in files}
+def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module | None) -> Stored:
     try:
-        for name, draft in drafts.items():
-            draft.write_bytes(files[name])
-        for name, draft in drafts.items():
-            draft.replace(folder / name)
-        if stale:
-            (folder / TRACKS).unlink(missing_ok=True)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
-
-
-def _has_tracks(folder: Path) -> bool:
-    """Whether the folder holds a fit that wrote them."""
-    try:
-        return json.loads((folder / RESULT).read_bytes())["linked"] is not None
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-
-
-def read(
-    folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module | None
-) -> tuple[Dynamics, Tensor, SDE, InitialLaw, Findings, pd.DataFrame | None, Tensor | None]:
-    try:
+        folder = whole_fit(folder)
         result, blob = json.loads((folder / RESULT).read_bytes()), (folder / TENSORS).read_bytes()
         if result["format"] != FORMAT:
             raise InputError(
@@ -138,13 +114,13 @@ def read(
         findings = Findings(
             method=Method(**result["settings"]),
             parameters={name: Parameter(p["value"], p["stderr"]) for name, p in result["parameters"].items()},
-            test=GoodnessOfFit(test["chi2"], test["dof"]) if "chi2" in test else None,
+            combinations={name: Parameter(**p) for name, p in result["combinations"].items()},
+            test=GoodnessOfFit(*(_frozen(test[field.name]) for field in fields(GoodnessOfFit)))
+            if "chi2" in test
+            else None,
+            columns=tuple(model["columns"]),
             warnings=tuple(result["notes"]),
-            **{
-                name: tuple(result[name]) if isinstance(result[name], list) else result[name]
-                for name in _PLAIN
-                if name in result
-            },  # type: ignore[arg-type]
+            **{name: _frozen(result[name]) for name in _PLAIN},
         )
         tracks = None
         if findings.linked is not None and (folder / TRACKS).exists():
@@ -152,6 +128,11 @@ def read(
         specs = {"drift": model["drift"] or drift, "diffusion": model["diffusion"] or diffusion}
         tensors, architecture = safetensors.torch.load(blob), findings.method.architecture
         frame = Frame(tuple(model["columns"]), tensors["centre"], tensors["scale"], model["origin"], model["span"])
+        arrays: dict[str, Any] = {
+            name: tensors[key].numpy() for name in _ARRAYS if (key := f"preparation.{name}") in tensors
+        }
+        preparation = Preparation(**_frozen(result["preparation"]), **arrays)
+        seen = tuple(tensors[f"seen.{k}"] for k in range(len(findings.times)))
     except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{folder} is not a whole snapsde fit: {error}") from error
     for role, spec in specs.items():
@@ -173,4 +154,12 @@ def read(
         initial = Mixture(model["initial_time"], tensors["mixture"], frame.dim)
     else:
         initial = Generative(model["initial_time"], tensors["generator"], frame.dim, architecture)
-    return dynamics, tensors["theta"], sde, initial, findings, tracks, tensors.get("score")
+    extras = tracks, tensors.get("score"), tensors.get("errors")
+    return Stored(dynamics, tensors["theta"], sde, initial, findings, preparation, seen, *extras)
+
+
+def _frozen(value: Any) -> Any:
+    """JSON's lists as the tuples that they were."""
+    if isinstance(value, dict):
+        return {name: _frozen(each) for name, each in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

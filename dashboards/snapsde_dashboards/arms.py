@@ -4,8 +4,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from snapsde_dashboards.images import literal
-from snapsde_dashboards.view import COLOURS, View, label, legend
+from snapsde_dashboards.images import COLOURS, literal
+from snapsde_dashboards.view import View, label, legend
 
 HEADINGS = {
     "drift_entry": "Drift matrix: worst entry",

@@ -4,7 +4,8 @@ import warnings
 
 from matplotlib.figure import Figure
 
-from snapsde_dashboards.view import COLOURS, View, truth
+from snapsde_dashboards.images import COLOURS
+from snapsde_dashboards.view import View, truth
 
 POINTS = 1000
 

@@ -1,43 +1,67 @@
 """A fit beside its data."""
 
-import warnings
+from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from snapsde import Fit, Snapshots
-from snapsde.model.window import restrict, windows
-from snapsde_dashboards.images import literal, render
-from snapsde_dashboards.view import COLOURS, GREY
+from snapsde import Fit
+from snapsde.snapshots import Array
+from snapsde_dashboards.images import COLOURS, GREY, literal, spanned
 
-MODEL_POINTS = 10_000
-MOST_TIMES = 6
-MOST_COLUMNS = 12
+MODEL_POINTS = 8000
+DOTS = 1200
+MOST_TIMES = 12
+MOST_COLUMNS = 10
 
 
-def figures(fit: Fit, data: Snapshots) -> dict[str, bytes]:
-    """PNG images by caption, for the fit's report."""
-    if each := windows(fit.sde.window, data.columns, data.times):
-        data = restrict(data, each, 1)
-    shown = np.unique(np.linspace(0, len(data.times) - 1, MOST_TIMES).round().astype(int))
-    columns = data.columns[:MOST_COLUMNS]
-    figure = Figure(figsize=(max(6, 2.6 * len(shown)), 0.8 + 1.5 * len(columns)), layout="constrained")
-    grid = figure.subplots(len(columns), len(shown), squeeze=False, sharex="row")
-    low, high = np.quantile(
-        np.concatenate([cloud[:: 1 + len(cloud) // MODEL_POINTS] for cloud in data.clouds]), [0.001, 0.999], axis=0
-    )
-    for plots, k in zip(grid.T, shown, strict=True):
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Escaped paths show as missing area.
-            model = fit.observe(data.times[k], MODEL_POINTS)
-        plots[0].set_title(f"t = {data.times[k]:g}")
-        for i, plot in enumerate(plots):
-            margin = 0.1 * (high[i] - low[i]) or 1
-            edges = np.linspace(low[i] - margin, high[i] + margin, 41)
-            seen, made = (np.histogram(x[:, i], edges)[0] / max(len(x), 1) for x in (data.clouds[k], model))
-            plot.stairs(seen, edges, fill=True, color=GREY, label="data")
-            plot.stairs(made, edges, color=COLOURS[0], linewidth=1.5, label="model")
-            plot.set(yticks=[], ylabel=literal(columns[i]) if k == 0 else None)
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
-    return {
-        "Data and model" + f" (the first {MOST_COLUMNS} coordinates)" * (data.dim > MOST_COLUMNS): render(figure, "png")
+def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
+    """Of many times or columns, a few are shown, and the worst misfit is among them."""
+    times, d, worst = fit.findings.times, len(fit.columns), fit.findings.misfits[:1]
+    shown = {*np.linspace(0, len(times) - 1, MOST_TIMES).round().astype(int), *(times.index(t) for t, _, _ in worst)}
+    columns = sorted({*range(min(d, MOST_COLUMNS)), *(fit.columns.index(name) for _, name, _ in worst if name)})
+    clouds = {
+        times[k]: (fit.dynamics.frame.outward(fit.seen[k]), fit.observe(times[k], MODEL_POINTS)) for k in sorted(shown)
     }
+    low, high = spanned(np.concatenate([seen for seen, _ in clouds.values()]))
+    some = f", at {len(shown)} of the {len(times)} times" * (len(shown) < len(times))
+    yield (
+        f"Data and model{some}" + f", in {len(columns)} of the {d} columns" * (len(columns) < d),
+        _histograms(fit, clouds, columns, low, high),
+    )
+    if d > 1:
+        yield f"Data and model, in the plane of the first two columns{some}", _planes(fit, clouds, low, high)
+
+
+def _histograms(
+    fit: Fit, clouds: dict[float, tuple[Array, Array]], columns: list[int], low: Array, high: Array
+) -> Figure:
+    figure = Figure(figsize=(max(6, min(2.4 * len(clouds), 13)), 0.9 + 1.25 * len(columns)), layout="constrained")
+    grid = figure.subplots(len(columns), len(clouds), squeeze=False)
+    for plots, (t, both) in zip(grid.T, clouds.items(), strict=True):
+        plots[0].set_title(f"t = {t:g}")
+        for i, plot in zip(columns, plots, strict=True):
+            edges = np.linspace(low[i], high[i], 41 if len(both[0]) > 500 else 21)
+            seen, made = (np.histogram(x[:, i], edges)[0] / max(len(x), 1) for x in both)
+            plot.stairs(seen, edges, fill=True, color=GREY, label="data")
+            plot.stairs(made, edges, color=COLOURS[0], linewidth=1.5, label="model, from its initial law")
+            plot.set(yticks=[], ylabel=literal(fit.columns[i]) if plot in grid[:, 0] else None)
+            plot.locator_params(axis="x", nbins=3)
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _planes(fit: Fit, clouds: dict[float, tuple[Array, Array]], low: Array, high: Array) -> Figure:
+    figure = Figure(
+        figsize=(max(6, width := min(2.4 * len(clouds), 13)), 1 + 1.8 * width / len(clouds)), layout="constrained"
+    )
+    grid = figure.subplots(2, len(clouds), squeeze=False, sharex=True, sharey=True)
+    for plots, (t, both) in zip(grid.T, clouds.items(), strict=True):
+        plots[0].set_title(f"t = {t:g}")
+        for plot, x, colour in zip(plots, both, ("#55606b", COLOURS[0]), strict=True):
+            plot.plot(*x[: min(DOTS, len(both[0])), :2].T, ".", color=colour, markersize=2, alpha=0.5)
+    grid[0, 0].set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), ylabel="data")
+    grid[1, 0].set_ylabel("model")
+    figure.supxlabel(literal(fit.columns[0]), size="medium")
+    figure.supylabel(literal(fit.columns[1]), size="medium")
+    return figure

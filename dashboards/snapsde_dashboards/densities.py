@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from snapsde.problems.densities import squared_errors
-from snapsde_dashboards.view import COLOURS, GREY, View, legend, mark_short
+from snapsde_dashboards.images import COLOURS, GREY
+from snapsde_dashboards.view import View, legend, mark_short
 
 STYLES: dict[str, dict[str, Any]] = {
     "fitted": {"color": COLOURS[1], "label": "fitted"},

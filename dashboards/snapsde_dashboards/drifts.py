@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from snapsde_dashboards.view import COLOURS, GREY, View, legend, mark_short, truth
+from snapsde_dashboards.images import COLOURS, GREY
+from snapsde_dashboards.view import View, legend, mark_short, truth
 
 
 def draw(view: View) -> Figure:

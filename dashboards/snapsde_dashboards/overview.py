@@ -6,8 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from snapsde_dashboards.images import literal
-from snapsde_dashboards.view import COLOURS, GREY, View, label, legend
+from snapsde_dashboards.images import COLOURS, GREY, literal
+from snapsde_dashboards.view import View, label, legend
 
 MOST_SERIES = 2 * len(COLOURS)
 MOST_PANELS = 3

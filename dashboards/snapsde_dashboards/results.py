@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from snapsde.storage import inert
+from snapsde.folders import inert
 from snapsde_dashboards import page
 from snapsde_dashboards.records import Plan, Pulse, Record
 

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from snapsde.problems.double_well import DIFFUSION_BOUND, DRIFT_BOUND
-from snapsde_dashboards.images import literal
-from snapsde_dashboards.view import COLOURS, View, cut_short, label, legend
+from snapsde_dashboards.images import COLOURS, literal
+from snapsde_dashboards.view import View, cut_short, label, legend
 
 SQUARED = (
     ("drift_rel_ise", "(a) Drift on $[-2, 2]^d$", "relative integrated squared error"),

@@ -4,8 +4,8 @@ import re
 
 from matplotlib.figure import Figure
 
-from snapsde_dashboards.images import literal
-from snapsde_dashboards.view import COLOURS, View, legend, mark_short, truth
+from snapsde_dashboards.images import COLOURS, literal
+from snapsde_dashboards.view import View, legend, mark_short, truth
 
 
 def parameters(view: View) -> Figure:

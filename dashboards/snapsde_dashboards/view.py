@@ -14,8 +14,6 @@ from snapsde.methods.presets import PUBLISHED_STEPS
 from snapsde.problems import OPTIONS, Problem, problem
 from snapsde_dashboards.images import literal
 
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#000000")
-GREY = "#c5ced6"
 MOST_PANELS = 60
 MOST_ROWS = 12
 MOST_COLUMNS = 7

@@ -52,10 +52,9 @@ def _times(data: Snapshots, which: slice) -> Snapshots:
 
 
 def _rows(data: Snapshots, chosen: Sequence[NDArray[np.bool_]]) -> Snapshots:
-    if len(kept := [k for k, rows in enumerate(chosen) if rows.any()]) < 2:
+    if sum(bool(rows.any()) for rows in chosen) < 2:
         raise InputError("There are too few points to hold some out. Set holdout to 0.")
-    ids = [data.ids[k][chosen[k]] for k in kept] if data.labelled else None
-    return Snapshots([data.times[k] for k in kept], [data.clouds[k][chosen[k]] for k in kept], data.columns, ids=ids)
+    return data.rows(chosen)
 
 
 def energy(x: Array, y: Array) -> float:

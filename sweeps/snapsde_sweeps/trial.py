@@ -201,7 +201,7 @@ def run(trial: Trial, bench: Bench | None = None) -> Outcome:
     if known and same and fit.tracks is not None:
         final["links_found"] = links_found(fit, known)
     with tempfile.TemporaryDirectory() as folder:
-        fit.save(folder)
+        fit.save(folder, figures=False)
         files = {f"model/{path.name}": path.read_bytes() for path in Path(folder).iterdir()}
     if truth and truth.dim == 1 and truth.density_times:
         count = min(100 * trial.n, round(DENSITY_POINTS / (1 + 2 * truth.density_times[-1])))

@@ -46,12 +46,12 @@ class Features:
     """
 
     def __init__(self, like: Tensor, highest: int, most: float, given: int = 0, weighted: bool = False) -> None:
-        """As many features as suit the snapshot `like` (d, n), but at most `most`, up to the order `highest`.
+        """At most `most` features that suit the snapshot `like` (d, n), up to the order `highest`.
 
         None is of the first `given` coordinates alone, which no model can change.
         """
         self.weighted, like = weighted, like[:-1] if weighted else like
-        d, n = like.shape
+        d = len(like)
         centre, spread = (
             like.new_tensor(part)[:, None] for part in location(like[:, :COVARIANCE_POINTS].T.cpu().numpy())
         )
@@ -60,8 +60,7 @@ class Features:
             (
                 (order, joint)
                 for order, joint in LADDER
-                if order <= highest
-                and d * order + math.comb(d, 2) * math.comb(joint, 2) <= min(most, n / POINTS_PER_FEATURE)
+                if order <= highest and d * order + math.comb(d, 2) * math.comb(joint, 2) <= most
             ),
             LADDER[-1],
         )
@@ -138,6 +137,12 @@ class Covariance:
         return self.scatter / (self.count - 1)
 
 
+def weighted_covariance(values: Tensor, hefts: Tensor) -> Tensor:
+    """Of the mean of a snapshot with repeated rows, from the values (size, n) at its first n points."""
+    centred = (values - values.mean(1, keepdim=True)).double()
+    return centred * hefts[: centred.shape[1]] @ centred.T / centred.shape[1]
+
+
 def whitener(omega: Tensor) -> Tensor:
     """W with |W r|² = rᵀ Ω⁻¹ r. Combinations with no variance to speak of, as discrete data have, are left out."""
     variances, axes = torch.linalg.eigh(omega)
@@ -148,13 +153,18 @@ def whitener(omega: Tensor) -> Tensor:
 class FeatureLoss(Loss):
     """The features of some snapshots, end to end, with the data's means and those means' covariance.
 
-    `given` and `weighted` are as for `Features`.
+    `given` and `weighted` are as for `Features`, and `hefts` as for a task. `counts` are of independent points.
     """
 
-    def __init__(self, data: Sequence[Tensor], order: int, given: int = 0, weighted: bool = False) -> None:
+    def __init__(
+        self, data: Sequence[Tensor], order: int, given: int = 0, weighted: bool = False, hefts: Sequence[Tensor] = ()
+    ) -> None:
         super().__init__(data)
-        self.features = [Features(cloud, order, MAX_FEATURES / max(len(data), 4), given, weighted) for cloud in data]
-        self.counts = [cloud.shape[1] for cloud in data]
+        self.counts = [1 / float(heft.mean()) for heft in hefts] or [cloud.shape[1] for cloud in data]
+        self.features = [
+            Features(cloud, order, min(MAX_FEATURES / max(len(data), 4), n / POINTS_PER_FEATURE), given, weighted)
+            for cloud, n in zip(data, self.counts, strict=True)
+        ]
         self.target = means(self.sums(data))
         self.snapshot = torch.cat(
             [torch.full((phi.size,), k, device=data[0].device) for k, phi in enumerate(self.features)]
@@ -164,6 +174,15 @@ class FeatureLoss(Loss):
             for phi, cloud in zip(self.features, data, strict=True)
         ]
         self.data_covariance = self.sampling_covariance(torch.block_diag(*spreads))
+        self.uneven: Tensor | None = None
+        """Turns the covariance of so many equal points into that of the weighted ones, wherever those are heavy."""
+        if hefts:
+            each = zip(self.features, data, hefts, strict=True)
+            actual = torch.block_diag(*(weighted_covariance(phi(z[:, : 8 * CHUNK]), heft) for phi, z, heft in each))
+            white = whitener(self.data_covariance)
+            shares, axes = torch.linalg.eigh(white @ actual @ white.T)
+            self.uneven = self.data_covariance @ white.T @ (axes * shares.clamp(min=0).sqrt()) @ axes.T @ white
+            self.data_covariance = actual
         self.white = whitener(self.data_covariance)
         self.unit = sum(self.counts) / len(data)
 

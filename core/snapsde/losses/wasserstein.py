@@ -8,13 +8,13 @@ from torch import Tensor
 from snapsde.losses.loss import WeightedLoss, squared_distances
 
 
-def wasserstein(x: Tensor, y: Tensor) -> Tensor:
-    """Between clouds (K, d, n) -> (K,)."""
+def wasserstein(x: Tensor, y: Tensor, power: int = 2) -> Tensor:
+    """Between clouds (K, d, n) -> (K,), at the cost of the distance to that `power`, 1 or 2."""
     from scipy.optimize import linear_sum_assignment  # Slow to import.
 
-    costs = squared_distances(x.detach(), y).nan_to_num().cpu().numpy()
+    costs = (squared_distances(x, y).detach().nan_to_num().clamp(min=0) ** (power / 2)).cpu().numpy()
     partners = torch.stack([cloud[:, linear_sum_assignment(cost)[1]] for cloud, cost in zip(y, costs, strict=True)])
-    return (x - partners).square().sum(1).mean(1)
+    return (x - partners).square().sum(1).clamp(min=1e-12).pow(power / 2).mean(1)
 
 
 class WassersteinLoss(WeightedLoss):

@@ -32,6 +32,10 @@ OUTLIER = 3.0
 FUSE_ABOVE = 10**6
 """Time steps in a whole run on a GPU. More than these repay compiling."""
 FUSED_STEPS = 10
+SMALL = 2**16
+"""The batch × the width. On no more, a second thread costs more than it saves."""
+NETWORK_SLACK = 2.5
+"""A network always gains a little more as its learning rate falls."""
 
 
 class Variables:
@@ -40,7 +44,11 @@ class Variables:
     def __init__(self, task: Task, first: Tensor, moves: Tensor | None = None) -> None:
         self.task, p, size = task, len(task.dynamics.names), task.dynamics.size
         if moves is None:
-            moves = torch.eye(p).to(first) if task.method.published else Geometry(task).basis(first).moves
+            moves = (
+                torch.eye(p).to(first)
+                if task.method.published and not task.pinned
+                else Geometry(task).basis(first).moves
+            )
         self.moves = moves
         self.anchor, self.whitened_at, self.network = first.clone(), first, slice(p, size)
         self.sizes = [self.moves.shape[1], size - p, len(first) - size]
@@ -56,7 +64,7 @@ class Variables:
 
     def whiten(self, theta: Tensor | None = None) -> None:
         """Makes the network's part of `theta` its anchor. By default, it leaves θ as it is."""
-        if self.task.dynamics.has_weights and not self.task.method.published:
+        if self.task.dynamics.has_weights and self.task.method.whiten:
             self.whitened_at = theta = self.theta() if theta is None else theta
             self.anchor[self.network] = theta[self.network]
             self.unwhiten = self.task.dynamics.whitening(theta, self.task.pooled(3072))
@@ -119,6 +127,15 @@ class Trainer:
 
 def estimate(task: Task, first: Tensor) -> Estimate:
     """Trains from the equation's parameters `first`."""
+    threads, method = torch.get_num_threads(), task.method
+    torch.set_num_threads(1 if method.batch * method.width <= SMALL and not method.published else threads)
+    try:
+        return _train(task, first)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _train(task: Task, first: Tensor) -> Estimate:
     method, dynamics, trainer = task.method, task.dynamics, Trainer(task, task.with_law(first))
     objective, variables, losses = trainer.objective, trainer.variables, first.new_zeros(method.steps)
     per_stage = math.ceil(method.steps / STAGES)
@@ -163,7 +180,9 @@ def estimate(task: Task, first: Tensor) -> Estimate:
 
     theta, losses = with_positive_signs(Geometry(task), variables.theta()), losses[:end]
     moving = creeping(torch.stack(trail)) or (method.schedule == "constant" and swinging(torch.stack(trail)))
-    settled = end < method.steps or (levelled(losses) and (dynamics.has_weights or not moving))
+    settled = end < method.steps or (
+        levelled(losses, NETWORK_SLACK) if dynamics.has_weights else levelled(losses, 1) and not moving
+    )
     return Estimate(*task.apart(theta), settled, end, grid.longest, objective.test(theta, grid, losses))
 
 

@@ -21,11 +21,11 @@ def swinging(trail: Tensor) -> bool:
     return bool((late.amax(0) - late.amin(0) > SWING).any())
 
 
-def levelled(losses: Tensor) -> bool:
-    """Whether the last fifth of the run gained no more than chance, or 1% of what the whole run gained."""
+def levelled(losses: Tensor, slack: float) -> bool:
+    """Whether the last fifth of the run gained at most `slack` times chance and 1% of what the whole run gained."""
     fifth = len(losses) // 5
     if fifth < 20:
         return False
     before, last = losses[-2 * fifth : -fifth], losses[-fifth:]
     chance = 2 * torch.sqrt((before.var() + last.var()) / fifth)
-    return bool(before.mean() - last.mean() <= chance + 0.01 * (losses[:5].mean() - last.mean()))
+    return bool(before.mean() - last.mean() <= slack * (chance + 0.01 * (losses[:5].mean() - last.mean())))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from snapsde.losses.features import Covariance, FeatureLoss, means, whitener
+from snapsde.losses.features import Covariance, FeatureLoss, means, weighted_covariance, whitener
 from snapsde.methods.task import Task
 from snapsde.model.stepping import COMPILE_ABOVE, Grid, chunk_size, generator
 
@@ -18,6 +18,8 @@ LEVEL_NOISE = 0.02
 LEVEL_NEGLIGIBLE = 0.5
 """A correction's χ². All later ones sum to a third of its size, so they move no estimate by 0.25 standard errors."""
 MOST_LEVELS = 6
+WARY = 0.25
+"""The share of the data's own covariance in a test, so that no single point far out can reject a model."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +74,8 @@ class Ensemble:
         for clouds in self._chunks(theta[None], grid, chunk_size(self.task.dynamics.frame.dim, theta.device) // 4):
             yield [cloud[0] for cloud in clouds]
 
-    def covariance(self, theta: Tensor, grid: Grid, trusted: bool) -> Tensor:
-        """Ω, of the means less the data's. Unless the model is `trusted`, the data's part comes from the data.
+    def covariances(self, theta: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+        """Ω, of the means less the data's: with the data's part from the model, and from the data themselves.
 
         Each start's mean over its paths is an independent draw, so the spread of those counts both the sample of starts
         and the simulation, and it correlates the times. If the data's particles set out from these very starts, only
@@ -84,18 +86,28 @@ class Ensemble:
         repeats = max(self.repeats, 1 + same)
         used = min(self.used, max(COVARIANCE_PATHS // repeats, 2))
         per_start, per_path, inside = Covariance(), Covariance(), Covariance()
+        heavy: list[Tensor] | None = [] if self.task.hefts and self.task.law is None else None
         for clouds in replace(self, starts=self.starts[..., :used], paths=used * repeats)._clouds(theta, grid):
             values = loss.values(clouds)
-            per_start.add(values.unflatten(1, (repeats, -1)).mean(1))
+            per_start.add(each := values.unflatten(1, (repeats, -1)).mean(1))
+            if heavy is not None:
+                heavy.append(each)
             per_path.add(values)
             if self.task.fades:
                 inside.add(torch.stack([cloud[-1] > 0 for cloud in clouds]))
-        if not (same and trusted):
-            modelled = loss.sampling_covariance(per_path.value, inside.mean if inside.count else 1, self.task.same)
-            return per_start.value / self.used + (modelled if trusted else loss.data_covariance)
         n, given = self.starts.shape[-1], per_path.scatter / per_path.count - per_start.scatter / per_start.count
-        unused = per_start.value * (n / self.used - 1)
-        return loss.sampling_covariance(given * repeats / (repeats - 1) * (1 + n / self.used / self.repeats) + unused)
+        starts = per_start.value / self.used
+        if heavy:  # A repeated row is one draw, though each copy has its own noise.
+            more = (self.task.hefts[0] - 1 / self.used).clamp(min=0)
+            starts += weighted_covariance(torch.cat(heavy, 1), more) - given / max(repeats - 1, 1) * more.mean()
+        if same:
+            given = given * repeats / (repeats - 1) * (1 + n / self.used / self.repeats)
+            return loss.sampling_covariance(
+                given + per_start.value * (n / self.used - 1)
+            ), starts + loss.data_covariance
+        modelled = loss.sampling_covariance(per_path.value, inside.mean if inside.count else 1, self.task.same)
+        modelled = modelled if loss.uneven is None else loss.uneven @ modelled @ loss.uneven.T
+        return starts + modelled, starts + loss.data_covariance
 
     def _halving(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
         """What halving the step adds to the means, and that estimate's covariance.
@@ -128,10 +140,14 @@ class Ensemble:
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    """The model's feature means, the whitener of their difference from the data's, and the finest grid used."""
+    """The model's feature means, the whitener of their difference from the data's, and the finest grid used.
+
+    `wary` is the whitener for a test.
+    """
 
     means: Tensor
     white: Tensor
+    wary: Tensor
     grid: Grid
     resolved: bool
 
@@ -145,7 +161,11 @@ def forecast(ensemble: Ensemble, theta: Tensor, grid: Grid, misfit: float | None
     Without it, the model gives the data's covariance: better than the data do, and independently of their means. With
     it, the data's own is used, and less precision is needed.
     """
-    omega = ensemble.covariance(theta, grid, trusted=not misfit)
+    modelled, own = ensemble.covariances(theta, grid)
+    omega = own if misfit else modelled
+    wary = omega if ensemble.task.same else omega.lerp(own, WARY)
     finer = ensemble.correction(theta, grid, whitener(omega) / (misfit or 1) ** 0.5)
     means = ensemble.means(theta[None], grid)[0] + finer.change
-    return Forecast(means, whitener(omega + finer.covariance), finer.grid, finer.resolved)
+    return Forecast(
+        means, whitener(omega + finer.covariance), whitener(wary + finer.covariance), finer.grid, finer.resolved
+    )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from snapsde.losses.features import whitener
 from snapsde.methods.ensemble import Ensemble
-from snapsde.methods.task import GoodnessOfFit
+from snapsde.methods.goodness import GoodnessOfFit
 from snapsde.model.stepping import Grid
 
 FLOOR = 0.01
@@ -23,8 +23,9 @@ FRESH = (
 
 def looks_fresh(ensemble: Ensemble, theta: Tensor, grid: Grid, residual: Tensor, jacobian: Tensor) -> bool:
     """By the likelihood of the features' `residual` under either covariance, with the parameters refitted to each."""
-    loose = whitener(ensemble.covariance(theta, grid, trusted=False))
-    shares, axes = torch.linalg.eigh(loose @ ensemble.covariance(theta, grid, trusted=True) @ loose.T)
+    given_starts, afresh = ensemble.covariances(theta, grid)
+    loose = whitener(afresh)
+    shares, axes = torch.linalg.eigh(loose @ given_starts @ loose.T)
     shares = shares.clamp(FLOOR, 1)
 
     def chi2(white: Tensor) -> float:

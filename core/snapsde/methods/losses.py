@@ -12,6 +12,7 @@ from snapsde.losses.loss import Loss
 from snapsde.losses.mmd import MMDLoss
 from snapsde.losses.sinkhorn import SinkhornLoss
 from snapsde.losses.sliced import SlicedLoss
+from snapsde.losses.transport import TransportLoss
 from snapsde.losses.wasserstein import WassersteinLoss
 from snapsde.losses.wgan import CriticLoss
 from snapsde.methods.task import Task
@@ -32,6 +33,7 @@ _LOSSES: dict[str, Callable[[Sequence[Tensor], Task], Loss]] = {
     "sliced": lambda data, task: SlicedLoss(data, task.method.projections),
     "wgan": _critic,
     "wgan-conditional": _critic,
+    "transport": lambda data, task: TransportLoss(data),
     "mmd": lambda data, task: MMDLoss(data),
     "sinkhorn": lambda data, task: SinkhornLoss(data, (task.method.weights or ())[-len(data) :]),
     "wasserstein": lambda data, task: WassersteinLoss(data, (task.method.weights or ())[-len(data) :]),
@@ -40,7 +42,7 @@ _LOSSES: dict[str, Callable[[Sequence[Tensor], Task], Loss]] = {
 
 def feature_loss(task: Task) -> FeatureLoss:
     given = task.dynamics.frame.dim if task.method.pairs and task.law is None else 0
-    return FeatureLoss(task.seen, task.method.order, given, task.weighted)
+    return FeatureLoss(task.seen, task.method.order, given, task.weighted, task.hefts[task.law is None :])
 
 
 def make_loss(name: str, task: Task) -> Loss:

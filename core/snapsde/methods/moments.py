@@ -5,23 +5,32 @@ how far off the sketch is, and that offset barely changes nearby. So the cost is
 of parameters and iterations.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import compress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from snapsde.methods.ensemble import Ensemble, forecast
+from snapsde.methods.error_bars import Minimum, with_errors
 from snapsde.methods.freshness import FRESH, looks_fresh
-from snapsde.methods.gauss_newton import descend
 from snapsde.methods.geometry import Geometry
+from snapsde.methods.goodness import GoodnessOfFit
 from snapsde.methods.losses import feature_loss
-from snapsde.methods.signs import lifted, with_positive_signs
-from snapsde.methods.sketch import Sketch
-from snapsde.methods.task import Estimate, GoodnessOfFit, Task
+from snapsde.methods.signs import with_positive_signs
+from snapsde.methods.sketch import TOGETHER, Sketch
+from snapsde.methods.task import Estimate, Task
+from snapsde.methods.valleys import walked
 
 SEARCH_PATHS = 2**13
+SEARCH_STEPS = 40
+SCREEN_PATHS = 2**10
+RESTARTS = 5
+POOR = 1e-3
+"""Below this p-value, a minimum may be only a local one."""
+KEPT_STEPS = 100
+"""Restarts leave these for refining."""
 SKETCH_PATHS = (2**14, 2**16)
 SKETCH_WORK = 2**22
 """Paths × coordinates × parameters in one Jacobian, as far as `SKETCH_PATHS` allows."""
@@ -30,23 +39,14 @@ GROWTH = 8
 """Each forecast has this many times the paths of the last, so that the largest starts close to the answer."""
 WRONG = 3.0
 """Above this χ² per degree of freedom, the model is too wrong to supply the data's covariance."""
+GOOD = 0.7
+"""Of a search, whose blunted weights give the true model less than this."""
 DOUBT = 1.2
 """Above this, the particles may not be the same ones as was said."""
 HELD = 1e3
 """The residual for changing a held field by 1."""
 MOST_ROUNDS = 12
 UNRESOLVED = "The shortest time step tried still changes the answer: the equation may be stiff or explosive."
-
-
-@dataclass(frozen=True, eq=False)
-class Minimum:
-    """An estimate with no error bars yet, and what those are made from. Its test counts no parameters."""
-
-    estimate: Estimate
-    theta: Tensor
-    chi2: float
-    sketch: Sketch
-    white: Tensor
 
 
 class Run:
@@ -67,19 +67,10 @@ class Run:
         white: Tensor,
         negligible: Callable[[float], float],
         stiffness: Tensor | None = None,
+        most: float = math.inf,
     ) -> Tensor:
-        """Springs of the given `stiffness` tie each parameter to where it begins."""
-        first, springs = theta, theta.new_zeros(0, len(theta)) if stiffness is None else stiffness.diag()
-
-        def residual(at: Tensor) -> Tensor:
-            return torch.cat([white @ (sketch(at) - target), springs @ (at - first)])
-
-        def linearise(at: Tensor) -> tuple[Tensor, Tensor]:
-            slopes = sketch.slopes(at)
-            return slopes.basis.moves, torch.cat([white @ slopes.halves.mean(0), springs @ slopes.basis.moves])
-
-        path = descend(residual, linearise, theta, negligible)
-        while not self.exhausted and (moved := next(path, None)):
+        path, end = sketch.descent(theta, target, white, negligible, stiffness), self.steps + most
+        while not self.exhausted and self.steps < end and (moved := next(path, None)):
             theta, chi2 = moved
             self.steps += 1
             self.task.report(self.steps, chi2, theta)
@@ -92,7 +83,9 @@ class Run:
         while (needed := self.task.grid(theta)).steps > (grid.steps if grid else 0):
             grid = needed
             sketch = Sketch(self.task, loss, self.geometry, theta, grid, SEARCH_PATHS)
-            theta = self.minimise(sketch, theta, loss.target, white, lambda chi2: 0.05 + 0.005 * chi2, stiffness)
+            theta = self.minimise(
+                sketch, theta, loss.target, white, lambda chi2: 0.05 + 0.005 * chi2, stiffness, SEARCH_STEPS
+            )
         return float((white @ (sketch(theta) - loss.target)).square().mean()), theta
 
     def search_drift_first(self, theta: Tensor) -> tuple[float, Tensor]:
@@ -101,12 +94,28 @@ class Run:
         stiffness[noise] = HELD * self.geometry.jacobian(theta).norm(dim=0)[noise]
         return self.search(self.search(theta, stiffness)[1])
 
+    def restarts(self, guesses: Tensor) -> Iterator[tuple[float, Tensor]]:
+        """Searches from the most promising of some guesses (B, size), as far as the steps allow."""
+        task, loss = self.task, self.loss
+        guesses = torch.stack([*map(task.with_law, guesses)])
+        grid = task.grid(guesses[0], math.inf).halved().halved()
+        ahead = Ensemble(task, loss, task.origins(SCREEN_PATHS), SCREEN_PATHS, task.stream(13)).means(
+            guesses, grid, TOGETHER
+        )
+        misfits = ((ahead - loss.target) @ loss.blunted(SCREEN_PATHS).white.T).norm(dim=1).nan_to_num(math.inf)
+        for guess in guesses[misfits.argsort()[:RESTARTS]]:
+            if self.steps < task.method.steps - KEPT_STEPS:
+                yield self.search(guess)
 
-def estimate(tasks: Iterator[Task], starts: Sequence[Tensor]) -> Estimate:
-    """`tasks` have ever richer initial laws. The next is tried while the model is rejected, and kept if it helps."""
-    best = _solve(task := next(tasks), starts, 0)
+
+def estimate(tasks: Iterator[Task], starts: Sequence[Tensor], guesses: Callable[[], Tensor | None]) -> Estimate:
+    """`tasks` have ever richer initial laws. The next is tried while the model is rejected, and kept if it helps.
+
+    `guesses` gives many more starts, if the first lead to a poor fit.
+    """
+    best = _solve(task := next(tasks), starts, 0, guesses)
     while best.test and best.test.rejected and (richer := next(tasks, None)):
-        found = _solve(richer, [best.theta], best.steps)
+        found = _solve(richer, [best.theta], best.steps, lambda: None)
         added = len(richer.with_law(best.theta)) - len(task.with_law(best.theta))
         if not (found.test and best.test.chi2 - found.test.chi2 > 2 * added * found.test.misfit):  # Akaike's rule.
             return replace(best, steps=found.steps)
@@ -114,7 +123,7 @@ def estimate(tasks: Iterator[Task], starts: Sequence[Tensor]) -> Estimate:
     return best
 
 
-def _solve(task: Task, starts: Sequence[Tensor], spent: int) -> Estimate:
+def _solve(task: Task, starts: Sequence[Tensor], spent: int, guesses: Callable[[], Tensor | None]) -> Estimate:
     """Searches from each of `starts`, then refines the best."""
     run, starts = Run(task, spent), [*map(task.with_law, starts)]
     if (p := task.dynamics.size) > len(run.loss.target):
@@ -122,15 +131,36 @@ def _solve(task: Task, starts: Sequence[Tensor], spent: int) -> Estimate:
         lost = frozenset(task.dynamics.names)
         return Estimate(*task.apart(starts[0]), False, spent, 0.0, undetermined=lost, warnings=(reason,))
 
-    misfit, theta = min(map(run.search, starts), key=lambda found: found[0])
+    misfit, theta = run.search(starts[0])
+    for other, at in (run.search(start) for start in starts[1:] if not misfit < GOOD):
+        misfit, theta = min((misfit, theta), (other, at), key=lambda found: found[0] if found[0] >= 0 else math.inf)
     # A wrong model has many poor minima, and the search's own misfit cannot rank those that are close.
     if misfit > WRONG and (again := run.search_drift_first(starts[0]))[0] < misfit / 2:
         misfit, theta = again
-    return _with_errors(run, refine(run, with_positive_signs(run.geometry, theta), misfit))
+
+    def finished(theta: Tensor, misfit: float, again: bool = True) -> Estimate:
+        minimum = refine(run, with_positive_signs(run.geometry, theta), misfit)
+        found, better = walked(task, minimum, with_errors(task, run.loss, minimum))
+        return finished(better, misfit, False) if again and better is not None and not found.undetermined else found
+
+    # A simple initial law is often rejected, and `estimate` enriches that instead.
+    found = None if misfit > WRONG else finished(theta, misfit)
+    doubtful = not found or (task.law is None and (not found.converged or _p(found) < POOR))
+    if doubtful and not (found and found.refusal) and (more := guesses()) is not None:
+        for other, at in run.restarts(more):
+            if other < misfit - 0.1 * min(misfit, 1) - 0.01 * misfit:
+                misfit, theta, found = other, at, None
+                if misfit < GOOD:
+                    break
+    return replace(found, steps=run.steps) if found else finished(theta, misfit)
+
+
+def _p(found: Estimate) -> float:
+    return 1 if found.test is None or found.test.p_value is None else found.test.p_value
 
 
 def refine(run: Run, theta: Tensor, misfit: float, stiffness: Tensor | None = None) -> Minimum:
-    """From a rough minimum θ, whose χ² per feature is `misfit`. `stiffness` is `minimise`'s, for no error bars."""
+    """From a rough minimum θ, whose χ² per feature is `misfit`. With `stiffness`, no error bars follow."""
     task, loss, p, first = run.task, run.loss, len(theta), run.task.clouds[0]
     most = max(FEWEST_PATHS, task.method.paths * first.shape[1])
     paths = [most]
@@ -148,6 +178,8 @@ def refine(run: Run, theta: Tensor, misfit: float, stiffness: Tensor | None = No
         ensemble = Ensemble(task, loss, task.origins(count), count, task.stream(3))
         ahead = forecast(ensemble, theta, grid, max(misfit, WRONG) if wrong else None)
         white, target = ahead.white, loss.target + sketch(theta) - ahead.means
+        if stiffness is None:
+            sketch.smooth_if_rough(theta, white)
         theta = run.minimise(
             sketch, theta, target, white, lambda chi2: slight * max(1, chi2 / len(loss.target)), stiffness
         )
@@ -167,20 +199,4 @@ def refine(run: Run, theta: Tensor, misfit: float, stiffness: Tensor | None = No
     )
     if doubt and looks_fresh(ensemble, theta, grid, sketch(theta) - target, sketch.slopes(theta).halves.mean(0)):
         found = replace(found, converged=False, refusal=FRESH)
-    return Minimum(found, theta, chi2, sketch, white)
-
-
-def _with_errors(run: Run, minimum: Minimum) -> Estimate:
-    dynamics, sketch, white = run.task.dynamics, minimum.sketch, minimum.white
-    theta = with_positive_signs(run.geometry, minimum.theta)
-    errors, determined, rank = sketch.errors(theta, white)
-    if not (raised := lifted(run.geometry, theta, ~determined)).equal(theta):
-        errors, determined, rank = sketch.errors(raised, white)
-    test = GoodnessOfFit(minimum.chi2, len(white) - rank)
-    errors = errors * test.misfit**0.5
-    # A level σ near zero has an error in σ², measured at the raised level. Its bar reaches the upper 95% limit.
-    level, higher = dynamics.report(theta), dynamics.report(raised)
-    upper = (level**2 + 1.96 * 2 * higher * errors).sqrt()
-    errors = torch.where((raised == theta)[: dynamics.size], errors, (upper - level) / 1.96)
-    undetermined = frozenset(compress(dynamics.names, ~determined))
-    return replace(minimum.estimate, theta=theta[: dynamics.size], test=test, errors=errors, undetermined=undetermined)
+    return Minimum(found, theta, sketch(theta) - target, sketch, white, ahead.wary)

@@ -1,4 +1,4 @@
-"""What Adam minimises: the method's loss, as it changes from stage to stage, and the penalty on circulation."""
+"""What Adam minimises: the method's loss, as it changes from stage to stage, and the penalties on a network."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,12 @@ from torch import Tensor
 
 from snapsde.losses.features import FeatureLoss
 from snapsde.losses.loss import State
-from snapsde.methods import simplicity
+from snapsde.methods import replicates, simplicity
 from snapsde.methods.checkpoint import nested, part
 from snapsde.methods.ensemble import Ensemble, forecast
+from snapsde.methods.goodness import GoodnessOfFit, located, tested
 from snapsde.methods.losses import make_loss
-from snapsde.methods.task import GoodnessOfFit, Task
+from snapsde.methods.task import Task
 from snapsde.model.initial import resample
 from snapsde.model.stepping import Grid
 
@@ -34,20 +35,32 @@ class Objective:
         if isinstance(self.exact, FeatureLoss):
             self.loss = self.exact.blunted(math.inf) if task.fades else make_loss("sliced", task)
         self.shift: Tensor | None = None
-        self.probes, self.middle = task.pooled(16 * simplicity.POINTS), data[0].new_tensor(task.times).mean()
-        points = sum(cloud.shape[1] for cloud in data) / len(data)
+        self.probes, self.clock = task.pooled(16 * simplicity.POINTS), data[0].new_tensor(task.times)
+        points = (
+            self.exact.unit if task.hefts and method.loss == "features" else sum(x.shape[1] for x in data) / len(data)
+        )
         self.chance = (1 / points + PATHS_PER_POINT / (method.batch * method.steps)) ** 0.5
 
     def __call__(self, theta: Tensor, clouds: Sequence[Tensor], progress: Tensor) -> tuple[Tensor, Tensor]:
         """The value to minimise, and the loss alone in the units of the method's own."""
         value, task = self.loss(clouds, self.rng), self.task
         plain = value.detach() * (self.exact.unit / self.loss.unit)
+        if (task.method.effort or task.method.smoothness) and not task.dynamics.drift.names:
+            value = value + self.loss.unit * self._restraint(theta)
         if not (task.method.simplicity and task.dynamics.drift.circulates) or task.dynamics.frame.dim == 1:
             return value, plain
         z = resample(self.probes, simplicity.POINTS, self.rng)
-        curl = simplicity.circulation(task.dynamics, theta, z, self.middle, self.rng)
+        curl = simplicity.circulation(task.dynamics, theta, z, self.clock.mean(), self.rng)
         weight = task.method.simplicity * self.loss.unit * self.chance
         return value + weight * simplicity.penalty(curl, progress), plain
+
+    def _restraint(self, theta: Tensor) -> Tensor:
+        """From a few points of each snapshot but the last."""
+        task, count = self.task, simplicity.PATHS
+        z = torch.cat([resample(cloud, count, self.rng) for cloud in task.clouds[:-1]], 1)
+        t, gaps = (each[:, None].expand(-1, count).reshape(1, -1) for each in (self.clock[:-1], self.clock.diff()))
+        effort, roughness = simplicity.restraint(task.dynamics, theta, z, t, gaps, self.rng)
+        return (task.method.effort * effort + task.method.smoothness * roughness) / count
 
     def step_tolerance(self, late: bool) -> float:
         """Named parameters magnify a step's error, so they end on one that errs far less than chance does.
@@ -88,7 +101,10 @@ class Objective:
             return None
         ensemble = Ensemble(self.task, exact, self.task.origins(TEST_PATHS), TEST_PATHS, self.task.stream(3))
         ahead = forecast(ensemble, theta, grid, _misfit(losses, exact))
-        return GoodnessOfFit(ahead.chi2(exact), len(ahead.white))
+        white, deviations = ahead.white, replicates.of_residual(self.task, exact, theta, grid)
+        test = tested(ahead.chi2(exact), len(white), None if deviations is None else deviations @ white.T)
+        shape = len(self.task.times), self.task.dynamics.frame.dim
+        return located(test, exact, white, ahead.means - exact.target, deviations, shape)
 
 
 def _misfit(losses: Tensor, loss: FeatureLoss) -> float:

@@ -12,7 +12,7 @@ from snapsde.model.sde import SDE
 from snapsde.model.transitions import CARRIED, GAUSSIAN
 from snapsde.snapshots import numbers
 
-DISTANCES = ("sliced", "wgan", "wgan-conditional", "mmd", "sinkhorn", "wasserstein")
+DISTANCES = ("sliced", "wgan", "wgan-conditional", "mmd", "sinkhorn", "wasserstein", "transport")
 LIKELIHOODS = ("pairings", "assignment")
 METHODS = ("moments", *DISTANCES, *LIKELIHOODS, "flow")
 BUDGETS = ("quick", "standard", "paper")
@@ -43,10 +43,10 @@ _LIMITS = {
 _RANGES = {  # Whether zero is allowed, and the upper limit.
     **dict.fromkeys(("step", "bound", "learning_rate", "critic_rate"), (False, math.inf)),
     **dict.fromkeys(("momentum", "memory"), (True, 1)),
-    "simplicity": (True, math.inf),
+    **dict.fromkeys(("simplicity", "effort", "smoothness"), (True, math.inf)),
 }
 _TRANSPORTS = ("sinkhorn", "wasserstein")
-_PAIRWISE = ("mmd", *_TRANSPORTS)
+_PAIRWISE = ("mmd", "transport", *_TRANSPORTS)
 MAX_PAIRWISE_BATCH = 8192
 """Those losses hold a matrix of the batch squared for each snapshot."""
 
@@ -62,7 +62,7 @@ class Method:
     loss: str = "features"
     transition: str = "platen"
     optimiser: str = "gauss-newton"
-    steps: int = 200
+    steps: int = 400
     step: float | None = None
     cells: int = 80
     weights: tuple[float, ...] | None = None
@@ -78,10 +78,13 @@ class Method:
     critic_rate: float = 1e-3
     critic_width: int = 64
     simplicity: float = 0.0
+    effort: float = 0.0
+    smoothness: float = 0.0
     polish: int = 0
     width: int = 32
     depth: int = 2
     activation: str = "silu"
+    whiten: bool = True
     published: bool = False
 
     def __post_init__(self) -> None:
@@ -96,7 +99,7 @@ class Method:
             if not isinstance(value, Real) or not 0 <= float(value) < limit or (value == 0 and not zero):
                 raise InputError(f"{name} must be a positive number{' below 1' * (limit == 1)}, not {value!r}.")
             object.__setattr__(self, name, float(value))
-        for name in ("published", "pairs"):
+        for name in ("published", "pairs", "whiten"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         if self.weights is not None:
@@ -187,6 +190,7 @@ _AS_PUBLISHED = replace(
     width=128,
     depth=3,
     activation="tanh",
+    whiten=False,
     published=True,
 )
 
@@ -217,6 +221,19 @@ def preset(name: str, parametric: bool, budget: str = "standard", points: float 
         order = 6 + 2 * (points >= 5e5) + 2 * (points >= 5e6)  # Only much data resolve the tails.
         method = Method(name, optimiser="adam", order=order, batch=batch, learning_rate=0.03, simplicity=2)
         steps = 1500 * max(more, 1) ** 2
+    elif name == "transport":
+        method = Method(
+            name,
+            "previous",
+            loss=name,
+            optimiser="adam",
+            batch=256,
+            effort=0.01,
+            smoothness=0.001,
+            width=64,
+            whiten=False,
+        )
+        steps = 800
     elif name == "sliced":
         method = replace(_SLICED, batch=batch, projections=max(2 * dim, 8), learning_rate=0.03)
         steps = 2000 * more * harder

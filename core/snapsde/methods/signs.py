@@ -32,6 +32,8 @@ def with_positive_signs(geometry: Geometry, theta: Tensor) -> Tensor:
         group = [dynamics.names.index(name) for name in names]
         if theta[group[0]] < 0 and _is_even(geometry, theta, group):
             theta[group] *= -1
+            if geometry.bounds and geometry.bounds.outside(theta)[group].any():
+                theta[group] *= -1
     return theta
 
 

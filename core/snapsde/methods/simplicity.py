@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from snapsde.model.dynamics import Dynamics, as_matrix
+from snapsde.model.term import apply
 
 POINTS = 384
+PATHS, STRIDES = 64, 3
+"""For `restraint`, in each gap."""
 REACH = 0.3
 """The size of the loops, in the frame."""
 SLIGHT = 0.2
@@ -25,6 +28,27 @@ def penalty(curl: Tensor, progress: Tensor) -> Tensor:
     It sets in gradually, so that training can find real circulation first.
     """
     return (progress / ONSET).clamp(max=1) ** 2 * SLIGHT * (curl / SLIGHT).log1p()
+
+
+def restraint(
+    dynamics: Dynamics, theta: Tensor, z: Tensor, t: Tensor, gaps: Tensor, rng: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """∫|f|² dt and ∫|∇f|² dt, summed over rough paths from points z (d, n) at times t (1, n), each for its gap.
+
+    The least of the first is optimal transport (Benamou and Brenier, 2000), or with noise a Schrödinger bridge.
+    """
+    f, g = dynamics.bind(theta[None], z.dtype)
+    z, h, effort, roughness = z[None], gaps / STRIDES, z.new_zeros(()), z.new_zeros(())
+    for k in range(STRIDES + 1):
+        kick, aside = torch.randn(2, *z.shape[1:], generator=rng, device=z.device, dtype=z.dtype)
+        v, there = f(torch.cat([z, z + REACH * aside], 2), (t + k * h).repeat(1, 2)).chunk(2, 2)
+        share = h if 0 < k < STRIDES else h / 2
+        effort, roughness = (
+            effort + (v.square() * share).sum(),
+            roughness + (((there - v) / REACH).square() * share).sum(),
+        )
+        z = z + h * v + apply(g(z, t + k * h), kick) * h.sqrt()
+    return effort, roughness
 
 
 def circulation(dynamics: Dynamics, theta: Tensor, z: Tensor, t: Tensor, rng: torch.Generator) -> Tensor:

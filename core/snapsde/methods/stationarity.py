@@ -3,18 +3,22 @@
 Chance differences between its snapshots still give a best fit with a curved loss, and so a confident wrong speed.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 
 import torch
 from torch import Tensor
 
-from snapsde.losses.features import COVARIANCE_POINTS, Covariance, Features, whitener
+from snapsde.losses.features import COVARIANCE_POINTS, Covariance, Features, means, whitener
+from snapsde.methods import replicates
 from snapsde.methods.geometry import Geometry
-from snapsde.methods.task import GoodnessOfFit, Task
+from snapsde.methods.goodness import tested
+from snapsde.methods.task import Task
 
 CHANGING = 1e-3
 """The p-value below which a coordinate's distribution counts as changing."""
+PLAIN = 12
+"""So it does at this many times chance. Against a few replicates, even a large change has no small p-value."""
 ORDER = 4
 EXACT = 1e-4
 """A model can change speed if its parameters leave at most this share of that change unmatched."""
@@ -24,42 +28,56 @@ AFFECTED = 0.05
 
 def still(task: Task) -> Tensor:
     """For each coordinate, whether a χ² test finds its distribution the same in all snapshots."""
-    clouds, found = task.clouds, []
+    shown = [torch.ones_like(cloud[0], dtype=torch.bool) for cloud in task.clouds]
     for fade in task.fades:  # Only what every window shows can be compared.
-        clouds = tuple(cloud[:, fade(cloud) > 0] for cloud in clouds)
-    counts = clouds[0].new_tensor([cloud.shape[1] for cloud in clouds], dtype=torch.float64)
+        shown = [marks & (fade(cloud) > 0) for marks, cloud in zip(shown, task.clouds, strict=True)]
+
+    def kept(values: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(each[..., marks] if task.fades else each for each, marks in zip(values, shown, strict=False))
+
+    clouds, found = kept(task.clouds), []
+    sizes = clouds[0].new_tensor([cloud.shape[1] for cloud in clouds], dtype=torch.float64)
     pooled = replace(task, clouds=clouds).pooled(COVARIANCE_POINTS // 10)
-    if counts.min() <= ORDER:
+    if sizes.min() <= ORDER:
         return pooled.new_zeros(len(pooled), dtype=torch.bool)
+    counts = sizes / sizes.new_tensor([heft.sum() for heft in task.hefts] or 1)
+    about_mean = counts.sqrt()[:, None] * (torch.eye(len(counts)).to(counts) - counts / counts.sum())
     for i, z in enumerate(pooled.split(1)):
-        phi = Features(z, ORDER, ORDER)
+        phi, own, deviations = Features(z, ORDER, ORDER), [cloud[i : i + 1] for cloud in clouds], None
         white = whitener(Covariance([phi(z)]).value)
-        sums = torch.stack([phi.sums(cloud[i : i + 1])[0] for cloud in clouds])
-        gaps = (sums / counts[:, None] - sums.sum(0) / counts.sum()) @ white.T
-        p_value = GoodnessOfFit(float(counts @ gaps.square().sum(1)), len(white) * (len(counts) - 1)).p_value
-        found.append(p_value is None or p_value > CHANGING)
+        gaps = about_mean @ torch.stack([means(phi.sums(cloud)) for cloud in own]) @ white.T
+        if task.groups:
+            each = [replicates.of_snapshot(task, phi, *pair) for pair in zip(own, kept(task.groups), strict=True)]
+            deviations = (about_mean @ torch.stack(each, 1) @ white.T).flatten(1)
+        test = tested(float(gaps.square().sum()), len(white) * (len(counts) - 1), deviations)
+        found.append(test.p_value is None or (test.p_value > CHANGING and test.chi2 < PLAIN * test.dof))
     return torch.tensor(found, device=pooled.device)
 
 
-def needs_speed(task: Task, theta: Tensor) -> set[str]:
-    """The named parameters that move as still coordinates speed up (f -> c f, G -> c^(1/α) G), if the model can."""
-    dynamics = task.dynamics
+def speeds(task: Task, theta: Tensor) -> Tensor:
+    """How the named parameters move (ways, p) as still coordinates speed up, f -> c f and G -> c^(1/α) G.
+
+    There is a row for each way that the model can do so. It is zero for a parameter that barely moves.
+    """
+    dynamics, ways = task.dynamics, [theta.new_zeros(0, len(task.dynamics.names))]
     if task.method.pairs or not (dynamics.names and dynamics.drift.size and dynamics.diffusion.size):
-        return set()
+        return ways[0]
     resting = still(task)
     if not (resting.all() if dynamics.has_weights else resting.any()):  # A network couples them to those that move.
-        return set()
-    geometry, values = Geometry(task), dynamics.report(theta)
+        return ways[0]
+    geometry, values = Geometry(replace(task, pinned=())), dynamics.report(theta)
     moves = geometry.basis(theta).moves
     slopes, to_reported = geometry.jacobian(theta) @ moves, dynamics.report_jacobian(theta) @ moves
-    flagged = torch.zeros_like(values, dtype=torch.bool)
-    for faster in (resting, *resting.diag()[resting]):
+    for faster in (*resting.diag()[resting], resting):
         powers = (1, 1 / dynamics.frame.alpha, 0)  # Of the speed, in each term.
         fields = (geometry.field(term, theta[slots]).unflatten(1, (len(faster), -1)) for term, slots in dynamics.terms)
         change = geometry.joined(
             [field * faster[:, None] * power for field, power in zip(fields, powers, strict=False)]
         )
         along = slopes.T @ change  # The moves are orthonormal in their effect on the fields.
-        if (slopes @ along - change).norm() <= EXACT * change.norm():
-            flagged |= (to_reported @ along).abs() > AFFECTED * values.abs()
-    return set(compress(dynamics.names, flagged))
+        way = to_reported @ along
+        if (slopes @ along - change).norm() <= EXACT * change.norm() and (
+            moved := way.abs() > AFFECTED * values.abs()
+        ).any():
+            ways.append((way * moved)[None])
+    return torch.cat(ways)

@@ -7,22 +7,22 @@ from itertools import pairwise, starmap
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from snapsde.errors import InputError
+from snapsde.methods.bounds import Bounds
 from snapsde.methods.checkpoint import Checkpoint
+from snapsde.methods.goodness import GoodnessOfFit
 from snapsde.methods.presets import Method
+from snapsde.methods.uncertainty import Spread
 from snapsde.model.dynamics import Dynamics
-from snapsde.model.frame import Frame
-from snapsde.model.initial import Empirical, InitialLaw, Learned, Mixture
+from snapsde.model.initial import Empirical, InitialLaw, Learned, Mixture, resample
 from snapsde.model.jumps import FAR
 from snapsde.model.mesh import Mesh
 from snapsde.model.module import UserModule
 from snapsde.model.stepping import Grid, Stepper, generator
 from snapsde.model.transitions import CARRIED, Carrier
 from snapsde.model.window import Weight
-from snapsde.snapshots import Array, Snapshots
 
 LONGEST_STEP = 1 / 8
 """As a share of the time that the snapshots span. Step control only shortens it."""
@@ -40,6 +40,9 @@ class Task:
     `report(step, loss, theta)` is told of progress. `same` says that every snapshot shows the same particles, and
     `fades` are their windows' weights. The weights of a learned initial `law` follow the equation's in θ. `ids` label
     each cloud's points, and `score` is the weights of the network that the probability flow needs.
+
+    Weighted rows are repeated, and `hefts` are then the share of its snapshot that each point's row has. `groups`
+    number the independent replicates. Named parameters stay within `bounds`, and those `pinned` do not move.
     """
 
     dynamics: Dynamics
@@ -54,6 +57,10 @@ class Task:
     ids: tuple[Tensor, ...] = ()
     score: Tensor | None = None
     checkpoint: Checkpoint | None = None
+    hefts: tuple[Tensor, ...] = ()
+    groups: tuple[Tensor, ...] = ()
+    bounds: Bounds | None = None
+    pinned: tuple[int, ...] = ()
 
     @cached_property
     def stepper(self) -> Stepper:
@@ -112,6 +119,8 @@ class Task:
             # These set a cloud's distance to itself against that to the data, which hold each start's own particle.
             points = self._snapshots.points
             return points.index_select(2, torch.randint(points.shape[2], (n,), generator=rng, device=points.device))
+        if self.method.start == "previous" and self.method.loss == "transport" and not self.same:
+            return torch.stack([resample(cloud, n, rng) for cloud in self.clouds[:-1]])  # Their sizes differ.
         return self._snapshots.draw(n, rng)
 
     @cached_property
@@ -175,57 +184,6 @@ def _pair(before: Tensor, after: Tensor) -> Tensor:
     return torch.cat([before.expand_as(after), after - before], -2)
 
 
-def orders(data: Snapshots, frame: Frame, seed: int, together: bool) -> Iterator[NDArray[np.intp]]:
-    """A random order for each cloud, which does not depend on the order of its rows.
-
-    `together` gives them all the first one's, so that labelled particles stay in line.
-    """
-    for k, cloud in enumerate(data.clouds):
-        if not (k and together):
-            rng = np.random.default_rng(seed + k)
-            order = np.argsort(cloud @ (rng.uniform(1, 2, frame.dim) / frame.scale[:, 0].cpu().numpy()))
-            rng.shuffle(order)
-        yield order
-
-
-def shuffled(cloud: Array, order: NDArray[np.intp], frame: Frame) -> Tensor:
-    """Points (n, d) -> (d, n) in the frame, in that order."""
-    z = torch.cat([frame.inward(cloud[first : first + 2**16]).float() for first in range(0, len(cloud), 2**16)], 1)
-    return z[:, torch.from_numpy(order).to(z.device)]
-
-
-@dataclass(frozen=True)
-class GoodnessOfFit:
-    """A χ² test of the model against the snapshots."""
-
-    chi2: float
-    dof: int
-
-    LEVEL = 0.05
-
-    @property
-    def p_value(self) -> float | None:
-        if self.dof < 1:
-            return None
-        half_dof, half_chi2 = torch.tensor([self.dof, self.chi2], dtype=torch.float64) / 2
-        return float(torch.special.gammaincc(half_dof, half_chi2))
-
-    @property
-    def rejected(self) -> bool:
-        return self.p_value is not None and self.p_value < self.LEVEL
-
-    @property
-    def misfit(self) -> float:
-        """The factor by which variances are widened."""
-        return self.chi2 / self.dof if self.rejected else 1.0
-
-    def __str__(self) -> str:
-        if self.p_value is None:
-            return "no degrees of freedom are left to test the model"
-        p = f"p = {self.p_value:.2g}" if self.p_value > 1e-15 else "p < 1e-15"
-        return f"chi-squared {self.chi2:,.1f} on {self.dof} degrees of freedom, {p}"
-
-
 @dataclass(frozen=True, eq=False)
 class Tracks:
     """Links between points, which are numbered through all the clouds, and the share of points that are seen again."""
@@ -241,6 +199,8 @@ class Estimate:
     """`errors` are the named parameters' standard errors, in the data's units. `step` is in the frame.
 
     A `refusal` says why there is no answer. `strained` says that the gaps are too long for a Gaussian transition.
+    `combinations` of undetermined parameters have a value and an error, and `advice` says what would help those.
+    `unseen` is the share of the ways of changing a network's drift that the data would not notice.
     """
 
     theta: Tensor
@@ -255,3 +215,7 @@ class Estimate:
     refusal: str = ""
     strained: bool = False
     tracks: Tracks | None = None
+    spread: Spread | None = None
+    combinations: tuple[tuple[str, float, float], ...] = ()
+    advice: tuple[str, ...] = ()
+    unseen: float | None = None

@@ -1,5 +1,7 @@
 """Error bars from the Jacobian of the whitened residual, and which parameters deserve one."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -9,12 +11,27 @@ LAW_REACH = 1.0
 """In the frame: about as far as a weight of an initial law can move, even if the data do not hold it."""
 
 
-def standard_errors(halves: Tensor, to_reported: Tensor, vague: float) -> tuple[Tensor, Tensor, int]:
-    """The reported parameters' errors (p,), whether each is determined (p,), and how many directions are.
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """Independent errors of the named part of θ: (p, r) along directions that are `known`, and the `vague` rest."""
+
+    known: Tensor
+    vague: Tensor
+
+    def of(self, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        """The standard errors of quantities with these slopes (m, p), and whether each is determined."""
+        known, vague = ((slopes @ part).norm(dim=1) for part in (self.known, self.vague))
+        return known.hypot(vague), vague <= known
+
+    def widened(self, factor: float) -> "Spread":
+        return Spread(self.known * factor, self.vague * factor)
+
+
+def spread_of(halves: Tensor, vague: float) -> Spread:
+    """Along the moves.
 
     `halves` (2, K, q) are Jacobians from disjoint starts and independent noise. Chance gives any Jacobian full rank;
-    their difference measures how much of JᵀJ is chance. `to_reported` is (p, q). A standard error of `vague` along a
-    move says nothing.
+    their difference measures how much of JᵀJ is chance. A standard error of `vague` along a move says nothing.
     """
     jacobian, noise = halves.mean(0), (halves[0] - halves[1]) / 2
     floor = torch.eye(jacobian.shape[1], dtype=halves.dtype, device=halves.device) / vague**2
@@ -23,12 +40,8 @@ def standard_errors(halves: Tensor, to_reported: Tensor, vague: float) -> tuple[
     determined = ratio > SIGNAL_TO_NOISE
     # Of the curvature `ratio`, 1 is chance: it adds to the estimate's scatter and not to the pull towards the truth.
     variance = torch.where(determined, ratio / (ratio - 1) ** 2, 1 / ratio)
-    parts = to_reported @ unmix.T @ axes * variance.sqrt()
-    return (
-        parts.norm(dim=1),
-        parts[:, ~determined].norm(dim=1) < parts[:, determined].norm(dim=1),
-        int(determined.sum()),
-    )
+    parts = unmix.T @ axes * variance.sqrt()
+    return Spread(parts[:, determined], parts[:, ~determined])
 
 
 def profiled(halves: Tensor, wanted: int, vague: float) -> tuple[Tensor, int]:
@@ -42,4 +55,4 @@ def profiled(halves: Tensor, wanted: int, vague: float) -> tuple[Tensor, int]:
     jacobian, prior = rest.mean(0), torch.eye(count).to(rest) / LAW_REACH**2
     noise = (rest[0] - rest[1]) / 2  # A direction that is mostly chance could imitate anything, at a huge weight.
     imitation = torch.linalg.solve(jacobian.T @ jacobian + noise.T @ noise + prior, jacobian.T @ own.mean(0))
-    return own - rest @ imitation, standard_errors(rest, prior, vague)[2]
+    return own - rest @ imitation, spread_of(rest, vague).known.shape[1]

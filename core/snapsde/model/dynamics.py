@@ -78,6 +78,14 @@ class Dynamics:
             return theta.new_zeros(0, 0)
         return torch.autograd.functional.jacobian(lambda named: self.report(torch.cat([named, theta[p:]])), theta[:p])
 
+    def reporting(self, theta: Tensor, values: Tensor) -> Tensor:
+        """Newton's method, from `theta`, for the θ whose named parameters have these values in the data's units."""
+        theta = theta.clone()
+        for _ in range(8):
+            change = torch.linalg.solve_ex(self.report_jacobian(theta), values - self.report(theta)).result
+            theta[: len(values)] += change.nan_to_num(0, 0, 0)
+        return theta
+
 
 def as_matrix(g: Tensor) -> Tensor:
     """A diffusion field's value as all of G, (B, d, d, n)."""

@@ -3,13 +3,12 @@
 import ast
 import math
 from collections.abc import Sequence
-from unicodedata import normalize
 
 import torch
 from torch import Tensor
 
 from snapsde.errors import InputError
-from snapsde.model import syntax
+from snapsde.model import naming, syntax
 from snapsde.model.frame import Frame
 from snapsde.model.term import Field, Term, plus
 
@@ -23,8 +22,8 @@ class Formulas(Term):
     def __init__(self, text: str, frame: Frame, role: str) -> None:
         self.frame, self.role = frame, role
         self.unit = {"drift": frame.drift_unit, "diffusion": frame.noise_unit, "measurement noise": frame.scale}[role]
-        self.columns = [normalize("NFKC", column) for column in frame.columns]  # As the parser spells names.
-        self.rows = syntax.parse(text)
+        self.columns = [*map(naming.identifier, frame.columns)]
+        self.rows = [[naming.resolved(entry, frame.columns) for entry in row] for row in syntax.parse(text)]
         used = list(dict.fromkeys(name for row in self.rows for entry in row for name in syntax.names(entry)))
         self.names = tuple(name for name in used if name not in (*self.columns, "t", "pi"))
         self.size = len(self.names)
@@ -43,12 +42,9 @@ class Formulas(Term):
             )
         if self.matrix and not (role == "diffusion" and all(len(row) == d for row in self.rows)):
             raise InputError(f"Only the diffusion may be a matrix, and it must be {d} by {d}.")
+        unused = [column for column in self.frame.columns if naming.identifier(column) not in used]
         for name in self.names:
-            for column in self.columns:
-                if column not in used and (column.casefold() == name.casefold() or (name, column) == ("x", "x1")):
-                    raise InputError(
-                        f"The {role} has {name!r}, and the column is {column!r}. Use that, or rename the parameter."
-                    )
+            naming.check_parameter(name, self.frame.columns, unused, role)
 
     def start(self, rng: torch.Generator) -> Tensor:
         return torch.ones(self.size, dtype=torch.float64)

@@ -2,10 +2,9 @@
 
 import ast
 from collections.abc import Sequence
-from unicodedata import normalize
 
 from snapsde.errors import InputError
-from snapsde.model import syntax
+from snapsde.model import naming, syntax
 
 SLOPES = {
     "sqrt": "0.5/sqrt{u}",
@@ -41,7 +40,10 @@ def force(potential: str, columns: Sequence[str]) -> str:
     rows = syntax.parse(potential)
     if [len(row) for row in rows] != [1]:
         raise InputError("A potential is one formula, as in 'potential:a*x^2 + b*y^4'.")
-    slopes = [_derivative(rows[0][0], normalize("NFKC", column)) for column in columns]
+    slopes = [_derivative(naming.resolved(rows[0][0], columns), naming.identifier(column)) for column in columns]
+    unused = [column for column, slope in zip(columns, slopes, strict=True) if not slope]
+    for name in {*syntax.names(rows[0][0])} - {*map(naming.identifier, columns), "t", "pi"}:
+        naming.check_parameter(name, columns, unused, "drift")
     if not any(slopes):
         raise InputError(f"The potential depends on none of the columns: {', '.join(columns)}.")
     return "; ".join(f"-({slope or 0})" for slope in slopes)

@@ -120,7 +120,7 @@ class PotentialNetwork(Perceptron):
 
     def __init__(self, frame: Frame, architecture: Architecture) -> None:
         super().__init__(frame.dim, architecture, outputs=1)
-        self.columns, self.metric = frame.columns, (frame.scale.log().mean().exp() / frame.scale) ** 2
+        self.metric = (frame.scale.log().mean().exp() / frame.scale) ** 2
 
     def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
         """Back-propagates by hand, so that training differentiates only once."""
@@ -142,7 +142,7 @@ class PotentialNetwork(Perceptron):
         return field
 
     def text(self, values: Sequence[str]) -> list[str]:
-        return [f"-d network(x)/d{column}" for column in self.columns]
+        return [f"-gradient{i + 1}(network(x))" for i in range(self.dim)]
 
 
 class NoiseNetwork(Perceptron):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snapsde.model.frame import Frame
+from snapsde.model.naming import written
 from snapsde.model.term import Field, Term, plus
 
 Monomial = tuple[int, ...]
@@ -40,8 +41,8 @@ class _Monomials(Term):
         return self.frame.scale.new_tensor([[[entry(a, b) for b in row] for a in row] for row in self.rows])
 
     def text(self, values: Sequence[str]) -> list[str]:
-        value = iter(values)
-        return [plus([next(value) + (f"*{_name(m, self.frame)}" if m else "") for m in row]) for row in self.rows]
+        value, columns = iter(values), [*map(written, self.frame.columns)]
+        return [plus([next(value) + (f"*{_name(m, columns)}" if m else "") for m in row]) for row in self.rows]
 
 
 class Cubic(_Monomials):
@@ -65,7 +66,7 @@ class Polynomial(_Monomials):
 
     def __init__(self, frame: Frame, degree: int) -> None:
         row = [m for k in range(degree + 1) for m in combinations_with_replacement(range(frame.dim), k)]
-        names = [f"f_{column}[{_name(m, frame)}]" for column in frame.columns for m in row]
+        names = [f"f_{column}[{_name(m, frame.columns)}]" for column in frame.columns for m in row]
         super().__init__(frame, [row] * frame.dim, names)
         self.affine = degree == 1
         self.factors = [(row.index(m[:-1]), m[-1]) for m in row[1:]]
@@ -83,6 +84,6 @@ class Polynomial(_Monomials):
         return field
 
 
-def _name(monomial: Monomial, frame: Frame) -> str:
-    powers = {frame.columns[i]: monomial.count(i) for i in monomial}
+def _name(monomial: Monomial, columns: Sequence[str]) -> str:
+    powers = {columns[i]: monomial.count(i) for i in monomial}
     return "*".join(column if power == 1 else f"{column}^{power}" for column, power in powers.items()) or "1"

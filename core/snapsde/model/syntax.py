@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from snapsde.errors import InputError, unknown
+from snapsde.model.naming import requoted, unquoted
 
 MAX_LENGTH = 20_000
 MAX_DEPTH = 200
@@ -50,7 +51,7 @@ Compiled = Callable[[Mapping[str, Tensor]], Tensor]
 
 def parse(text: str) -> list[list[ast.expr]]:
     """Rows of checked formulas: one to a row from "f; g", or a matrix from "[[a, b], [c, d]]"."""
-    rows = [[tree] for tree in trees(text)]
+    rows = [[part] for part in trees(text)]
     if len(rows) == 1 and isinstance(matrix := rows[0][0], ast.List):
         rows = [row.elts if isinstance(row, ast.List) else [row] for row in matrix.elts]
     for row in rows:
@@ -63,17 +64,18 @@ def trees(text: str) -> list[ast.expr]:
     """The parts of `text` between semicolons, not yet checked."""
     if len(text) > MAX_LENGTH:
         raise InputError(f"The formula has {len(text):,} characters and the limit is {MAX_LENGTH:,}.")
-    return [_tree(part) for part in text.strip().removesuffix(";").split(";")]
+    return [tree(part) for part in unquoted(text).strip().removesuffix(";").split(";")]
 
 
-def _tree(text: str) -> ast.expr:
+def tree(text: str) -> ast.expr:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(" ".join(text.split()).replace("^", "**").replace("#", "?"), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(
-            f"Cannot read the formula {text.strip()[:80]!r}. Write products with *, as in 'a*x - b*x^3', close every "
-            "bracket, and avoid Python's keywords, such as lambda, as names."
+            f"Cannot read the formula {requoted(text).strip()[:80]!r}. Write products with *, as in 'a*x - b*x^3', "
+            "close every bracket, put a column with spaces in backticks, as in `gene A`, and avoid Python's keywords, "
+            "such as lambda, as names."
         ) from error
 
 
@@ -95,12 +97,12 @@ def build(node: ast.expr, depth: int = 0) -> Compiled:
             return lambda values: binary(first(values), second(values) if fixed is None else fixed)
         case ast.Call(ast.Name(name), [argument], []):
             if name not in FUNCTIONS:
-                raise unknown("function", name, FUNCTIONS)
+                raise unknown("function", requoted(name), FUNCTIONS)
             function, inner = FUNCTIONS[name], build(argument, depth + 1)
             return lambda values: function(inner(values))
     raise InputError(
-        f"{ast.unparse(node)[:80]!r} is not allowed in a formula. Use numbers, names, + - * / ^ and these functions of "
-        f"one argument: {', '.join(FUNCTIONS)}. Separate formulas with ';'."
+        f"{requoted(ast.unparse(node))[:80]!r} is not allowed in a formula. Use numbers, names, + - * / ^ and these "
+        f"functions of one argument: {', '.join(FUNCTIONS)}. Separate formulas with ';'."
     )
 
 
@@ -125,4 +127,4 @@ def show(node: ast.expr, values: Mapping[str, str]) -> str:
     for leaf in ast.walk(node):
         if isinstance(leaf, ast.Name) and leaf.id in values:
             leaf.id = f"({values[leaf.id]})" if values[leaf.id].startswith("-") else values[leaf.id]
-    return re.sub(r" (\*\*|\*|/) ", r"\1", ast.unparse(node)).replace("**", "^")
+    return requoted(re.sub(r" (\*\*|\*|/) ", r"\1", ast.unparse(node)).replace("**", "^"))

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import pairwise
-from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snapsde.errors import InputError, unknown
-from snapsde.model import syntax
+from snapsde.model import naming, syntax
 from snapsde.model.frame import Frame, location
 from snapsde.snapshots import Array, Snapshots
 
@@ -29,9 +28,9 @@ class Window:
     """One snapshot's window: inequalities between formulas of the columns and `t`, joined by `and` and `or`."""
 
     def __init__(self, condition: ast.expr, columns: Sequence[str], time: float) -> None:
-        self.columns, self.time = [normalize("NFKC", column) for column in columns], time
+        self.columns, self.time = [*map(naming.identifier, columns)], time
         self.gaps: list[syntax.Compiled] = []
-        self._join = self._build(condition)
+        self._join = self._build(naming.resolved(condition, columns))
         for name in syntax.names(condition):
             if name not in (*self.columns, "t", "pi"):
                 raise unknown("column in the window", name, columns)
@@ -80,7 +79,7 @@ class Window:
 
 def conditions(text: str) -> list[ast.expr]:
     """One for all snapshots, or one for each, split by ';'. The word `all` is a window that hides nothing."""
-    text = re.sub(r"\|\|?", " or ", re.sub(r"&&?", " and ", text))
+    text = re.sub(r"\|\|?", " or ", re.sub(r"&&?", " and ", naming.unquoted(text)))
     return syntax.trees(re.sub(r"(?<![^;])\s*all\s*(?![^;])", "0 < 1", text))
 
 
@@ -98,11 +97,11 @@ def restrict(data: Snapshots, each: Sequence[Window], least: int) -> Snapshots:
     """The points that lie inside their snapshot's window."""
     if data.labelled:
         raise InputError("A window breaks tracks, so it cannot be used with --id. Use --same-particles.")
-    clouds = [cloud[window.holds(cloud)] for window, cloud in zip(each, data.clouds, strict=True)]
-    for t, kept, count in zip(data.times, clouds, data.counts, strict=True):
-        if len(kept) < min(least, count):
+    inside = [window.holds(cloud) for window, cloud in zip(each, data.clouds, strict=True)]
+    for t, kept, count in zip(data.times, inside, data.counts, strict=True):
+        if kept.sum() < min(least, count):
             raise InputError(
-                f"At t = {t:g}, {len(kept)} of the {count:,} points lie inside the window, and {least} are needed. "
+                f"At t = {t:g}, {kept.sum()} of the {count:,} points lie inside the window, and {least} are needed. "
                 "The window is the region that can be seen."
             )
-    return Snapshots(data.times, clouds, data.columns)
+    return data.rows(inside)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from snapsde.errors import InputError, own_class, unknown, whole
+from snapsde.problems.beyond import Oscillator, SquareRoot, ToggleSwitch
 from snapsde.problems.double_well import CoupledWells, DoubleWell, LevyWell
 from snapsde.problems.followed import CirculatingOU, Followed, RoughWells
 from snapsde.problems.humps import TwoHumps
@@ -25,6 +26,9 @@ PROBLEMS: dict[str, type[Problem]] = {
     "stationary-ou": StationaryOU,
     "circulating-ou": CirculatingOU,
     "rough-wells": RoughWells,
+    "oscillator": Oscillator,
+    "toggle-switch": ToggleSwitch,
+    "square-root": SquareRoot,
 }
 OPTIONS = ("snapshots", "gap", "speed")
 

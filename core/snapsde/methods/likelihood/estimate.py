@@ -131,7 +131,8 @@ def _finished(climb: Climb, turnover: bool, trained: bool) -> Estimate:
         information = Information.of(Known(pairing.moves), transition, x, basis.moves[:, :0], False)
         return replace(found, strained=information.strain(len(information.bias)) > STRAINED + len(information.bias))
     information = information or Information.of(pairing, transition, x, basis.moves, turnover)
-    errors, determined = information.errors(dynamics.report_jacobian(x) @ basis.moves, moves)
-    test, lost_names = information.test(q, moves), found.undetermined | {*compress(dynamics.names, ~determined)}
-    strained = information.strain(q) > STRAINED
-    return replace(found, errors=errors * test.misfit**0.5, test=test, undetermined=lost_names, strained=strained)
+    test, strained = information.test(q, moves), information.strain(q) > STRAINED
+    spread = information.spread(basis.moves, moves).widened(test.misfit**0.5)
+    errors, determined = spread.of(dynamics.report_jacobian(x))
+    lost_names = found.undetermined | {*compress(dynamics.names, ~determined)}
+    return replace(found, errors=errors, test=test, undetermined=lost_names, strained=strained, spread=spread)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from snapsde.losses.pairings import covariance, doubtful
+from snapsde.methods.goodness import GoodnessOfFit
 from snapsde.methods.likelihood.moves import Gaussians, Moves, Transition, features
 from snapsde.methods.likelihood.pairing import Block, Known, Unknown, lost
-from snapsde.methods.task import GoodnessOfFit
+from snapsde.methods.uncertainty import Spread
 from snapsde.model import schemes
 from snapsde.model.stepping import generator
 
@@ -97,20 +98,18 @@ class Information:
         step = white.T @ axes @ (axes.T @ white @ self.score[own] / shares.clamp(min=FAINT))
         return step, float(step @ self.score[own])
 
-    def errors(self, to_reported: Tensor, moves: int) -> tuple[Tensor, Tensor]:
-        """The standard errors of some combinations (p, q) of the directions, and whether each is determined.
-
-        They count the bias of the Gaussian transition as one more error.
-        """
-        own = slice(to_reported.shape[1] + 1)
+    def spread(self, directions: Tensor, moves: int) -> Spread:
+        """`directions` (p, q) are those of this information. The Gaussian transition's bias is one more error."""
+        own, faint = slice(directions.shape[1] + 1), min(VAGUE / moves, 0.1)
         white = _whitener(self.complete[own, own], 1e-12)
         shares, axes = torch.linalg.eigh(white @ self.observed[own, own] @ white.T)
-        known, reported = shares > min(VAGUE / moves, 0.1), torch.nn.functional.pad(to_reported, (0, 1)) @ white.T
-        parts = reported @ axes / shares.clamp(min=min(VAGUE / moves, 0.1))
-        pull = parts[:, known] @ axes.T[known] @ white
-        variances = (pull @ self.variance[own, own] * pull).sum(1)
-        vague = (parts * (reported @ axes))[:, ~known].sum(1)
-        return (variances + vague + (reported @ white @ self.bias[own]) ** 2).sqrt(), vague <= variances
+        known, along = shares > faint, torch.nn.functional.pad(directions, (0, 1)) @ white.T
+        pull = axes.T[known] @ white / shares[known, None]
+        variances, mixed = torch.linalg.eigh(pull @ self.variance[own, own] @ pull.T)
+        chance = along @ axes[:, known] @ mixed * variances.clamp(min=0).sqrt()
+        return Spread(
+            torch.column_stack([chance, along @ white @ self.bias[own]]), along @ axes[:, ~known] / faint**0.5
+        )
 
     def test(self, q: int, moves: int) -> GoodnessOfFit:
         """Rao's score test: whether the likelihood would rise along the probes, after refitting the q directions."""

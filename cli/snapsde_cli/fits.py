@@ -1,0 +1,219 @@
+"""The commands that fit a user's data, and use the fit."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+from uuid import uuid4
+
+import typer
+
+from snapsde_cli.options import assignments, items, limits, number
+
+NO_ANSWER = 3
+
+app = typer.Typer()
+
+
+@app.command("validate", help="Leave out each inner time in turn, and see how well a fit to the rest predicts it.")
+@app.command("fit", help="Fit an equation to snapshots.")
+def fit(
+    context: typer.Context,
+    data: Annotated[
+        list[Path],
+        typer.Argument(
+            help="A table with a row for each particle and time, as text, Parquet, xlsx, npz or "
+            "h5ad. Or a file for each snapshot, or a folder of those."
+        ),
+    ],
+    drift: Annotated[
+        str,
+        typer.Option(
+            help="Formulas split by ';', linear, cubic, poly:K, potential:FORMULA, neural, "
+            "neural-time or neural-potential."
+        ),
+    ] = "neural",
+    diffusion: Annotated[
+        str, typer.Option(help="Formulas split by ';', a matrix of them, scalar, diagonal, bidiagonal, full or neural.")
+    ] = "diagonal",
+    time: Annotated[str, typer.Option(help="The column of times.")] = "time",
+    columns: Annotated[str | None, typer.Option(help="The coordinates, as A,B. By default, all other columns.")] = None,
+    times: Annotated[
+        str | None, typer.Option(help="The time of each file, as 0,1,3, if their names do not tell.")
+    ] = None,
+    part: Annotated[
+        str | None, typer.Option(help="A workbook's sheet, or a key of an h5ad file's obsm or layers.")
+    ] = None,
+    log1p: Annotated[bool, typer.Option("--log1p", help="Fit log(1 + x), as for counts.")] = False,
+    pca: Annotated[int | None, typer.Option(help="Fit this many principal components.", metavar="K")] = None,
+    standardize: Annotated[
+        bool, typer.Option("--standardize", help="Scale columns to unit variance, for --pca and for distances.")
+    ] = False,
+    weight: Annotated[str | None, typer.Option(help="The column of each row's relative weight.")] = None,
+    replicate: Annotated[
+        str | None, typer.Option(help="The column of batches, whose variation the error bars and the test count.")
+    ] = None,
+    method: Annotated[
+        str,
+        typer.Option(
+            help="auto, moments, transport, pairings, assignment, flow, sliced, wgan, wgan-conditional, mmd, sinkhorn "
+            "or wasserstein."
+        ),
+    ] = "auto",
+    same_particles: Annotated[
+        bool, typer.Option("--same-particles", help="Every snapshot shows the same particles, unlabelled.")
+    ] = False,
+    label: Annotated[
+        str | None, typer.Option("--id", help="The column that labels particles that were followed.")
+    ] = None,
+    transition: Annotated[
+        str | None,
+        typer.Option(help="refined, gaussian, fokker-planck, platen or euler, in place of the method's own."),
+    ] = None,
+    snapshot_weights: Annotated[
+        str | None, typer.Option(help="One for each time, as 1,1,2, for sinkhorn, wasserstein and flow.")
+    ] = None,
+    noise: Annotated[str, typer.Option(help="brownian, or levy:ALPHA for symmetric stable jumps.")] = "brownian",
+    measurement_noise: Annotated[
+        str | None,
+        typer.Option(help="The standard deviation of each measured coordinate: a number, or a name to learn."),
+    ] = None,
+    window: Annotated[
+        str | None,
+        typer.Option(help="Where particles can be seen, as 'x1 < 0.5', or one for each snapshot, split by ';'."),
+    ] = None,
+    t0: Annotated[
+        float | None, typer.Option(help="The time of a learned initial law. By default, the first snapshot's.")
+    ] = None,
+    init: Annotated[str | None, typer.Option(help="Starting values, as a=1,b=2.")] = None,
+    bounds: Annotated[str | None, typer.Option(help="Limits on parameters, as a=0:10,b=0:.")] = None,
+    budget: Annotated[str, typer.Option(help="quick, standard or paper.")] = "standard",
+    steps: Annotated[
+        float | None, typer.Option(help="The optimiser's steps, in place of the budget's.", metavar="N")
+    ] = None,
+    seed: int = 0,
+    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write. By default, a new one named after DATA.")
+    ] = None,
+) -> None:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    import snapsde
+    from snapsde.errors import whole
+    from snapsde.folders import check_free
+
+    validating = context.info_name == "validate"
+    stem = data[0].resolve().stem if len(data) == 1 else "snapshots"
+    check_free(folder := out.expanduser() if out else _unused(Path(f"{stem}-{'validation' if validating else 'fit'}")))
+    sde = snapsde.SDE(drift, diffusion, noise, measurement_noise, window)
+    first, within = assignments(items(init or "")), limits(items(bounds or ""))
+    snapshots = snapsde.read(
+        data if data[1:] else data[0],
+        time,
+        items(columns) if columns else None,
+        label,
+        times=items(times) if times else None,
+        part=part,
+        weight=weight,
+        replicate=replicate,
+        log1p=log1p,
+        pca=pca,
+        standardize=standardize,
+    )
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("Fitting", total=None)
+        validate = partial(snapsde.validate, announce=lambda t: bar.reset(task, description=f"Leaving out t = {t:g}"))
+        result = (validate if validating else snapsde.fit)(
+            snapshots,
+            sde,
+            method=method,
+            budget=budget,
+            steps=None if steps is None else whole("--steps", steps, 1),
+            seed=seed,
+            device=device,
+            same_particles=same_particles,
+            transition=transition,
+            snapshot_weights=None if snapshot_weights is None else items(snapshot_weights),
+            t0=t0,
+            init=first,
+            bounds=within,
+            progress=lambda state: bar.update(task, completed=state.step, total=state.steps),
+        )
+    if isinstance(result, snapsde.Validation):
+        print(f"{snapshots}", *snapshots.preparation.notes, "", sep="\n")
+    print(f"{result}\n", flush=True)
+    result.save(folder)
+    print(f"Saved in {folder}")
+    if isinstance(result, snapsde.Fit) and (not result.converged or result.findings.undetermined):
+        raise typer.Exit(NO_ANSWER)
+
+
+@app.command()
+def predict(
+    folder: Annotated[Path, typer.Argument(help="A fit's folder.")],
+    times: Annotated[str, typer.Option(help="As 2,5, in the fit's unit of time.")],
+    out: Annotated[Path, typer.Option(help="The table to write: CSV, or by its name TSV or Parquet.")],
+    n: Annotated[float, typer.Option(help="Particles at each time.", metavar="N")] = 10_000,
+    seed: int = 0,
+) -> None:
+    """Simulate the population at other times, with the parameters' uncertainty."""
+    import pandas as pd
+
+    import snapsde
+    from snapsde.errors import whole
+    from snapsde.folders import inert
+
+    result, out = snapsde.load(folder), out.expanduser()
+    parquet, delimiter = out.suffix.lower() == ".parquet", "\t" if out.suffix.lower() == ".tsv" else ","
+    if out.is_dir() or (out.exists() and out.stat().st_size and not _is_prediction(out)):
+        raise snapsde.InputError(f"{out} holds something other than a prediction. Choose another file.")
+    print(
+        *(f"{verdict}\n" for verdict in result.findings.verdicts), sep="\n", end="\n" * bool(result.findings.verdicts)
+    )
+    if result.findings.refusal:
+        raise typer.Exit(NO_ANSWER)
+    unit = result.preparation.time_unit
+    when = [number(t, "times such as 2,5" + f", in {unit}" * bool(unit)) for t in items(times)]
+    table = result.predict(when, whole("--n", n, 1), seed)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    draft = out.with_name(f".draft-{uuid4().hex}")
+    try:
+        if parquet:
+            table.to_parquet(draft, index=False)
+        else:
+            table.rename(columns=inert).to_csv(draft, sep=delimiter, index=False)
+        draft.replace(out)
+    finally:
+        draft.unlink(missing_ok=True)
+    with pd.option_context("display.float_format", "{:.5g}".format):
+        print(table.drop(columns="draw").groupby("time").agg(["mean", "std"]).T.unstack().to_string(max_rows=20), "\n")
+    if draws := table["draw"].max():
+        print(f"The rows follow {draws + 1} draws of the parameters from their error bars: see the column draw.")
+    else:
+        print("This fit has no error bars, so the rows show only the particles' own scatter.")
+    if max(when) > (last := result.findings.times[-1]):
+        print(f"The snapshots end at t = {last:g}. Later times trust that the same equation goes on holding.")
+    print(f"Saved in {out}")
+    if not result.converged or result.findings.undetermined:
+        raise typer.Exit(NO_ANSWER)
+
+
+def _is_prediction(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.readline(10**6).strip()
+    if head.startswith(b"PAR1"):
+        from pyarrow.parquet import read_schema
+
+        head = ",".join(read_schema(path).names).encode()
+    return head.startswith(b"time") and head.endswith((b",draw", b"\tdraw"))
+
+
+def _unused(folder: Path) -> Path:
+    """A default must not replace an earlier fit: x-fit, then x-fit-2, and so on."""
+    number, candidate = 1, folder
+    while candidate.exists():
+        number += 1
+        candidate = folder.with_name(f"{folder.name}-{number}")
+    return candidate

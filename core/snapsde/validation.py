@@ -1,0 +1,158 @@
+"""Leaves out each inner time in turn, and measures how well a fit to the rest predicts it."""
+
+import ast
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from snapsde import folders
+from snapsde.errors import InputError
+from snapsde.fitting import fit
+from snapsde.model import window
+from snapsde.model.sde import SDE
+from snapsde.reading import Source, read
+from snapsde.snapshots import Array, Snapshots, numbers
+
+FORMAT = 1
+MOST_POINTS = 6000
+"""Of a cloud, in one exact transport. Of a larger one a random sample is taken, the same for every forecast."""
+ESCAPED = 1e3
+"""In standard deviations: where a path that blew up is taken to be."""
+
+Cloud = tuple[Array, Array]
+"""Points (n, d), and their shares."""
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Wasserstein-1 distances to the snapshot at `time`: from the model's forecast, and from two baselines."""
+
+    time: float
+    w1: float
+    w1_previous: float
+    w1_transport: float
+    points: int
+    method: str
+    converged: bool
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Validation:
+    held_out: tuple[HeldOut, ...]
+    columns: tuple[str, ...]
+    standardize: bool
+
+    def mean(self, score: str = "w1") -> float:
+        return float(np.mean([getattr(row, score) for row in self.held_out]))
+
+    @property
+    def mean_w1(self) -> float:
+        return self.mean()
+
+    def __str__(self) -> str:
+        scores = ("w1", "w1_previous", "w1_transport")
+        rows = [(f"{row.time:.10g}", *(f"{getattr(row, score):.4g}" for score in scores)) for row in self.held_out]
+        rows = [("left out", "model", "previous snapshot", "straight-line transport"), *rows]
+        rows.append(("mean", *(f"{self.mean(score):.4g}" for score in scores)))
+        units = "scaled to unit variance" if self.standardize else "in their own units"
+        return "\n".join(
+            [f"Wasserstein-1 distance to the snapshot that was left out, with the columns {units}:", ""]
+            + ["".join(map(str.ljust, row, (14, 12, 20, 0))) for row in rows]
+            + [f"The fit without t = {row.time:.10g} did not converge." for row in self.held_out if not row.converged]
+        )
+
+    def save(self, folder: str | Path) -> None:
+        means = {f"mean_{score}": self.mean(score) for score in ("w1", "w1_previous", "w1_transport")}
+        text = json.dumps({"format": FORMAT, **asdict(self), **means}, indent=2)
+        folders.write(Path(folder).expanduser(), {folders.VALIDATION: f"{text}\n".encode()})
+
+
+def validate(
+    data: Snapshots | Source, sde: SDE | None = None, announce: Callable[[float], None] | None = None, **options: Any
+) -> Validation:
+    """`options` are `fit`'s. `announce` is told each time before it is left out.
+
+    Each row of the snapshot before is carried forward once. Noisy or truncated rows cannot be, so the fit's own
+    population is then observed instead.
+    """
+    data, sde, seed = data if isinstance(data, Snapshots) else read(data), sde or SDE(), options.get("seed", 0)
+    if len(times := data.times) < 3:
+        raise InputError(f"There are {len(times)} snapshot(s). Leaving out an inner time needs at least three.")
+    if each := window.windows(sde.window, data.columns, times):
+        data = window.restrict(data, each, 1)
+    weights = options.pop("snapshot_weights", None)
+    pooled, found = np.concatenate(data.clouds, dtype=np.float64), []
+    centre, spread = pooled.mean(0), np.where(pooled.std(0) > 0, pooled.std(0), 1)
+    unit = spread if data.preparation.standardize else np.full_like(spread, spread.max())
+
+    def scaled(cloud: Cloud) -> Cloud:
+        return np.nan_to_num((cloud[0] - centre) / unit, nan=ESCAPED).clip(-ESCAPED, ESCAPED), cloud[1]
+
+    for k in range(1, len(times) - 1):
+        if announce:
+            announce(times[k])
+        rest = data.rows([np.full(count, j != k) for j, count in enumerate(data.counts)])
+        others = None if weights is None else np.delete(numbers(weights, "The snapshots' weights"), k)
+        result = fit(rest, replace(sde, window=_without(sde.window, k)), snapshot_weights=others, **options)
+        before, held, after = (_sample(data, j, seed) for j in (k - 1, k, k + 1))
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            if sde.distorted:
+                seen = replace(result, sde=sde, findings=replace(result.findings, times=times)).observe(
+                    times[k], len(before[0]), seed
+                )
+                ahead = (seen, np.full(len(seen), 1 / len(seen))) if len(seen) else (np.nan * before[0], before[1])
+            else:
+                ahead = result.simulate(before[0], times[k - 1 : k + 1], seed)[1], before[1]
+        share = (times[k] - times[k - 1]) / (times[k + 1] - times[k - 1])
+        forecasts = scaled(ahead), scaled(before), interpolated(scaled(before), scaled(after), share)
+        w1, previous, straight = (
+            distance(x, scaled(held)) * (1 if data.preparation.standardize else float(unit[0])) for x in forecasts
+        )
+        notes = result.findings
+        found.append(
+            HeldOut(
+                times[k], w1, previous, straight, len(held[0]), notes.method.name, notes.converged, (*notes.verdicts,)
+            )
+        )
+    return Validation(tuple(found), data.columns, data.preparation.standardize)
+
+
+def _without(windows: str | None, k: int) -> str | None:
+    parts: Sequence[ast.expr] = window.conditions(windows) if windows else ()
+    return "; ".join(ast.unparse(part) for j, part in enumerate(parts) if j != k) if len(parts) > 1 else windows
+
+
+def _sample(data: Snapshots, k: int, seed: int) -> Cloud:
+    """In an order that does not depend on the rows'."""
+    cloud = data.clouds[k].astype(np.float64)
+    weights = data.weights[k].astype(np.float64) if data.weights else np.ones(len(cloud))
+    order = np.random.default_rng([seed, k]).permutation(np.lexsort(cloud.T))
+    order = order[weights[order] > 0][:MOST_POINTS]
+    return cloud[order], weights[order] / weights[order].sum()
+
+
+def _plan(a: Cloud, b: Cloud, metric: str) -> tuple[Array, Array]:
+    """The exact transport between two clouds, and its costs."""
+    from ot import emd  # Slow to import.
+    from scipy.spatial.distance import cdist
+
+    costs = cdist(a[0], b[0], metric)
+    return emd(a[1], b[1], costs, numItermax=2**31 - 1), costs
+
+
+def distance(a: Cloud, b: Cloud) -> float:
+    plan, costs = _plan(a, b, "euclidean")
+    return float(np.vdot(plan, costs))
+
+
+def interpolated(a: Cloud, b: Cloud, share: float) -> Cloud:
+    """That share of the way along the straight lines of the transport of least squared length (McCann, 1997)."""
+    plan, _ = _plan(a, b, "sqeuclidean")
+    i, j = plan.nonzero()
+    return (1 - share) * a[0][i] + share * b[0][j], plan[i, j] / plan.sum()

@@ -1,0 +1,204 @@
+"""Answers that hold by default: in any units, within bounds, with weights and batches, or not at all."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import snapsde
+from conftest import assert_recovers, ornstein_uhlenbeck
+from snapsde import SDE, InputError, Snapshots
+from snapsde.problems import problem
+
+RELAXING = SDE("k*(m - x)", "s")
+
+
+def simulated(drift, noise, start, times, n=2000):
+    rng, clouds = np.random.default_rng(0), []
+    for t in times:
+        x, h = start(rng, n), t / 200
+        for _ in range(200):
+            guess = x + h * drift(x) + noise * h**0.5 * rng.normal(size=x.shape)
+            x = guess + h / 2 * (drift(guess) - drift(x))
+        clouds.append(x)
+    return Snapshots(times, clouds, ["x", "y"][: x.ndim])
+
+
+def in_units(data, length, duration, offset=0):
+    return Snapshots(duration * np.array(data.times), [length * x + offset for x in data.clouds], data.columns)
+
+
+def test_a_fast_double_well_is_found_even_far_from_the_origin():
+    data = simulated(lambda x: 400 * x - x**3, 200, lambda rng, n: rng.normal(0, 4, n), [0, 0.001, 0.0025, 0.006])
+    assert_recovers(near := snapsde.fit(data, SDE("a*x - b*x**3", "s")), a=400, b=1, s=200)
+    far = snapsde.fit(in_units(data, 1, 1, 1e6), SDE("a*(x - c) - b*(x - c)^3", "s"))
+    assert far.params["a"] == pytest.approx(near.params["a"], abs=0.3 * near.stderr["a"])
+    assert abs(far.params["c"] - 1e6) < 3.5 * far.stderr["c"] < 1
+    assert f"{far.params['c']:.1f}"[:-1] in far.summary()
+
+
+def test_a_hill_function_is_found_in_any_units():
+    data = simulated(
+        lambda x: 10 + 100 * x**4 / (50**4 + x**4) - x, 6, lambda rng, n: rng.normal(45, 9, n), [0, 0.5, 1, 2, 4]
+    )
+    for length, duration in ((1e-8, 86_400), (1e6, 1e-3)):
+        fit = snapsde.fit(in_units(data, length, duration), SDE("v + a*x^n/(K^n + x^n) - d*x", "s"))
+        assert_recovers(fit, n=4)
+        assert abs(fit.params["K"] - 50 * length) < 3.5 * fit.stderr["K"] < 5 * length
+
+
+def test_restarts_find_a_rotation_that_turns_far_between_snapshots():
+    turn = np.array([[-0.2, -5], [5, -0.2]])
+    data = simulated(lambda x: x @ turn, 0.3, lambda rng, n: rng.normal([2, 0], 0.3, (n, 2)), [0, 0.7, 1.2], n=300)
+    assert_recovers(snapsde.fit(data, SDE("-g*x + w*y; -w*x - g*y", "s")), g=0.2, w=5)
+
+
+@pytest.mark.parametrize(
+    ("drift", "times", "known", "value", "advice"),
+    [
+        ("a*b*(m - x)", (0, 0.4, 1), "a*b", 1.5, "no snapshot can help"),
+        ("(a + b)*(m - x)", (0, 0.4, 1), "a + b", 1.5, "no snapshot can help"),
+        ("k*(m - x)", (20, 20.5, 21), "k/s^2", 1.5 / 0.36, "while it relaxes"),
+    ],
+)
+def test_what_is_determined_is_shown(drift, times, known, value, advice):
+    fit = snapsde.fit(ornstein_uhlenbeck(3000, 5, times), SDE(drift, "s"))
+    ((name, found),) = fit.findings.combinations.items()
+    assert name == known
+    assert abs(found.value - value) < 3.5 * found.stderr < 0.15 * value
+    assert advice in fit.findings.verdicts[-1]
+    assert_recovers(fit, m=1)
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_two_gaussian_snapshots_do_not_give_three_parameters(seed):
+    """With seed 2 the search ends where k is large, and there m seems known to 0.3%."""
+    fit = snapsde.fit(ornstein_uhlenbeck(3000, seed, (0, 0.5)), RELAXING)
+    assert set(fit.params.values()) == {None}
+    when = float(fit.findings.advice[0].partition("near t = ")[2].split()[0])
+    assert not snapsde.fit(ornstein_uhlenbeck(3000, seed, (0, when, 0.5)), RELAXING).findings.undetermined
+
+
+def test_a_network_says_how_much_rests_on_simplicity():
+    """A round cloud hides every swirl about its centre. In 1D there are none."""
+    rng, times = np.random.default_rng(0), [0, 0.5, 1]
+    line, plane = (Snapshots(times, [rng.normal(0, 1 + t, (4000, d)) for t in times]) for d in (1, 2))
+    unseen = [snapsde.fit(data, SDE("neural", "0.3"), method="transport", steps=60) for data in (line, plane)]
+    assert unseen[0].findings.unseen == 0
+    assert 3 / 42 <= unseen[1].findings.unseen < 0.6
+    assert "preference for a simple field" in " ".join(unseen[1].summary().split())
+
+
+def test_the_misfit_is_placed_at_its_time_and_column():
+    x, y = (ornstein_uhlenbeck(3000, seed, (0, 0.3, 0.6, 1, 1.5)) for seed in (0, 1))
+    clouds = [np.hstack(pair) for pair in zip(x.clouds, y.clouds, strict=True)]
+    clouds[2][:300, 1] += 0.8
+    fit = snapsde.fit(Snapshots(x.times, clouds, "xy"), SDE("k*(m - x); k*(m - y)", "s"))
+    worst, *rest = fit.findings.misfits
+    assert worst[:2] == (0.6, "y")
+    assert worst[2] < 1e-20 < 1e-5 < min(p for *_, p in rest)
+    assert "misses most at t = 0.6, in y" in fit.findings.verdicts[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "fits", "wrong"),
+    [
+        ("square-root", 24, SDE("k*(m - x1)", "s")),
+        ("oscillator", 4, SDE("x2; -m*x2 - k*x1")),
+        ("toggle-switch", 2, SDE("linear", "scalar")),
+    ],
+)
+def test_right_models_pass_and_are_covered_and_wrong_ones_are_rejected(name, fits, wrong):
+    """The rates are held to what chance allows so few fits. benchmarks/intervals.py measures them closely."""
+    truth, scores, p_values = problem(name), [], []
+    for seed in range(fits):
+        fit = snapsde.fit(data := truth.observe(1000, seed), truth.model, seed=seed)
+        scores += [(fit.params[p] - value) / fit.stderr[p] for p, value in truth.parameters(truth.model).items()]
+        p_values.append(fit.p_value)
+    assert stats.kstest(p_values, "uniform").pvalue > 0.005
+    assert (np.array(p_values) < 0.05).sum() <= stats.binom.ppf(0.995, fits, 0.05)
+    assert (np.abs(scores) > 1.96).sum() <= stats.binom.ppf(0.998, len(scores), 0.05)
+    assert 0.2 < np.mean(np.square(scores)) < 2.5
+    assert snapsde.fit(data, wrong, steps=60).p_value < 1e-6
+
+
+def test_a_bound_gives_the_best_fit_along_it(relaxing):
+    held = snapsde.fit(relaxing, RELAXING, bounds={"k": (0, 1.4), "s": (0, None)})
+    fixed = snapsde.fit(relaxing, SDE("1.4*(m - x)", "s"))
+    assert held.params == pytest.approx({"k": 1.4, **fixed.params}, abs=2e-3)
+    assert held.findings.interval("k")[1] == 1.4
+    assert "At a bound: k." in held.summary()
+
+
+def test_bounds_choose_among_equal_answers_and_change_no_other(relaxing):
+    for limits, answer in (((4, None), 5), ((-9, 4), 3)):
+        fit = snapsde.fit(relaxing, SDE("1.5*((c - 4)^2 - x)", "s"), bounds={"c": limits})
+        assert (fit.params["c"], fit.findings.warnings) == (pytest.approx(answer, abs=0.02), ())
+
+
+@pytest.mark.parametrize("method", ["sliced", "pairings"])
+def test_every_optimiser_keeps_to_bounds(method):
+    truth = problem("stationary-ou")
+    data = Snapshots(truth.times, truth.observe(300, 0, True).clouds, labelled=True)
+    fit = snapsde.fit(data, SDE("linear"), method=method, steps=120, bounds={"sigma_x1": (0, 0.9)})
+    assert fit.values["sigma_x1"] == pytest.approx(0.9)
+    assert fit.values["f_x1[x1]"] < -0.2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"bounds": {"q": (0, 1)}}, "Unknown parameter"),
+        ({"bounds": {"k": (2, 1)}}, "lower number"),
+        ({"bounds": {"k": (0, 1)}, "init": {"k": 2}}, "outside its bounds"),
+    ],
+)
+def test_bad_bounds_name_their_cause(relaxing, options, cause):
+    with pytest.raises(InputError, match=cause):
+        snapsde.fit(relaxing, RELAXING, **options)
+
+
+def test_weights_undo_a_biased_sample_with_the_error_of_a_weighted_mean():
+    """Points of N(t + 0.7, 1 + t), weighted to N(t, 1 + t) at the second time alone."""
+    rng, n = np.random.default_rng(0), 4000
+    first, second = rng.normal(0, 1, n), rng.normal(1.7, 2**0.5, n)
+    weights = [np.ones(n), 1e6 * np.exp(-0.35 * second)]
+    fit = snapsde.fit(Snapshots([0, 1], [first, second], weights=weights), SDE("v", "s"))
+    assert_recovers(fit, v=1, s=1)
+    assert fit.p_value > 0.005
+    shares = weights[1] / weights[1].sum()
+    assert fit.stderr["v"] == pytest.approx((1 / n + shares**2 @ (second - 1) ** 2) ** 0.5, rel=0.2)
+
+
+def test_equal_weights_and_rows_of_no_weight_change_nothing(relaxing, relaxing_fit):
+    clouds = [np.r_[x, x[:50] + 0.1] for x in relaxing.clouds]
+    fit = snapsde.fit(Snapshots(relaxing.times, clouds, ["x"], weights=[np.r_[[3] * 4000, [0] * 50]] * 3), RELAXING)
+    assert fit.params == pytest.approx(relaxing_fit.params, abs=0.003)
+    assert fit.stderr == pytest.approx(relaxing_fit.stderr, rel=0.05)
+
+
+def batches(seed, shift, count=6, n=400):
+    data, rng = ornstein_uhlenbeck(count * n, seed, (0, 0.3, 0.8, 2)), np.random.default_rng([seed, 1])
+    labels = np.arange(count).repeat(n)
+    clouds = [x + rng.normal(0, shift, (count, 1))[labels] for x in data.clouds]
+    return Snapshots(data.times, clouds, ["x"], replicates=[labels] * 4)
+
+
+def test_replicates_widen_the_error_bars_and_calm_the_test():
+    fits = [snapsde.fit(batches(seed, 0.06), RELAXING) for seed in range(8)]
+    assert (
+        0.2
+        < np.mean([((fit.params[p] - x) / fit.stderr[p]) ** 2 for fit in fits for p, x in (("k", 1.5), ("m", 1))])
+        < 2
+    )
+    assert sum(fit.p_value < 0.05 for fit in fits) <= 2
+    data = batches(0, 0.06)
+    blind = snapsde.fit(Snapshots(data.times, data.clouds, ["x"]), RELAXING)
+    assert blind.p_value < 0.01 < fits[0].p_value
+    assert snapsde.fit(data, SDE("v", "s")).p_value < 1e-3
+
+
+def test_weights_and_replicates_are_for_fresh_particles():
+    with pytest.raises(InputError, match="fresh particles"):
+        snapsde.fit(batches(0, 0), RELAXING, same_particles=True)
+    with pytest.raises(InputError, match="at most 1 replicate"):
+        snapsde.fit(batches(0, 0, count=1), RELAXING)
