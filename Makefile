@@ -53,6 +53,7 @@ ui: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/intervals.py
+	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/pairings.py
 	$(BIN)/python benchmarks/platform_cost.py
 

@@ -2,6 +2,7 @@
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 
@@ -15,6 +16,9 @@ from snapsde.problems.double_well import DEVIATION_BOUNDS, DoubleWell
 from snapsde.problems.problem import followed
 from snapsde.problems.scores import pooled, scores
 
+SHIFT = 0.1
+"""Of each replicate at each time, in standard deviations of the snapshot."""
+
 
 def one_fit(
     truth: Problem, options: argparse.Namespace, n: int, seed: int
@@ -24,10 +28,17 @@ def one_fit(
     same = options.same_particles or options.labelled
     data = followed(truth.observe(n, seed, same), options.missing, seed) if same else truth.observe(n, seed)
     data = data if options.labelled else snapsde.Snapshots(data.times, data.clouds)
-    fit = snapsde.fit(data, truth.model, method=options.method, seed=seed, device="cpu", same_particles=same)
+    if options.replicates:
+        rng, labels = np.random.default_rng([seed, 1]), np.arange(n) % options.replicates
+        clouds = [x + rng.normal(0, SHIFT * x.std(0), (options.replicates, truth.dim))[labels] for x in data.clouds]
+        data = snapsde.Snapshots(data.times, clouds, replicates=[labels] * len(clouds))
+    sde = replace(
+        truth.model, drift=options.drift or truth.model.drift, diffusion=options.diffusion or truth.model.diffusion
+    )
+    fit = snapsde.fit(data, sde, method=options.method, seed=seed, device="cpu", same_particles=same)
     values, aliases = truth.relabel(fit.values), truth.aliases(fit.values)
     bars = {name: fit.stderr[aliases.get(name, name)] for name in values}
-    errors = {name: values[name] - true for name, true in truth.parameters(truth.model).items()}
+    errors = {name: values[name] - true for name, true in truth.parameters(sde).items()}
     return {
         "covered": np.mean([abs(error) <= 1.96 * (bars[name] or 0) for name, error in errors.items()]),
         "ise": n * scores(fit, truth, pooled(data))["drift_rel_ise"],
@@ -45,6 +56,9 @@ def main() -> None:
     parser.add_argument("--labelled", action="store_true")
     parser.add_argument("--missing", type=float, default=0)
     parser.add_argument("--speed", type=float)
+    parser.add_argument("--replicates", type=int, help="so many batches, each with its own shift")
+    parser.add_argument("--drift", help="in place of the true form")
+    parser.add_argument("--diffusion", help="in place of the true form")
     parser.add_argument("--method", default="auto")
     parser.add_argument("--fits", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)

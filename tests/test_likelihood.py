@@ -68,7 +68,8 @@ def test_error_bars_match_the_scatter_and_a_right_model_passes():
         [[(fit.params[name] - true) / fit.stderr[name] for fit in fits] for name, true in (("k", 2), ("s", 1.5))]
     )
     assert np.abs(np.sqrt((scores**2).mean(1)) - 1).max() < 0.3
-    assert np.mean([fit.findings.test.chi2 / fit.findings.test.dof for fit in fits]) == pytest.approx(1, abs=0.15)
+    chi2, dof = np.sum([(fit.findings.test.chi2, fit.findings.test.dof) for fit in fits], 0)
+    assert abs(chi2 - dof) < 3.5 * (2 * dof) ** 0.5
 
 
 @pytest.mark.parametrize(("dim", "n", "gap"), [(1, 300, 4e-6), (2, 600, 1e-3)])
@@ -231,7 +232,7 @@ def test_a_folder_keeps_its_own_tracks_and_no_others(tmp_path, relaxing_fit):
     assert not (tmp_path / "tracks.csv").exists()
     (tmp_path / "tracks.csv").write_text("mine")
     relaxing_fit.save(tmp_path, figures=False)
-    with pytest.raises(InputError, match="not from the fit"):
+    with pytest.raises(InputError, match="not from snapsde"):
         fit.save(tmp_path, figures=False)
     assert (tmp_path / "tracks.csv").read_text() == "mine"
 

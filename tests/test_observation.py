@@ -42,7 +42,7 @@ def test_windows_mean_what_numpy_does(seed):
         ({"window": "x == 1"}, "A window is inequalities"),
         ({"window": "X1 < 2"}, "Unknown column in the window 'X1'"),
         ({"window": "x < 2; x < 3"}, "2 windows for 3 snapshots"),
-        ({"window": "x < __import__('os')"}, "Unknown function"),
+        ({"window": "x < __import__(x)"}, "Unknown function"),
         ({"window": "x < 1"}, "At t = 0, 0 of the 4,000 points"),
         ({"window": 0.5}, "must be text"),
         ({"measurement_noise": -0.1}, "standard deviation"),

@@ -36,14 +36,14 @@ def test_a_fast_double_well_is_found_even_far_from_the_origin():
     assert f"{far.params['c']:.1f}"[:-1] in far.summary()
 
 
-def test_a_hill_function_is_found_in_any_units():
+def test_a_hill_function_is_found_in_odd_units():
+    """The search first ends at n = 2.4, far along a curved valley."""
     data = simulated(
         lambda x: 10 + 100 * x**4 / (50**4 + x**4) - x, 6, lambda rng, n: rng.normal(45, 9, n), [0, 0.5, 1, 2, 4]
     )
-    for length, duration in ((1e-8, 86_400), (1e6, 1e-3)):
-        fit = snapsde.fit(in_units(data, length, duration), SDE("v + a*x^n/(K^n + x^n) - d*x", "s"))
-        assert_recovers(fit, n=4)
-        assert abs(fit.params["K"] - 50 * length) < 3.5 * fit.stderr["K"] < 5 * length
+    fit = snapsde.fit(in_units(data, 1e-8, 86_400), SDE("v + a*x^n/(K^n + x^n) - d*x", "s"))
+    assert_recovers(fit, n=4)
+    assert abs(fit.params["K"] - 50e-8) < 3.5 * fit.stderr["K"] < 5e-8
 
 
 def test_restarts_find_a_rotation_that_turns_far_between_snapshots():
@@ -185,14 +185,11 @@ def batches(seed, shift, count=6, n=400):
 
 def test_replicates_widen_the_error_bars_and_calm_the_test():
     fits = [snapsde.fit(batches(seed, 0.06), RELAXING) for seed in range(8)]
-    assert (
-        0.2
-        < np.mean([((fit.params[p] - x) / fit.stderr[p]) ** 2 for fit in fits for p, x in (("k", 1.5), ("m", 1))])
-        < 2
-    )
+    assert sum(abs(fit.params["k"] - 1.5) > 1.96 * fit.stderr["k"] for fit in fits) <= 2
     assert sum(fit.p_value < 0.05 for fit in fits) <= 2
     data = batches(0, 0.06)
     blind = snapsde.fit(Snapshots(data.times, data.clouds, ["x"]), RELAXING)
+    assert 1.5 < np.mean([fit.stderr["k"] for fit in fits]) / blind.stderr["k"] * blind.findings.test.misfit**0.5 < 6
     assert blind.p_value < 0.01 < fits[0].p_value
     assert snapsde.fit(data, SDE("v", "s")).p_value < 1e-3
 

@@ -125,7 +125,11 @@ class Request:
     def result(self, found: Estimate, task: Task, why: str) -> Fit:
         found, seconds = replace(found, warnings=(*found.warnings, *self.notes)), time.perf_counter() - self.began
         run = Run(
-            why, self.budget, seconds, tuple(self.losses[:: 1 + len(self.losses) // MOST_LOSSES]), dict(self.bounds)
+            why,
+            self.budget,
+            seconds,
+            found.losses or tuple(self.losses[:: 1 + len(self.losses) // MOST_LOSSES]),
+            dict(self.bounds),
         )
         return Fit.of(found, task, self.sde, self.data, run)
 

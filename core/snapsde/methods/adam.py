@@ -183,7 +183,10 @@ def _train(task: Task, first: Tensor) -> Estimate:
     settled = end < method.steps or (
         levelled(losses, NETWORK_SLACK) if dynamics.has_weights else levelled(losses, 1) and not moving
     )
-    return Estimate(*task.apart(theta), settled, end, grid.longest, objective.test(theta, grid, losses))
+    every = math.ceil(method.steps / REPORTS)
+    means = [float(some.nanmean()) for some in losses.split(every)]
+    curve = tuple((min(end, every * (k + 1)), mean) for k, mean in enumerate(means) if math.isfinite(mean))
+    return Estimate(*task.apart(theta), settled, end, grid.longest, objective.test(theta, grid, losses), losses=curve)
 
 
 def _one_cycle(progress: float) -> float:

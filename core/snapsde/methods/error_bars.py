@@ -15,6 +15,8 @@ from snapsde.methods.task import Estimate, Task
 from snapsde.methods.uncertainty import Spread
 
 Z = 1.96
+WRONG = 3.0
+"""Above this χ² per degree of freedom, the model is too wrong to supply the data's covariance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +34,8 @@ class Minimum:
 def with_errors(task: Task, loss: FeatureLoss, minimum: Minimum) -> Estimate:
     dynamics, sketch, white = task.dynamics, minimum.sketch, minimum.white
     theta = with_positive_signs(sketch.geometry, minimum.theta)
-    raised = lifted(sketch.geometry, theta, ~sketch.errors(theta, white)[1])
+    errors, determined = sketch.errors(theta, white)
+    raised = lifted(sketch.geometry, theta, ~determined | (errors > dynamics.report(theta).abs()))
     (errors, determined), (spread, effects, rank) = sketch.errors(raised, white), sketch.spread(raised, white)
     deviations, left = replicates.of_residual(task, loss, theta, sketch.grid), None
     rewhiten = minimum.wary @ white.T / white.square().sum(1)
@@ -50,6 +53,8 @@ def with_errors(task: Task, loss: FeatureLoss, minimum: Minimum) -> Estimate:
     level, higher = dynamics.report(theta), dynamics.report(raised)
     upper = (level**2 + Z * 2 * higher * errors).sqrt()
     errors = torch.where((raised == theta)[: dynamics.size], errors, (upper - level) / Z)
+    if test.misfit > WRONG:  # Its misfit is the finding, and its widened bars already count the weak directions.
+        determined = ~sketch.slopes(raised).basis.redundant
     undetermined = frozenset(compress(dynamics.names, ~determined))
     return replace(
         minimum.estimate,

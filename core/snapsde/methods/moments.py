@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from snapsde.methods.ensemble import Ensemble, forecast
-from snapsde.methods.error_bars import Minimum, with_errors
+from snapsde.methods.error_bars import WRONG, Minimum, with_errors
 from snapsde.methods.freshness import FRESH, looks_fresh
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.goodness import GoodnessOfFit
@@ -37,8 +37,6 @@ SKETCH_WORK = 2**22
 FEWEST_PATHS = 2**18
 GROWTH = 8
 """Each forecast has this many times the paths of the last, so that the largest starts close to the answer."""
-WRONG = 3.0
-"""Above this χ² per degree of freedom, the model is too wrong to supply the data's covariance."""
 GOOD = 0.7
 """Of a search, whose blunted weights give the true model less than this."""
 DOUBT = 1.2

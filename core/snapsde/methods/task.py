@@ -200,7 +200,8 @@ class Estimate:
 
     A `refusal` says why there is no answer. `strained` says that the gaps are too long for a Gaussian transition.
     `combinations` of undetermined parameters have a value and an error, and `advice` says what would help those.
-    `unseen` is the share of the ways of changing a network's drift that the data would not notice.
+    `unseen` is the share of the ways of changing a network's drift that the data would not notice. `losses` are
+    (step, loss), from an optimiser that may have gone on from a checkpoint.
     """
 
     theta: Tensor
@@ -219,3 +220,4 @@ class Estimate:
     combinations: tuple[tuple[str, float, float], ...] = ()
     advice: tuple[str, ...] = ()
     unseen: float | None = None
+    losses: tuple[tuple[int, float], ...] = ()

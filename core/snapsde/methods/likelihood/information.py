@@ -22,7 +22,8 @@ PAIRS = 16
 """Antithetic pairs of paths from each start, which measure how far the true transition is from Gaussian."""
 ENTRIES = 2**22
 """Of the slopes that are held at once."""
-MOVES_PER_PROBE = 10
+MOVES_PER_PROBE = 30
+"""With fewer, chance in the observed information makes the test reject too often."""
 NEW = 1e-4
 """A probe with less than this share of its information outside the model's reach tests nothing."""
 DRAWS_PER_FRESH = 2
