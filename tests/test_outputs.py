@@ -79,6 +79,17 @@ def test_a_hostile_name_stays_text_everywhere(relaxing, tmp_path):
     assert snapsde.load(tmp_path / "fit").params == fit.params
 
 
+def test_the_deepest_formula_can_be_fitted_and_shown(relaxing):
+    fit = snapsde.fit(
+        Snapshots(relaxing.times, [x[:50] for x in relaxing.clouds], ["x"]), SDE("-" * 198 + "k*x", "1"), steps=1
+    )
+    assert fit.summary().count("-" * 50) > 0
+    assert fit.latex().count("-") >= 198
+    for deeper in ("-" * 201 + "x", "sin(" * 250 + "x" + ")" * 250):
+        with pytest.raises(InputError, match="limit is 200"):
+            SDE(deeper)
+
+
 def test_the_potential_is_found_where_there_is_one():
     points = np.random.default_rng(0).normal(size=(5, 2))
     x, y = points.T

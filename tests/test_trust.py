@@ -78,6 +78,16 @@ def test_two_gaussian_snapshots_do_not_give_three_parameters(seed):
     assert not snapsde.fit(ornstein_uhlenbeck(3000, seed, (0, when, 0.5)), RELAXING).findings.undetermined
 
 
+def test_no_product_is_claimed_where_only_a_sum_is_determined(relaxing):
+    assert not snapsde.fit(relaxing, SDE("1.5 - a*x - 2*b*x", "s")).findings.combinations
+
+
+def test_two_networks_give_no_answer_at_rest():
+    fit = snapsde.fit(ornstein_uhlenbeck(500, 0, (20, 21)), SDE("neural", "neural"), steps=20)
+    assert not fit.converged
+    assert fit.summary().startswith("A population at rest")
+
+
 def test_a_network_says_how_much_rests_on_simplicity():
     """A round cloud hides every swirl about its centre. In 1D there are none."""
     rng, times = np.random.default_rng(0), [0, 0.5, 1]
@@ -190,7 +200,7 @@ def test_replicates_widen_the_error_bars_and_calm_the_test():
     data = batches(0, 0.06)
     blind = snapsde.fit(Snapshots(data.times, data.clouds, ["x"]), RELAXING)
     assert 1.5 < np.mean([fit.stderr["k"] for fit in fits]) / blind.stderr["k"] * blind.findings.test.misfit**0.5 < 6
-    assert blind.p_value < 0.01 < fits[0].p_value
+    assert blind.p_value < 0.05 < fits[0].p_value
     assert snapsde.fit(data, SDE("v", "s")).p_value < 1e-3
 
 

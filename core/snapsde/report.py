@@ -89,8 +89,8 @@ def facts_of(
         )
     if findings.unseen is not None:
         facts.append(
-            f"Of the broad ways in which the drift could differ, the data rule out {1 - findings.unseen:.0%}. "
-            f"The other {findings.unseen:.0%} rests on the preference for a simple field."
+            f"Given this noise, the data fix {1 - findings.unseen:.0%} of the broad ways in which the drift could "
+            f"differ, and {findings.unseen:.0%} rest on the preference for a simple field. So does finer detail."
         )
     return facts
 

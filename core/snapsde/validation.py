@@ -86,7 +86,8 @@ def validate(
         raise InputError(f"There are {len(times)} snapshot(s). Leaving out an inner time needs at least three.")
     if each := window.windows(sde.window, data.columns, times):
         data = window.restrict(data, each, 1)
-    weights = options.pop("snapshot_weights", None)
+    if (weights := options.pop("snapshot_weights", None)) is not None and np.size(weights) != len(times):
+        raise InputError(f"There are {np.size(weights)} weights for {len(times)} snapshots. Give one for each.")
     pooled, found = np.concatenate(data.clouds, dtype=np.float64), []
     centre, spread = pooled.mean(0), np.where(pooled.std(0) > 0, pooled.std(0), 1)
     unit = spread if data.preparation.standardize else np.full_like(spread, spread.max())

@@ -58,7 +58,7 @@ def solved(task: Task, init: Mapping[str, float], t0: float, checkpoint: Checkpo
             again = run(replace(task, pinned=tuple(pins)), [brisk])[0]
             found = again if again.converged and again.test and (again.test.p_value or 1) > moments.POOR else found
     found = explained(done, caveats.added(done, found))
-    return replace(found, unseen=unseen_share(done, found.theta)), done
+    return replace(found, unseen=None if found.undetermined else unseen_share(done, found.theta)), done
 
 
 def _pins(ways: Tensor) -> list[int]:

@@ -20,6 +20,7 @@ MOST_NAMES = 40
 """With more, no combination and no time is sought."""
 POWERS = {1.0: "*{}", -1.0: "/{}", -2.0: "/{}^2", 2.0: "*{}^2", -0.5: "/sqrt({})"}
 PATHS = 2**14
+ASIDE = 0.02
 AT_REST = (
     "A population at rest shows its shape, but not its speed. Disturb it and measure while it relaxes, follow the same "
     "particles (--same-particles or --id), or give the noise level in numbers."
@@ -36,32 +37,33 @@ def explained(task: Task, found: Estimate) -> Estimate:
     ways, advice = speeds(task, theta), []
     resting = {*compress(dynamics.names, ways.any(0))}
     if not (lost := found.undetermined | resting):
-        if (
-            dynamics.has_weights
-            and dynamics.diffusion.size > len(dynamics.diffusion.names)
-            and not (task.same or not still(task).all())
-        ):
-            return replace(found, warnings=(AT_REST, *found.warnings))
-        return found
+        both = dynamics.drift.size and dynamics.diffusion.size > len(dynamics.diffusion.names)
+        at_rest = both and not (task.same or dynamics.drift.names) and still(task).all()
+        return replace(found, converged=False, refusal=AT_REST) if at_rest else found
     basis = Geometry(task).basis(theta)
     redundant = [*compress(dynamics.names, basis.redundant)]
-    advice += [AT_REST] * bool(resting) + [REDUNDANT.format(" and ".join(redundant))] * bool(redundant)
+    advice += [AT_REST] * bool(resting) + [REDUNDANT.format(", ".join(redundant))] * bool(redundant)
     if weak := sorted(lost - resting - {*redundant}):
         advice.append(_helpful_snapshot(task, theta, weak))
-    unseen = torch.cat([ways, (dynamics.report_jacobian(theta) @ basis.idle).T])
     exact = [i for i, name in enumerate(dynamics.names) if name in resting or name in redundant]
-    known = _combinations(task, theta, found.spread, unseen, exact) if found.spread and len(exact) <= MOST_NAMES else ()
+    known = _combinations(task, theta, found.spread, exact) if found.spread and 0 < len(exact) <= MOST_NAMES else ()
     return replace(found, undetermined=lost, advice=tuple(advice), combinations=tuple(known))
 
 
-def _combinations(
-    task: Task, theta: Tensor, spread: Spread, unseen: Tensor, among: list[int]
-) -> Iterator[tuple[str, float, float]]:
-    """Products, ratios and sums that no `unseen` move (ways, p) changes: one for each parameter, with later ones."""
-    names, values, to_reported = task.dynamics.names, task.dynamics.report(theta), task.dynamics.report_jacobian(theta)
-    unit = torch.eye(len(names)).to(values)
+def _combinations(task: Task, theta: Tensor, spread: Spread, among: list[int]) -> Iterator[tuple[str, float, float]]:
+    """Products, ratios and sums that no unseen move changes: one for each parameter, with later ones.
 
-    def forms(a: int, later: list[int]) -> Iterator[tuple[str, Tensor, Tensor]]:
+    They are sought a little way off, because at the estimate itself a product can be level by coincidence.
+    """
+    dynamics, names = task.dynamics, task.dynamics.names
+    aside, unit = (
+        theta * (1 + ASIDE * torch.arange(len(theta)).to(theta).mul(2.4).cos()),
+        torch.eye(len(names)).to(theta),
+    )
+    idle = dynamics.report_jacobian(aside) @ Geometry(task).basis(aside).idle
+    unseen = torch.cat([speeds(task, aside), idle.T])
+
+    def forms(a: int, later: list[int], values: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each with its value and its slopes."""
         pairs = [((b, power),) for b in later[::-1] for power in POWERS]
         triples = [
@@ -81,9 +83,10 @@ def _combinations(
             yield f"{names[a]} {mark} {names[b]}", values[a] + sign * values[b], unit[a] + sign * unit[b]
 
     for place, a in enumerate(among):
-        for text, value, slopes in forms(a, among[place + 1 :]):
-            if ((unseen @ slopes).abs() <= 1e-4 * unseen.abs() @ slopes.abs()).all():
-                error, determined = spread.of(slopes[None] @ to_reported)
+        here, there = (forms(a, among[place + 1 :], dynamics.report(at)) for at in (theta, aside))
+        for (text, value, slopes), (_, _, level) in zip(here, there, strict=True):
+            if ((unseen @ level).abs() <= 1e-4 * unseen.abs() @ level.abs()).all():
+                error, determined = spread.of(slopes[None] @ dynamics.report_jacobian(theta))
                 if determined and error.isfinite():
                     yield text, float(value), float(error)
                 break

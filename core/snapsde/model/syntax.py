@@ -1,7 +1,6 @@
 """Formulas as syntax trees. Only whitelisted syntax is accepted, and no text is ever executed."""
 
 import ast
-import copy
 import math
 import operator
 import re
@@ -16,6 +15,7 @@ from snapsde.model.naming import requoted, unquoted
 
 MAX_LENGTH = 20_000
 MAX_DEPTH = 200
+TOO_DEEP = f"The formula is nested too deep. The limit is {MAX_DEPTH}, and each term of a sum counts."
 
 TINY = 1e-100
 """Roots, logarithms and fractional powers see this in place of anything smaller: a step can overshoot zero."""
@@ -72,6 +72,8 @@ def tree(text: str) -> ast.expr:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(" ".join(text.split()).replace("^", "**").replace("#", "?"), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        if "nested" in str(error) or isinstance(error, RecursionError | MemoryError):
+            raise InputError(TOO_DEEP) from error
         raise InputError(
             f"Cannot read the formula {requoted(text).strip()[:80]!r}. Write products with *, as in 'a*x - b*x^3', "
             "close every bracket, put a column with spaces in backticks, as in `gene A`, and avoid Python's keywords, "
@@ -82,7 +84,7 @@ def tree(text: str) -> ast.expr:
 def build(node: ast.expr, depth: int = 0) -> Compiled:
     """The function that a tree describes."""
     if depth > MAX_DEPTH:
-        raise InputError(f"The formula is nested more than {MAX_DEPTH} deep.")
+        raise InputError(TOO_DEEP)
     if (number := literal(node)) is not None:
         return lambda values: values["1"] * number
     match node:
@@ -123,7 +125,7 @@ def names(node: ast.AST) -> list[str]:
 
 def show(node: ast.expr, values: Mapping[str, str]) -> str:
     """The formula with `values` in place of those names."""
-    node = copy.deepcopy(node)
+    node = tree(ast.unparse(node))  # A copy.
     for leaf in ast.walk(node):
         if isinstance(leaf, ast.Name) and leaf.id in values:
             leaf.id = f"({values[leaf.id]})" if values[leaf.id].startswith("-") else values[leaf.id]

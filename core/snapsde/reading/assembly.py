@@ -53,8 +53,8 @@ def read(
     preparation = Preparation(names, time, unit, sheets[0].key, log1p, standardize, notes)
     preparation = preparation.reduced(points, pca) if pca else preparation
 
-    moments, counts = np.unique(when, return_counts=True)
-    order, cuts = np.argsort(when, kind="stable"), counts.cumsum()[:-1]
+    codes, moments = pd.factorize(when, sort=True)
+    order, cuts = codes.astype(np.int16).argsort(kind="stable"), np.bincount(codes).cumsum()[:-1]  # In linear time.
 
     def each(name: str | None, convert: Callable[[Sheet, pd.Series], np.ndarray]) -> list[np.ndarray] | None:
         if name is None:
@@ -94,7 +94,11 @@ def prepared(source: Source, preparation: Preparation) -> tuple[Array, Array | N
     wanted = formats.Wanted(preparation.time, preparation.part, preparation.columns, True, lambda sheet: None)
     sheet = formats.sheets(source, wanted)[0]
     roles = _Roles(preparation.time, preparation.columns, None, None, None, pca=1)
-    when = _times([sheet], preparation.time, None)[0] if sheet.has(preparation.time) else None
+    when = (
+        clock.converted(*_times([sheet], preparation.time, None), preparation.time_unit)
+        if sheet.has(preparation.time)
+        else None
+    )
     return preparation.apply(_points([sheet], roles)[1]), when
 
 

@@ -14,6 +14,7 @@ from snapsde.reading.sheet import Sheet, fold
 from snapsde.snapshots import MAX_SNAPSHOTS, Array
 
 SECONDS = {"milliseconds": 1e-3, "seconds": 1, "minutes": 60, "hours": 3600, "days": 86_400, "weeks": 604_800}
+SINCE = "days since "
 _SPELLINGS = ("ms msec", "s sec secs second", "min mins minute", "h hr hrs hour", "d day", "w wk wks week")
 _UNITS = {word: unit for unit, words in zip(SECONDS, _SPELLINGS, strict=True) for word in (unit, *words.split())}
 _LABEL = re.compile(
@@ -41,6 +42,16 @@ def times(sheet: Sheet, values: pd.Series) -> tuple[Array, str]:
     return found[codes], unit
 
 
+def converted(when: Array, unit: str, wanted: str) -> Array:
+    """Between two of the units that `times` gives. A time with no unit stays as it is."""
+    if unit in SECONDS and wanted in SECONDS:
+        return when * SECONDS[unit] / SECONDS[wanted]
+    if unit.startswith(SINCE) and wanted.startswith(SINCE):
+        ours, theirs = (pd.Timestamp(each.removeprefix(SINCE)) for each in (unit, wanted))
+        return when + (ours - theirs) / pd.Timedelta(days=1)
+    return when
+
+
 def in_names(names: Sequence[str]) -> list[str]:
     """The times in the names of files or sheets: what is left without the words that they share."""
     words = [re.split(r"[ _]+|(?<=[^\W\d])-|-(?=[^\W\d])", name) for name in names]
@@ -61,7 +72,7 @@ def _read(labels: list[str], where: str) -> tuple[Array, str]:
     if any(map(_DATE.search, labels)):
         moments = _dates(labels, where)
         first = str(moments.min().tz_localize(None)).removesuffix(" 00:00:00")
-        return ((moments - moments.min()) / pd.Timedelta(days=1)).to_numpy(), f"days since {first}"
+        return ((moments - moments.min()) / pd.Timedelta(days=1)).to_numpy(), SINCE + first
     if any(map(_SPAN.fullmatch, labels)):
         spans = pd.to_timedelta([label if _SPAN.fullmatch(label) else "" for label in labels], errors="coerce")
         seconds = spans.total_seconds().to_numpy()
