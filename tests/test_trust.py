@@ -204,6 +204,18 @@ def test_replicates_widen_the_error_bars_and_calm_the_test():
     assert snapsde.fit(data, SDE("v", "s")).p_value < 1e-3
 
 
+def test_batches_neither_feign_a_change_nor_hide_one():
+    labels, truth = np.arange(3000) % 3, problem("double-well", 1)
+    for data, sde, lost in (
+        (ornstein_uhlenbeck(3000, 0, (20, 21, 22)), RELAXING, ["k", "s"]),
+        (truth.observe(3000, 1012), SDE("cubic"), []),
+    ):
+        rng = np.random.default_rng([1012, 1])
+        clouds = [x + rng.normal(0, 0.1 * x.std(0), (3, 1))[labels] for x in data.clouds]
+        fit = snapsde.fit(Snapshots(data.times, clouds, data.columns, replicates=[labels] * 3), sde)
+        assert fit.findings.undetermined == lost
+
+
 def test_weights_and_replicates_are_for_fresh_particles():
     with pytest.raises(InputError, match="fresh particles"):
         snapsde.fit(batches(0, 0), RELAXING, same_particles=True)

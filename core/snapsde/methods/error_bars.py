@@ -69,13 +69,11 @@ def with_errors(task: Task, loss: FeatureLoss, minimum: Minimum) -> Estimate:
 def _with_batches(errors: Tensor, spread: Spread, pulls: Tensor, to_reported: Tensor) -> tuple[Tensor, Spread]:
     """`pulls` (r, G) are how far each replicate moves the estimate, in known errors.
 
-    Whatever they show beyond sampling is enlarged by Student's t, since few replicates measure it.
+    Their scatter is enlarged by Student's t, since few replicates measure it. No error falls below sampling's.
     """
     from scipy.special import stdtrit  # Slow to import.
 
     student = (float(stdtrit(pulls.shape[1] - 1, 0.975)) / Z) ** 2
-    parts = to_reported @ spread.known
-    excess = ((parts @ pulls).square().sum(1) - parts.square().sum(1)).clamp(min=0)
-    shares, axes = torch.linalg.eigh(pulls @ pulls.T)
-    known = spread.known @ axes * (1 + student * (shares - 1).clamp(min=0)).sqrt()
-    return (errors**2 + student * excess).sqrt(), replace(spread, known=known)
+    shares, axes = torch.linalg.eigh(student * pulls @ pulls.T)
+    between = student**0.5 * (to_reported @ spread.known @ pulls).norm(dim=1)
+    return errors.maximum(between), replace(spread, known=spread.known @ axes * shares.clamp(min=1).sqrt())

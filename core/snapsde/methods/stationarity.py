@@ -12,13 +12,13 @@ from torch import Tensor
 from snapsde.losses.features import COVARIANCE_POINTS, Covariance, Features, means, whitener
 from snapsde.methods import replicates
 from snapsde.methods.geometry import Geometry
-from snapsde.methods.goodness import tested
+from snapsde.methods.goodness import GoodnessOfFit, tested
 from snapsde.methods.task import Task
 
 CHANGING = 1e-3
 """The p-value below which a coordinate's distribution counts as changing."""
-PLAIN = 12
-"""So it does at this many times chance. Against a few replicates, even a large change has no small p-value."""
+BEYOND_BATCHES = 0.01
+"""Likewise, against the scatter of replicates."""
 ORDER = 4
 EXACT = 1e-4
 """A model can change speed if its parameters leave at most this share of that change unmatched."""
@@ -43,14 +43,16 @@ def still(task: Task) -> Tensor:
     counts = sizes / sizes.new_tensor([heft.sum() for heft in task.hefts] or 1)
     about_mean = counts.sqrt()[:, None] * (torch.eye(len(counts)).to(counts) - counts / counts.sum())
     for i, z in enumerate(pooled.split(1)):
-        phi, own, deviations = Features(z, ORDER, ORDER), [cloud[i : i + 1] for cloud in clouds], None
+        phi, own = Features(z, ORDER, ORDER), [cloud[i : i + 1] for cloud in clouds]
         white = whitener(Covariance([phi(z)]).value)
-        gaps = about_mean @ torch.stack([means(phi.sums(cloud)) for cloud in own]) @ white.T
-        if task.groups:
+        gaps = about_mean @ torch.stack([means(phi.sums(cloud)) for cloud in own])
+        p_value = GoodnessOfFit(float((gaps @ white.T).square().sum()), len(white) * (len(counts) - 1)).p_value
+        found.append(p_value is None or p_value > CHANGING)
+        if task.groups and not found[-1]:  # One feature at a time, since batches may differ in one and not the next.
             each = [replicates.of_snapshot(task, phi, *pair) for pair in zip(own, kept(task.groups), strict=True)]
-            deviations = (about_mean @ torch.stack(each, 1) @ white.T).flatten(1)
-        test = tested(float(gaps.square().sum()), len(white) * (len(counts) - 1), deviations)
-        found.append(test.p_value is None or (test.p_value > CHANGING and test.chi2 < PLAIN * test.dof))
+            scatter = about_mean @ torch.stack(each, 1)
+            tests = [tested(float(gap @ gap), len(gap) - 1, scatter[..., j]) for j, gap in enumerate(gaps.T)]
+            found[-1] = all(test.p_value is None or test.p_value > BEYOND_BATCHES for test in tests)
     return torch.tensor(found, device=pooled.device)
 
 
