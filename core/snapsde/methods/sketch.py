@@ -22,6 +22,8 @@ STILL_LINEAR = 0.03
 TOGETHER = 12
 ROUGH = 0.5
 """The chance in a Jacobian, beside its weakest direction."""
+MOST_SMOOTHED = 40
+"""Among more moves, ordinary chance passes that mark, and central differences would only double the cost."""
 LONGEST_NUDGE = 0.02
 """As a share of the fields."""
 
@@ -72,7 +74,7 @@ class Sketch:
     def smooth_if_rough(self, theta: Tensor, white: Tensor) -> None:
         """Near a watershed, a few paths have enormous slopes. Differences over about a standard error tame those."""
         halves = white @ self.slopes(theta).halves
-        if self.reach or len(theta) > self.geometry.dynamics.size or not halves.shape[2]:
+        if self.reach or len(theta) > self.geometry.dynamics.size or not 0 < halves.shape[2] <= MOST_SMOOTHED:
             return
         weakest = torch.linalg.svdvals(halves.mean(0))[-1]
         if torch.linalg.matrix_norm(halves[0] - halves[1], 2) / 2 > ROUGH * weakest:
