@@ -30,6 +30,19 @@ def test_no_answer_is_status_3_with_a_result(example, tmp_path, options):
     assert json.loads((tmp_path / "result.json").read_text())["warnings"]
 
 
+def test_a_fit_is_saved_though_no_one_reads_its_summary(example, tmp_path):
+    command(
+        "fit",
+        example,
+        "--drift",
+        "linear",
+        cwd=tmp_path,
+        before=["sh", "-c", '"$@" | true', "sh"],
+        PYTHONUNBUFFERED="1",
+    )
+    assert snapsde.load(tmp_path / "x-fit").converged
+
+
 def test_the_default_folder_never_replaces_a_fit(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for drift in ("linear", "cubic"):

@@ -141,10 +141,11 @@ def fit(
             bounds=within,
             progress=lambda state: bar.update(task, completed=state.step, total=state.steps),
         )
-    if isinstance(result, snapsde.Validation):
-        print(f"{snapshots}", *snapshots.preparation.notes, "", sep="\n")
-    print(f"{result}\n", flush=True)
-    result.save(folder)
+    try:
+        result.save(folder)
+    finally:  # Neither a closed pipe nor a full disk may lose both.
+        heading = [f"{snapshots}", *snapshots.preparation.notes, ""] * validating
+        print(*heading, result, "", sep="\n")
     print(f"Saved in {folder}")
     if isinstance(result, snapsde.Fit) and (not result.converged or result.findings.undetermined):
         raise typer.Exit(NO_ANSWER)
