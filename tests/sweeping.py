@@ -96,7 +96,7 @@ def assert_none_left(folder):
             each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("GATE") == str(folder)
         ]
 
-    until(lambda: not left(), 30)
+    until(lambda: not left(), 90)  # After a kill, Ray's agent can spend 60 s closing a connection.
 
 
 def assert_finished_once(folder, uri=None):
