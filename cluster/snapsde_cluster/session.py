@@ -1,5 +1,6 @@
 """The Ray that one sweep uses: the cluster of the job that it runs in, or else a private one that ends with it."""
 
+import gc
 import logging
 import os
 import secrets
@@ -97,7 +98,13 @@ def connect(cpus: int | None = None) -> Iterator[Session]:
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             yield Session(Path(folder) / "tune", nodes, _kinds())
         finally:
-            ray.shutdown()
+            # If another thread frees one of Ray's handles while Ray shuts down, Ray ends the whole process.
+            gc.collect()
+            gc.disable()
+            try:
+                ray.shutdown()
+            finally:
+                gc.enable()
 
 
 def _kinds() -> list[dict[str, float]]:
