@@ -4,7 +4,6 @@ import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
-from uuid import uuid4
 
 import typer
 
@@ -164,7 +163,7 @@ def predict(
 
     import snapsde
     from snapsde.errors import whole
-    from snapsde.folders import inert
+    from snapsde.folders import inert, replacing
 
     result, out = snapsde.load(folder), out.expanduser()
     parquet, delimiter = out.suffix.lower() == ".parquet", "\t" if out.suffix.lower() == ".tsv" else ","
@@ -179,15 +178,11 @@ def predict(
     when = [number(t, "times such as 2,5" + f", in {unit}" * bool(unit)) for t in items(times)]
     table = result.predict(when, whole("--n", n, 1), seed)
     out.parent.mkdir(parents=True, exist_ok=True)
-    draft = out.with_name(f".draft-{uuid4().hex}")
-    try:
+    with replacing(out) as draft:
         if parquet:
             table.to_parquet(draft, index=False)
         else:
             table.rename(columns=inert).to_csv(draft, sep=delimiter, index=False)
-        draft.replace(out)
-    finally:
-        draft.unlink(missing_ok=True)
     with pd.option_context("display.float_format", "{:.5g}".format):
         print(table.drop(columns="draw").groupby("time").agg(["mean", "std"]).T.unstack().to_string(max_rows=20), "\n")
     if draws := table["draw"].max():

@@ -92,7 +92,7 @@ def fit(
 
 
 def _for_fresh(request: Request) -> Fit:
-    """docs/results.md has the evidence. Only `moments` learns what `transport` must take from the snapshots."""
+    """docs/evidence.md has the evidence. Only `moments` learns what `transport` must take from the snapshots."""
     data, sde = request.data, request.sde
     network = not isinstance(sde.drift, str) or sde.drift in NETWORKS
     plain = network and not (sde.distorted or request.unseen_start) and sde.noise == "brownian"

@@ -19,6 +19,7 @@ from snapsde.reading import Source, read
 from snapsde.snapshots import Array, Snapshots, numbers
 
 FORMAT = 1
+SCORES = ("w1", "w1_previous", "w1_transport")
 MOST_POINTS = 6000
 """Of a cloud, in one exact transport. Of a larger one a random sample is taken, the same for every forecast."""
 ESCAPED = 1e3
@@ -56,10 +57,9 @@ class Validation:
         return self.mean()
 
     def __str__(self) -> str:
-        scores = ("w1", "w1_previous", "w1_transport")
-        rows = [(f"{row.time:.10g}", *(f"{getattr(row, score):.4g}" for score in scores)) for row in self.held_out]
+        rows = [(f"{row.time:.10g}", *(f"{getattr(row, score):.4g}" for score in SCORES)) for row in self.held_out]
         rows = [("left out", "model", "previous snapshot", "straight-line transport"), *rows]
-        rows.append(("mean", *(f"{self.mean(score):.4g}" for score in scores)))
+        rows.append(("mean", *(f"{self.mean(score):.4g}" for score in SCORES)))
         units = "scaled to unit variance" if self.standardize else "in their own units"
         return "\n".join(
             [f"Wasserstein-1 distance to the snapshot that was left out, with the columns {units}:", ""]
@@ -68,7 +68,7 @@ class Validation:
         )
 
     def save(self, folder: str | Path) -> None:
-        means = {f"mean_{score}": self.mean(score) for score in ("w1", "w1_previous", "w1_transport")}
+        means = {f"mean_{score}": self.mean(score) for score in SCORES}
         text = json.dumps({"format": FORMAT, **asdict(self), **means}, indent=2)
         folders.write(Path(folder).expanduser(), {folders.VALIDATION: f"{text}\n".encode()})
 
@@ -88,12 +88,12 @@ def validate(
         data = window.restrict(data, each, 1)
     if (weights := options.pop("snapshot_weights", None)) is not None and np.size(weights) != len(times):
         raise InputError(f"There are {np.size(weights)} weights for {len(times)} snapshots. Give one for each.")
-    pooled, found = np.concatenate(data.clouds, dtype=np.float64), []
-    centre, spread = pooled.mean(0), np.where(pooled.std(0) > 0, pooled.std(0), 1)
+    centre, spread = pooled_scale(data.clouds)
+    found = []
     unit = spread if data.preparation.standardize else np.full_like(spread, spread.max())
 
     def scaled(cloud: Cloud) -> Cloud:
-        return np.nan_to_num((cloud[0] - centre) / unit, nan=ESCAPED).clip(-ESCAPED, ESCAPED), cloud[1]
+        return on_scale(cloud[0], centre, unit), cloud[1]
 
     for k in range(1, len(times) - 1):
         if announce:
@@ -122,6 +122,18 @@ def validate(
             )
         )
     return Validation(tuple(found), data.columns, data.preparation.standardize)
+
+
+def pooled_scale(clouds: Sequence[Array]) -> tuple[Array, Array]:
+    """Each column's mean and standard deviation over all the clouds. A constant column's is 1."""
+    pooled = np.concatenate(clouds, dtype=np.float64)
+    spread = pooled.std(0)
+    return pooled.mean(0), np.where(spread > 0, spread, 1)
+
+
+def on_scale(points: Array, centre: Array, unit: Array) -> Array:
+    """Paths that blew up lie at `ESCAPED`."""
+    return np.nan_to_num((points - centre) / unit, nan=ESCAPED).clip(-ESCAPED, ESCAPED)
 
 
 def _without(windows: str | None, k: int) -> str | None:

@@ -1,6 +1,5 @@
 """A study's folder, and what the terminal shows of it."""
 
-import threading
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -10,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from snapsde.folders import inert
+from snapsde.folders import inert, replacing
 from snapsde_dashboards import page
 from snapsde_dashboards.records import Plan, Pulse, Record
 
@@ -21,14 +20,11 @@ MOST_ROWS = 100
 
 def write(path: Path, content: bytes) -> None:
     """Whole, or not at all."""
-    draft = path.with_name(f".{path.name}.{threading.get_native_id()}")
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        with replacing(path) as draft:
+            draft.write_bytes(content)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def csv(table: pd.DataFrame) -> bytes:

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from snapsde import Fit, InputError, Snapshots
 from snapsde.equation import Equation
 from snapsde.snapshots import Array
+from snapsde.validation import on_scale, pooled_scale
 
 POINTS = 2000
 """In each cloud that is compared. A distance costs their square."""
-ESCAPED = 1e3
-"""In standard deviations: where a path that blew up is taken to be."""
 
 
 def split(data: Snapshots, share: float, same: bool, seed: int) -> tuple[Snapshots, Snapshots]:
@@ -89,11 +88,9 @@ def observed(fit: Fit, held: Snapshots) -> float:
 def _mean_energy(pairs: Iterable[tuple[Array, Array]]) -> float:
     """Between made clouds and seen ones, in columns scaled to the pooled spread of those seen."""
     made, seen = zip(*pairs, strict=True)
-    pooled, rng = np.concatenate(seen, dtype=np.float64), np.random.default_rng(0)
-    centre, spread = pooled.mean(0), np.where(pooled.std(0) > 0, pooled.std(0), 1)
+    (centre, spread), rng = pooled_scale(seen), np.random.default_rng(0)
 
     def scaled(cloud: Array) -> Array:
-        some = (cloud[rng.permutation(len(cloud))[:POINTS]] - centre) / spread
-        return np.nan_to_num(some, nan=ESCAPED).clip(-ESCAPED, ESCAPED)
+        return on_scale(cloud[rng.permutation(len(cloud))[:POINTS]], centre, spread)
 
     return float(np.mean([energy(scaled(x), scaled(y)) for x, y in zip(made, seen, strict=True)]))

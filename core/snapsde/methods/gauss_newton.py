@@ -24,10 +24,11 @@ def descend(
     r, radius = residual(theta), FIRST_RADIUS
     while True:
         moves, jacobian = linearise(theta)
-        step = _within(jacobian, r, radius)
         if room:
             walls, slack = room(theta)
             step = _confined(jacobian, r, radius, walls @ moves[: walls.shape[1]], slack)
+        else:
+            step = _within(jacobian, r, radius)
         loss = float(r @ r)
         promised = loss - float((r + jacobian @ step).square().sum())
         if not promised > negligible(loss):

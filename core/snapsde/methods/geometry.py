@@ -77,9 +77,12 @@ class Geometry:
 
     def bends(self, theta: Tensor) -> Tensor:
         """For each named parameter, one over the change within which the fields stay linear in it."""
+        named = {i for term, slots in self.dynamics.terms if isinstance(term, Formulas) for i in slots.tolist()}
+        if not named:
+            return theta.new_zeros(len(self.dynamics.names))
         effects, here = self.jacobian(theta).norm(dim=0), self.fields(theta)
         found, rounding = torch.zeros_like(effects), 1e-13 * (10 + effects @ theta[: len(effects)].abs())
-        for i in {i for term, slots in self.dynamics.terms if isinstance(term, Formulas) for i in slots.tolist()}:
+        for i in named:
             step = torch.zeros_like(theta)
             step[i] = min(1e-3 / effects[i].clamp(min=1e-150), 0.01 * theta[i].abs())
             up, down = self.fields(theta + step) - here, self.fields(theta - step) - here

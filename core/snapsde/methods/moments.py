@@ -143,7 +143,7 @@ def _solve(task: Task, starts: Sequence[Tensor], spent: int, guesses: Callable[[
 
     # A simple initial law is often rejected, and `estimate` enriches that instead.
     found = None if misfit > WRONG else finished(theta, misfit)
-    doubtful = not found or (task.law is None and (not found.converged or _p(found) < POOR))
+    doubtful = not found or (task.law is None and (not found.converged or fits_poorly(found)))
     if doubtful and not (found and found.refusal) and (more := guesses()) is not None:
         for other, at in run.restarts(more):
             if other < misfit - 0.1 * min(misfit, 1) - 0.01 * misfit:
@@ -153,8 +153,8 @@ def _solve(task: Task, starts: Sequence[Tensor], spent: int, guesses: Callable[[
     return replace(found, steps=run.steps) if found else finished(theta, misfit)
 
 
-def _p(found: Estimate) -> float:
-    return 1 if found.test is None or found.test.p_value is None else found.test.p_value
+def fits_poorly(found: Estimate) -> bool:
+    return found.test is not None and found.test.p_value is not None and found.test.p_value < POOR
 
 
 def refine(run: Run, theta: Tensor, misfit: float, stiffness: Tensor | None = None) -> Minimum:

@@ -56,7 +56,7 @@ def solved(task: Task, init: Mapping[str, float], t0: float, checkpoint: Checkpo
         brisk[pins] *= BRISK
         if not (bounds and bounds.outside(brisk).any()):
             again = run(replace(task, pinned=tuple(pins)), [brisk])[0]
-            found = again if again.converged and again.test and (again.test.p_value or 1) > moments.POOR else found
+            found = again if again.converged and again.test and not moments.fits_poorly(again) else found
     found = explained(done, caveats.added(done, found))
     return replace(found, unseen=None if found.undetermined else unseen_share(done, found.theta)), done
 

@@ -6,7 +6,7 @@ from itertools import compress, islice
 import torch
 from torch import Tensor
 
-from snapsde.methods.error_bars import Minimum
+from snapsde.methods.error_bars import Minimum, Z
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.sketch import Sketch
 from snapsde.methods.task import Estimate, Task
@@ -15,7 +15,6 @@ WEAK = 0.1
 """A standard error that changes the fields by this share is worth a walk."""
 WALKS = ((0.75, 12), (1.33, 5))
 """The factor of each stride, and the most strides."""
-Z = 1.96
 STEEP = 12.0
 """A rise of χ² that ends a walk."""
 FAR = 5.0

@@ -34,7 +34,8 @@ def unseen_share(task: Task, theta: Tensor) -> float | None:
         u = (z / 2).tanh()
         return torch.stack([u[m].prod(0) for m in monomials]).double()
 
-    unmix = whitener(shapes(pooled) @ shapes(pooled).T / pooled.shape[1])
+    values = shapes(pooled)
+    unmix = whitener(values @ values.T / pooled.shape[1])
 
     def rate(k: int, z: Tensor) -> Tensor:
         """Of snapshot k + 1's features, (size, ways)."""

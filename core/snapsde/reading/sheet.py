@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Sheet:
     key: str | None = None
     notes: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return [str(name).strip() for name in self.cells.columns]
 
