@@ -54,7 +54,7 @@ def test_a_step_that_is_replayed_never_waits_and_names_its_device(name, drift, m
             yield value
 
     monkeypatch.setattr(adam, "repeated", watched)
-    monkeypatch.setattr("snapsde.losses.sliced.NUMPY_SORTS", False)
+    monkeypatch.setattr("snapsde.model.kernels.tuned", lambda x: False)
     truth = problem(name)
     sde = replace(truth.model, diffusion="neural") if drift == "neural noise" else replace(truth.model, drift=drift)
     settings = snapsde.preset(method, sde.parametric).suited(sde, False, False, False)

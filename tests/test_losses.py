@@ -9,7 +9,8 @@ from scipy.special import xlogy
 
 from conftest import CPU
 from snapsde.losses.augmented import masked
-from snapsde.losses.features import FeatureLoss, Features, means, whitener
+from snapsde.losses.covariance import whitener
+from snapsde.losses.features import FeatureLoss, Features, Room, means
 from snapsde.losses.mmd import mmd
 from snapsde.losses.sinkhorn import sinkhorn_divergence
 from snapsde.losses.sliced import sliced_wasserstein
@@ -31,26 +32,26 @@ def test_sliced_equals_pot(seed, d, n):
     x, y = normal(seed, 2, d, n)
     directions = torch.nn.functional.normalize(normal(seed + 1, 7, d))
     theirs = ot.sliced_wasserstein_distance(x.T.numpy(), y.T.numpy(), projections=directions.T.numpy()) ** 2
-    assert float(sliced_wasserstein(x, y, directions)) == pytest.approx(theirs)
+    assert float(sliced_wasserstein(x[None], y[None], directions[None])) == pytest.approx(theirs)
 
 
 def test_sliced_gradient():
-    x, y = normal(0, 2, 3, 12)
-    directions = torch.nn.functional.normalize(normal(1, 4, 3))
+    x, y = normal(0, 2, 2, 3, 12)
+    directions = torch.nn.functional.normalize(normal(1, 2, 4, 3), dim=2)
     assert torch.autograd.gradcheck(lambda x: sliced_wasserstein(x, y, directions), x.clone().requires_grad_())
 
 
 @given(seeds, st.integers(1, 6), st.integers(10, 3000))
 def test_features_are_bounded_and_their_fast_sums_are_right(seed, d, n):
     z = normal(seed, d, n)
-    phi = Features(z, 6, 500)
+    phi = Features(z, Room(6, 500))
     assert phi(1e6 * z).abs().max() <= 1 + 1e-9
     torch.testing.assert_close(means(phi.sums(z)), phi(z).mean(1))
 
 
 def test_features_are_chebyshev_products():
     z = normal(0, 2, 1000)
-    phi = Features(z, 4, 500)
+    phi = Features(z, Room(4, 500))
     u, v = ((z - phi.centre) * phi.gain).tanh().numpy()
     expected = [np.cos(p * np.arccos(u)) * np.cos(q * np.arccos(v)) for p in range(5) for q in range(5 - p) if p + q]
     np.testing.assert_allclose(np.sort(phi(z).numpy(), 0), np.sort(expected, 0), atol=1e-9)
@@ -145,7 +146,10 @@ def test_the_critics_gradient_is_autograds(seed, d, depth, residual, times):
 def test_whole_weights_count_as_repeats(seed, d):
     z, weights = normal(seed, d, 400), torch.randint(3, (400,), generator=generator(seed, CPU))
     cloud = torch.cat([z, weights[None]])
-    phi, expected = Features(cloud, 6, 500, weighted=True), Features(z, 6, 500)(z.repeat_interleave(weights, 1)).mean(1)
+    phi, expected = (
+        Features(cloud, Room(6, 500), weighted=True),
+        Features(z, Room(6, 500))(z.repeat_interleave(weights, 1)).mean(1),
+    )
     torch.testing.assert_close(means(phi.sums(cloud)), expected)
     torch.testing.assert_close(phi(cloud).mean(1), expected)
 

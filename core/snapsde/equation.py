@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snapsde.errors import InputError, whole
 from snapsde.model.dynamics import Dynamics, as_matrix
-from snapsde.model.stepping import COMPILE_ABOVE, Grid, Stepper, chunk_size, generator
+from snapsde.model.stepping import Grid, Stepper, generator
 from snapsde.snapshots import Array, numbers
 
 LONGEST_STEP = 1 / 16
@@ -104,15 +104,9 @@ class Equation:
 
         Equal shares of them follow each row of `draws`, in place of θ.
         """
-        stepper, (grid, resolved), (d, n) = Stepper(self.dynamics), self._grid(z, times), z.shape
-        draws = self.theta[None] if draws is None else draws
-        size, large = chunk_size(d, z.device), z.numel() * grid.steps > COMPILE_ABOVE[z.device.type]
-        chunks = [
-            list(stepper.march(theta[None], part, grid, rng, large and part.shape[1] == size))
-            for theta, share in zip(draws, z.tensor_split(len(draws), 1), strict=True)
-            for part in share.split(size, 1)
-        ]
-        clouds = [self.dynamics.frame.outward(torch.cat(parts, 2)[0]) for parts in zip(*chunks, strict=True)]
+        (grid, resolved), n = self._grid(z, times), z.shape[1]
+        later = Stepper(self.dynamics).carry(self.theta[None] if draws is None else draws, z, grid, rng)
+        clouds = [*map(self.dynamics.frame.outward, later)]
         for cloud in clouds:
             cloud[~np.isfinite(cloud).all(1)] = np.nan
         if clouds and (lost := np.isnan(clouds[-1][:, 0]).sum()):

@@ -3,40 +3,65 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from snapsde.losses.covariance import Covariance, weighted_covariance, whitener
 from snapsde.losses.loss import Loss
 from snapsde.model.frame import location
+from snapsde.model.kernels import tanh
 
 WIDTH = 1.3
 """Of the bounded map, in spreads. Wider, and the whitened features have heavy tails, which spoil the error bars and
 the test; at this width, order 6 keeps 99% of the double well's Fisher information."""
-LADDER = (
-    *((k, k) for k in range(12, 4, -1)),
-    (6, 4),
-    (4, 4),
-    (6, 3),
-    (4, 3),
-    (6, 2),
-    (4, 2),
-    (3, 2),
-    (2, 2),
-    (4, 1),
-    (2, 1),
-)
+RICH = (*((k, k) for k in range(12, 4, -1)), (6, 4), (4, 4), (6, 3), (4, 3), (6, 2), (4, 2))
 """Sets of features, richest first: (the highest order in one coordinate, the highest total order of a pair)."""
 POINTS_PER_FEATURE = 8
 """With fewer, the features' covariance cannot be estimated."""
 MAX_FEATURES = 1500
-"""Over all snapshots. The weight matrix is this size squared."""
+"""Over four snapshots or more. The weight matrix is this size squared."""
+UTMOST_FEATURES = 2400
+"""Over all snapshots, where that is what it takes to show the shape of each coordinate."""
 BLUNT = 0.03
 """Added to the features' variances, as a share of their mean. It mutes the tails, which mislead far from the answer."""
 COVARIANCE_POINTS = 200_000
 CHUNK = 2**14
+
+
+Pairs = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Room:
+    """For one snapshot's features: the `highest` order, and how many there may be, `usually` and at the `utmost`.
+
+    Where not all pairs of coordinates fit, the `linked` ones are kept. By default, all are linked.
+    """
+
+    highest: int
+    usually: float
+    utmost: float = 0
+    linked: Pairs | None = None
+
+    def richest(self, d: int) -> tuple[int, int, Pairs]:
+        """The two orders, and the pairs."""
+        every = list(combinations(range(d), 2))
+        some = every if self.linked is None or len(every) <= self.usually else self.linked
+        ladder: tuple[tuple[Sequence[tuple[int, int]], Pairs, float], ...] = (
+            (RICH, every, self.usually),
+            (((6, 2), (4, 2)), some, self.utmost),
+            (((3, 2), (2, 2)), every, self.usually),
+            (((6, 1), (4, 1)), [], max(self.usually, self.utmost)),
+        )
+        for rungs, pairs, most in ladder:
+            for order, joint in rungs:
+                if order <= self.highest and d * order + len(pairs) * math.comb(joint, 2) <= most:
+                    return order, joint, pairs
+        return 2, 1, []
 
 
 class Features:
@@ -45,39 +70,32 @@ class Features:
     If they are `weighted`, a cloud has one more row, which is each point's weight in the means.
     """
 
-    def __init__(self, like: Tensor, highest: int, most: float, given: int = 0, weighted: bool = False) -> None:
-        """At most `most` features that suit the snapshot `like` (d, n), up to the order `highest`.
+    def __init__(self, like: Tensor, room: Room, given: int = 0, weighted: bool = False) -> None:
+        """They suit the snapshot `like` (d, n).
 
         None is of the first `given` coordinates alone, which no model can change.
         """
         self.weighted, like = weighted, like[:-1] if weighted else like
         d = len(like)
-        centre, spread = (
-            like.new_tensor(part)[:, None] for part in location(like[:, :COVARIANCE_POINTS].T.cpu().numpy())
-        )
+        centre, spread = location(like[:, :COVARIANCE_POINTS]).to(like)[..., None]
         self.centre, self.gain = centre, 1 / (WIDTH * spread.clamp(min=0.01))
-        self.order, self.joint = next(
-            (
-                (order, joint)
-                for order, joint in LADDER
-                if order <= highest and d * order + math.comb(d, 2) * math.comb(joint, 2) <= most
-            ),
-            LADDER[-1],
-        )
+        self.order, self.joint, chosen = room.richest(d)
         pairs = [
             (p * d + i, q * d + j)
             for p in range(self.joint)
             for q in range(self.joint - p - 1)
-            for i, j in combinations(range(d), 2)
+            for i, j in chosen
             if j >= given
         ]
         self.left, self.right = torch.tensor(pairs, dtype=torch.long, device=like.device).view(-1, 2).T
-        self.factors = d * (self.joint - 1)
+        self.factors = d * (self.joint - 1) * bool(pairs)
         self.kept = torch.arange(d * self.order, device=like.device).view(-1, d)[:, given:].flatten()
         self.size, self.products = len(self.kept) + len(pairs), self.left * self.factors + self.right
+        self.coordinates = torch.stack([torch.cat([self.kept, side]) for side in (self.left, self.right)]) % d
+        """(2, size): of each feature's two factors. They are the same for a polynomial alone."""
 
     def _singles(self, z: Tensor) -> Tensor:
-        u = ((z[..., : len(self.centre), :] - self.centre) * self.gain).tanh()
+        u = tanh((z[..., : len(self.centre), :] - self.centre) * self.gain)
         twice = 2 * u
         terms = [u, twice * u - 1]
         while len(terms) < self.order:
@@ -107,62 +125,48 @@ class Features:
             return torch.stack([total, z[..., -1:, :].sum(-1, dtype=torch.float64).expand_as(total)])
         return torch.stack([total, torch.full_like(total, z.shape[-1])])
 
+    def crossed_sums(self, z: Tensor) -> Tensor:
+        """(B, d, n) -> (2, 2, B, size), unweighted. Entry (i, j, b) has its left factor from cloud i b, and its right
+        one from cloud j b. So the first cloud stands in for the others wherever an index is 0.
+        """
+        singles = self._singles(z)
+        alone, factors = singles.sum(-1).index_select(1, self.kept), singles[:, : self.factors]
+        same, crossed = factors @ factors.mT, factors @ factors[0].T
+        parts = [(alone[:1], same[:1]), (alone, crossed.mT), (alone, crossed), (alone, same)]
+        sums = [torch.cat([a, b.flatten(1).index_select(1, self.products)], 1).expand(len(z), -1) for a, b in parts]
+        return torch.stack(sums).double().unflatten(0, (2, 2))
+
 
 def means(sums: Tensor) -> Tensor:
     return sums[0] / sums[1].clamp(min=1e-12)
 
 
-class Covariance:
-    """The mean and covariance of vectors that arrive in chunks (size, n), in double precision."""
-
-    def __init__(self, chunks: Iterable[Tensor] = ()) -> None:
-        self.count, self._total, self._square = 0, torch.zeros(()), torch.zeros(())
-        for chunk in chunks:
-            self.add(chunk)
-
-    def add(self, chunk: Tensor) -> None:
-        x = chunk.double()
-        self.count, self._total, self._square = self.count + x.shape[1], self._total + x.sum(1), self._square + x @ x.T
-
-    @property
-    def mean(self) -> Tensor:
-        return self._total / self.count
-
-    @property
-    def scatter(self) -> Tensor:
-        return self._square - self._total.outer(self.mean)
-
-    @property
-    def value(self) -> Tensor:
-        return self.scatter / (self.count - 1)
-
-
-def weighted_covariance(values: Tensor, hefts: Tensor) -> Tensor:
-    """Of the mean of a snapshot with repeated rows, from the values (size, n) at its first n points."""
-    centred = (values - values.mean(1, keepdim=True)).double()
-    return centred * hefts[: centred.shape[1]] @ centred.T / centred.shape[1]
-
-
-def whitener(omega: Tensor) -> Tensor:
-    """W with |W r|² = rᵀ Ω⁻¹ r. Combinations with no variance to speak of, as discrete data have, are left out."""
-    variances, axes = torch.linalg.eigh(omega)
-    keep = variances > 1e-11 * variances[-1]
-    return (axes[:, keep] / variances[keep].sqrt()).T
-
-
 class FeatureLoss(Loss):
     """The features of some snapshots, end to end, with the data's means and those means' covariance.
 
-    `given` and `weighted` are as for `Features`, and `hefts` as for a task. `counts` are of independent points.
+    `given` and `weighted` are as for `Features`, `hefts` as for a task, and `linked` as for `Room`.
+    `counts` are of independent points.
     """
 
     def __init__(
-        self, data: Sequence[Tensor], order: int, given: int = 0, weighted: bool = False, hefts: Sequence[Tensor] = ()
+        self,
+        data: Sequence[Tensor],
+        order: int,
+        given: int = 0,
+        weighted: bool = False,
+        hefts: Sequence[Tensor] = (),
+        linked: Pairs | None = None,
     ) -> None:
         super().__init__(data)
         self.counts = [1 / float(heft.mean()) for heft in hefts] or [cloud.shape[1] for cloud in data]
+        limits = MAX_FEATURES / max(len(data), 4), UTMOST_FEATURES / max(len(data), 2)
         self.features = [
-            Features(cloud, order, min(MAX_FEATURES / max(len(data), 4), n / POINTS_PER_FEATURE), given, weighted)
+            Features(
+                cloud,
+                Room(order, min(limits[0], most := n / POINTS_PER_FEATURE), min(limits[1], most), linked),
+                given,
+                weighted,
+            )
             for cloud, n in zip(data, self.counts, strict=True)
         ]
         self.target = means(self.sums(data))
@@ -213,6 +217,9 @@ class FeatureLoss(Loss):
 
     def sums(self, clouds: Iterable[Tensor]) -> Tensor:
         return torch.cat([phi.sums(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -1)
+
+    def crossed_sums(self, clouds: Iterable[Tensor]) -> Tensor:
+        return torch.cat([phi.crossed_sums(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -1)
 
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
         """χ² under the data's covariance. The product of two independent halves is unbiased, unlike a square."""

@@ -7,20 +7,37 @@ import torch
 from torch import Tensor
 
 from snapsde.losses.loss import Loss, batch
+from snapsde.model import kernels
+from snapsde.model.threads import shared
 
-NUMPY_SORTS = True
-"""On a CPU, where it is several times faster than PyTorch."""
+BLOCK = 2**18
+"""Projected points that a CPU takes at once, so that they stay in its cache."""
+HUGE = 1e30
+"""The projection of a point within this is finite."""
 
 
 def sliced_wasserstein(x: Tensor, y: Tensor, directions: Tensor) -> Tensor:
-    """Eq. 25 between clouds (..., d, n), averaged over unit `directions` (..., m, d). Differentiable in x."""
-    u, v = directions @ x, directions @ y.detach()
-    if NUMPY_SORTS and u.device.type == "cpu":
-        order = torch.from_numpy(u.detach().numpy().argsort())
-        v.numpy().sort()
-    else:
-        order, v = u.argsort(), v.sort().values
-    return (u - torch.empty_like(v).scatter_(-1, order, v)).square().mean()
+    """Eq. 25 between clouds (K, d, n), averaged over unit `directions` (K, m, d). Differentiable once, in x.
+
+    Each block's part of the gradient is taken with it, so no projection is kept.
+    """
+    (count, m, _), n, y = directions.shape, x.shape[2], y.detach()
+    fixed, rows = x.detach().nan_to_num().clamp_(-HUGE, HUGE), max(1, BLOCK // n) if kernels.tuned(x) else count * m
+    clouds = max(1, rows // m)
+    blocks = [(slice(k, k + clouds), slice(j, j + rows)) for k in range(0, count, clouds) for j in range(0, m, rows)]
+
+    def matched(block: tuple[slice, slice]) -> tuple[Tensor, Tensor]:
+        own, some = block[0], directions[block]
+        v = kernels.sort_(kernels.product(some, y[own]))
+        u = kernels.product(some, fixed[own])
+        gaps = u.sub_(torch.empty_like(v).scatter_(2, kernels.argsort(u), v))
+        return gaps.view(-1) @ gaps.view(-1), kernels.product(some.mT, gaps)
+
+    squares, pull = x.new_zeros(()), torch.zeros_like(fixed)
+    for (own, _), (square, part) in zip(blocks, shared(matched, blocks), strict=True):
+        squares += square
+        pull[own].add_(part)
+    return (squares + 2 * ((x - fixed) * pull).sum()) / (count * m * n)
 
 
 class SlicedLoss(Loss):

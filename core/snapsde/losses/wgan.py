@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 
 from snapsde.losses.loss import Loss, State, adam_state, restore_adam
+from snapsde.model import kernels
+from snapsde.model.kernels import product
 from snapsde.model.network import LEAK, Architecture, Perceptron
 
 PENALTY = 0.1
 BETAS = (0.5, 0.9)
+CACHED = 2**16
+"""Points × the width."""
 
 
 class CriticLoss(Loss):
@@ -41,37 +45,44 @@ class CriticLoss(Loss):
         return self.network.bind(weights.expand(len(z), -1), z.dtype)(self._inputs(z), z.new_zeros(()))[:, 0]
 
     def gradient(self, made: Tensor, seen: Tensor, between: Tensor) -> Tensor:
-        """Of eq. 8 by the weights, from clouds (snapshots, d, n).
+        """Of eq. 8 by the weights, from clouds (snapshots, d, n). A CPU's cache holds one snapshot's at a time."""
+        points = self._inputs(torch.cat([made, seen, between], 2)).mT.contiguous()
+        large = kernels.tuned(points) and points.shape[1] * self.network.architecture.width > CACHED
+        parts = (each.split(1 if large else len(made)) for each in (self.weights.expand(len(made), -1), points))
+        return torch.cat([*map(self._gradient, *parts)]).sum_to_size(self.weights.shape)
+
+    def _gradient(self, weights: Tensor, points: Tensor) -> Tensor:
+        """From the made, the seen and those between, (snapshots, 3 n, inputs).
 
         The critic is piecewise linear. So the penalty's gradient needs no second derivatives: it is that of the
         critic's slope along a fixed direction, which passes through the layers as an input does, less the biases.
         """
-        (count, d, n), residual = made.shape, self.network.architecture.residual
-        *hidden, (_, last) = self.network.layers(self.weights.expand(count, -1))
-        inputs, outputs = [self._inputs(torch.cat([made, seen, between], 2)).mT.contiguous()], []
+        count, d, n, residual = len(points), len(self.data[0]), points.shape[1] // 3, self.network.architecture.residual
+        *hidden, (_, last) = self.network.layers(weights)
+        inputs, outputs = [points], []
         for layer, (bias, weight) in enumerate(hidden):
-            outputs.append(torch.nn.functional.leaky_relu_(torch.baddbmm(bias.mT, inputs[-1], weight.mT), LEAK))
+            outputs.append(torch.nn.functional.leaky_relu_(product(inputs[-1], weight.mT, bias.mT), LEAK))
             inputs.append(inputs[-1] + outputs[-1] if layer and residual else outputs[-1])
 
         # The scores of made points count as 1/n, those of seen points as -1/n, and the slope is taken at the rest.
-        signs = torch.cat([made.new_full((count, n, 1), sign) for sign in (1 / n, -1 / n, 1)], 1)
+        signs = torch.cat([points.new_full((count, n, 1), sign) for sign in (1 / n, -1 / n, 1)], 1)
         pull, pulls = signs * last, list[Tensor]()
         for layer in reversed(range(len(hidden))):
             pulls.insert(0, _gate(pull, outputs[layer]))
             if layer:
-                pull = torch.baddbmm(pull, pulls[0], hidden[layer][1], beta=int(residual))
-        slope = pulls[0][:, 2 * n :] @ hidden[0][1]
+                pull = product(pulls[0], hidden[layer][1], pull if residual else None)
+        slope = product(pulls[0][:, 2 * n :], hidden[0][1])
         slope[..., d:].zero_()
         along = slope * (2 * PENALTY / n) * (1 - 1 / slope.norm(dim=2, keepdim=True).clamp(min=1e-6))
 
         blocks = []
         for layer, (_, weight) in enumerate(hidden):
-            change = _gate(along @ weight.mT, outputs[layer][:, 2 * n :])
+            change = _gate(product(along, weight.mT), outputs[layer][:, 2 * n :])
             inputs[layer][:, 2 * n :], along = along, along + change if layer and residual else change
             blocks += [torch.cat([pulls[layer][:, : 2 * n].sum(1)[..., None], _outer(pulls[layer], inputs[layer])], 2)]
         inputs[-1][:, 2 * n :] = along
         blocks += [torch.nn.functional.pad(_outer(signs, inputs[-1]), (1, 0))]
-        return torch.cat([block.flatten(1) for block in blocks], 1).sum_to_size(self.weights.shape)
+        return torch.cat([block.flatten(1) for block in blocks], 1)
 
     @torch.no_grad()
     def adapt(self, simulate: Callable[[int], list[Tensor]], rng: torch.Generator) -> None:
@@ -100,5 +111,7 @@ def _gate(values: Tensor, output: Tensor) -> Tensor:
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:
     """aᵀ b for (K, n, i) and (K, n, j). It sums in parts, because one long, thin product leaves a GPU idle."""
-    parts = math.gcd(a.shape[1], 24) if a.is_cuda else 1
+    if kernels.tuned(a):
+        return product(a.mT, b)
+    parts = math.gcd(a.shape[1], 24)
     return (a.unflatten(1, (parts, -1)).mT @ b.unflatten(1, (parts, -1))).sum(1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -16,6 +17,7 @@ from snapsde.methods.replay import repeated
 from snapsde.methods.signs import with_positive_signs
 from snapsde.methods.task import Estimate, Task
 from snapsde.model.stepping import Grid, generator
+from snapsde.model.threads import whole_jobs
 
 REPORTS = 200
 STAGES = 20
@@ -30,10 +32,10 @@ WARM_UP = 0.1
 OUTLIER = 3.0
 """A gradient is cut to this many times the typical one, as when a path nearly explodes."""
 FUSE_ABOVE = 10**6
-"""Time steps in a whole run on a GPU. More than these repay compiling."""
+"""Time steps in a whole run. More than these repay compiling."""
 FUSED_STEPS = 10
 SMALL = 2**16
-"""The batch × the width. On no more, a second thread costs more than it saves."""
+"""The batch × the width. On no more, splitting an operation among threads costs more than it saves."""
 NETWORK_SLACK = 2.5
 """A network always gains a little more as its learning rate falls."""
 
@@ -87,7 +89,7 @@ class Trainer:
     def step(self, grid: Grid) -> Tensor:
         """One step of the optimiser. Returns the loss before it."""
         task, free, theta = self.task, self.variables.free, self.variables.theta()
-        fuse = theta.is_cuda and not task.dynamics.has_weights and task.method.steps * grid.steps > FUSE_ABOVE
+        fuse = not task.dynamics.has_weights and task.method.steps * grid.steps > FUSE_ABOVE
 
         def simulate(batches: int) -> list[Tensor]:
             starts = task.draw(batches * task.method.batch, self.rng)
@@ -127,12 +129,10 @@ class Trainer:
 
 def estimate(task: Task, first: Tensor) -> Estimate:
     """Trains from the equation's parameters `first`."""
-    threads, method = torch.get_num_threads(), task.method
-    torch.set_num_threads(1 if method.batch * method.width <= SMALL and not method.published else threads)
-    try:
+    method = task.method
+    mostly_sorts = method.loss == "sliced" and method.projections > method.width and not task.dynamics.has_weights
+    with whole_jobs() if mostly_sorts or method.batch * method.width <= SMALL else nullcontext():
         return _train(task, first)
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _train(task: Task, first: Tensor) -> Estimate:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from snapsde.losses.features import Covariance, FeatureLoss, means, weighted_covariance, whitener
+from snapsde.losses.covariance import Covariance, weighted_covariance, whitener
+from snapsde.losses.features import FeatureLoss, means
 from snapsde.methods.task import Task
-from snapsde.model.stepping import COMPILE_ABOVE, Grid, chunk_size, generator
+from snapsde.model.stepping import Grid, chunk_size, generator
 
 COVARIANCE_PATHS = 2**18
 LEVEL_PILOT = 2**13
@@ -56,7 +57,7 @@ class Ensemble:
 
     def _chunks(self, theta: Tensor, grid: Grid, size: int) -> Iterator[Iterator[Tensor]]:
         rng, width = generator(self.seed, theta.device), max(1, size // self.repeats)
-        large = self.paths * grid.steps * self.task.dynamics.frame.dim > COMPILE_ABOVE[theta.device.type]
+        large = self.task.stepper.repays_compiling(self.paths, grid)
         for starts in self.starts[..., : self.used].split(width, -1):
             fused = large and starts.shape[-1] == width
             yield self.task.march(theta, starts.tile(self.repeats), grid, rng, fused, self.anchor)
@@ -69,6 +70,15 @@ class Ensemble:
             for rows in theta.split(together)
         ]
         return means(torch.cat(sums, 1))
+
+    def crossed_means(self, theta: Tensor, grid: Grid, together: int) -> Tensor:
+        """On the noise of `means`, with θ's first row standing in as in `Features.crossed_sums`: (2, 2, B, K)."""
+        size, found = chunk_size(self.task.dynamics.frame.dim * together, theta.device), list[Tensor]()
+        for rows in theta[1:].split(together - 1):
+            chunks = self._chunks(torch.cat([theta[:1], rows]), grid, size)
+            total = sum(map(self.loss.crossed_sums, chunks), theta.new_zeros(()))
+            found.append(total[:, :, bool(found) :])
+        return torch.cat(found, 2) / (self.used * self.repeats)
 
     def _clouds(self, theta: Tensor, grid: Grid) -> Iterator[list[Tensor]]:
         for clouds in self._chunks(theta[None], grid, chunk_size(self.task.dynamics.frame.dim, theta.device) // 4):
@@ -85,8 +95,10 @@ class Ensemble:
         loss, same = self.loss, self.task.method.start == "previous"
         repeats = max(self.repeats, 1 + same)
         used = min(self.used, max(COVARIANCE_PATHS // repeats, 2))
-        per_start, per_path, inside = Covariance(), Covariance(), Covariance()
         heavy: list[Tensor] | None = [] if self.task.hefts and self.task.law is None else None
+        across_times = heavy is not None or (self.task.same and not same)
+        blocks = [] if across_times else [phi.size for phi in loss.features]
+        per_start, per_path, inside = Covariance(), Covariance(blocks=blocks), Covariance()
         for clouds in replace(self, starts=self.starts[..., :used], paths=used * repeats)._clouds(theta, grid):
             values = loss.values(clouds)
             per_start.add(each := values.unflatten(1, (repeats, -1)).mean(1))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from snapsde.losses.features import whitener
+from snapsde.losses.covariance import whitener
 from snapsde.methods.ensemble import Ensemble
 from snapsde.methods.goodness import GoodnessOfFit
 from snapsde.model.stepping import Grid

@@ -3,8 +3,8 @@
 Optimisers that step in this metric behave the same in any units and under any way of writing a formula.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from snapsde.methods.gauss_newton import complement
 from snapsde.methods.task import Task
 from snapsde.model.formula import Formulas
 from snapsde.model.term import Term
+from snapsde.model.wiring import closure
 
 PROBE_POINTS = 512
 REDUNDANT = 1e-13
@@ -62,25 +63,55 @@ class Geometry:
             [self.field(term, theta[slots]) if term.names else theta[:0] for term, slots in self.dynamics.terms]
         )
 
-    @torch.enable_grad()
-    def jacobian(self, theta: Tensor) -> Tensor:
-        """Of `fields`, by the named parameters. Each point has its own copy of them, so one pass serves all points."""
-        p = len(self.dynamics.names)
-        blocks = [theta.new_zeros(0, p)]
+    def _slopes(self, theta: Tensor) -> Iterator[tuple[Tensor, list[tuple[Tensor, Tensor]], int]]:
+        """For each term with names: its slots, some passes, and how many entries it has at a point.
+
+        A pass has the slopes (points, slots) of one entry for each parameter, and the number of that entry. Each point
+        has its own copy of the parameters, so a pass serves all points; and all rows, if they share no parameter.
+        """
+        d = self.dynamics.frame.dim
         for term, slots in self.dynamics.terms:
-            if term.names:
-                copies = theta[:p].detach().repeat(len(self.points(term)), 1).requires_grad_()
-                entries = self.field(term, copies[:, slots]).unbind(1)
-                rows = [torch.autograd.grad(entry.sum(), copies, retain_graph=True)[0] for entry in entries]
-                blocks.append(torch.stack(rows, 1).flatten(0, 1) / len(copies) ** 0.5)
-        return torch.cat(blocks).nan_to_num(0, 0, 0)
+            if not term.names:
+                continue
+            homes = sorted((k, i) for i, row in enumerate(term.wiring) for k in row.uses)
+            apart, first = len(homes) == term.size, slots.new_tensor([i for _, i in homes])
+            with torch.enable_grad():
+                copies = theta[slots].detach().repeat(len(self.points(term)), 1).requires_grad_()
+                entries = self.field(term, copies).sum(0)
+                totals = (entries.view(d, -1).sum(0) if apart else entries).unbind()
+            passes = []
+            for j, total in enumerate(totals):
+                slopes = torch.autograd.grad(total, copies, retain_graph=True)[0].nan_to_num(0, 0, 0)
+                passes.append((slopes / len(copies) ** 0.5, first * len(totals) + j if apart else slots * 0 + j))
+            yield slots, passes, len(entries)
+
+    def jacobian(self, theta: Tensor) -> Tensor:
+        """Of `fields`, by the named parameters."""
+        blocks = [theta.new_zeros(0, p := len(self.dynamics.names))]
+        for slots, passes, count in self._slopes(theta):
+            block = theta.new_zeros(len(passes[0][0]), count, p)
+            for slopes, entries in passes:
+                block[:, entries, slots] = slopes
+            blocks.append(block.flatten(0, 1))
+        return torch.cat(blocks)
+
+    def metric(self, theta: Tensor) -> Tensor:
+        """JᵀJ for that `jacobian`, which in many dimensions is large and nearly empty."""
+        total = theta.new_zeros(p := len(self.dynamics.names), p)
+        for slots, passes, _ in self._slopes(theta):
+            total[slots[:, None], slots] += sum(slopes.T @ slopes * (at == at[:, None]) for slopes, at in passes)
+        return total
+
+    def effects(self, theta: Tensor) -> Tensor:
+        """How fast each named parameter changes the fields."""
+        return self.metric(theta).diag().sqrt()
 
     def bends(self, theta: Tensor) -> Tensor:
         """For each named parameter, one over the change within which the fields stay linear in it."""
         named = {i for term, slots in self.dynamics.terms if isinstance(term, Formulas) for i in slots.tolist()}
         if not named:
             return theta.new_zeros(len(self.dynamics.names))
-        effects, here = self.jacobian(theta).norm(dim=0), self.fields(theta)
+        effects, here = self.effects(theta), self.fields(theta)
         found, rounding = torch.zeros_like(effects), 1e-13 * (10 + effects @ theta[: len(effects)].abs())
         for i in named:
             step = torch.zeros_like(theta)
@@ -90,21 +121,28 @@ class Geometry:
                 found[i] = 2 * (up + down).norm() / ((up.norm() + down.norm()) * step[i])
         return found.nan_to_num(0, 0, 0)
 
-    def gentle_basis(self, theta: Tensor) -> Basis:
-        """`basis`, with the moves shortened that would take a threshold or an exponent beyond its linear range."""
-        basis = self.basis(theta)
-        if not (bends := self.bends(theta)).any():
-            return basis
-        _, strains, axes = torch.linalg.svd(bends[:, None] * basis.moves, full_matrices=False)
-        return replace(basis, moves=basis.moves @ axes.T / (1 + strains**2).sqrt())
+    def basis(self, theta: Tensor, gentle: bool = False) -> Basis:
+        """Each move keeps to one group of parameters that act on the same entries, so that it reaches few coordinates.
 
-    def basis(self, theta: Tensor) -> Basis:
-        jacobian = self.jacobian(theta)
-        effect = jacobian.norm(dim=0).clamp(min=1e-150)
-        unit = jacobian / effect
-        squares, axes = torch.linalg.eigh(unit.T @ unit)
-        keep = squares > REDUNDANT
-        moves, idle = axes[:, keep] / squares[keep].sqrt() / effect[:, None], axes[:, ~keep]
-        if self.pinned:
-            moves = moves @ complement(self.dynamics.report_jacobian(theta)[self.pinned] @ moves)
-        return Basis(moves, idle.norm(dim=1) > 0.01, idle / effect[:, None])
+        `gentle` shortens those that would take a threshold or an exponent beyond its linear range.
+        """
+        metric = self.metric(theta)
+        effect, eye = metric.diag().sqrt().clamp(min=1e-150), torch.eye(len(metric)).to(metric)
+        bends = self.bends(theta) if gentle else torch.zeros_like(effect)
+        held = self.dynamics.report_jacobian(theta)[self.pinned] if self.pinned else eye[:0]
+        groups = closure(metric.abs() + held.abs().T @ held.abs() + eye != 0)
+        found, unseen = [eye[:, :0]], [eye[:, :0]]
+        for own in groups[~groups.tril(-1).any(1)]:
+            size = effect[own, None]
+            squares, axes = torch.linalg.eigh(metric[own][:, own] / size / size.T)
+            keep = squares > REDUNDANT
+            moves = axes[:, keep] / squares[keep].sqrt() / size
+            if held[:, own].any():
+                moves = moves @ complement(held[:, own] @ moves)
+            if bends[own].any():
+                _, strains, turn = torch.linalg.svd(bends[own, None] * moves, full_matrices=False)
+                moves = moves @ turn.T / (1 + strains**2).sqrt()
+            found.append(eye[:, own] @ moves)
+            unseen.append(eye[:, own] @ axes[:, ~keep])
+        idle = torch.cat(unseen, 1)
+        return Basis(torch.cat(found, 1), idle.norm(dim=1) > 0.01, idle / effect[:, None])

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from snapsde.losses.features import FeatureLoss, whitener
+from snapsde.losses.covariance import whitener
+from snapsde.losses.features import FeatureLoss
 
 JOINT = -1
 """In place of a coordinate: how the coordinates vary together."""

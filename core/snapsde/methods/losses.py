@@ -42,7 +42,9 @@ _LOSSES: dict[str, Callable[[Sequence[Tensor], Task], Loss]] = {
 
 def feature_loss(task: Task) -> FeatureLoss:
     given = task.dynamics.frame.dim if task.method.pairs and task.law is None else 0
-    return FeatureLoss(task.seen, task.method.order, given, task.weighted, task.hefts[task.law is None :])
+    links = task.wiring.linked.tile(2, 2) if task.method.pairs else task.wiring.linked
+    linked = [(i, j) for i, j in links.triu(1).nonzero().tolist()]
+    return FeatureLoss(task.seen, task.method.order, given, task.weighted, task.hefts[task.law is None :], linked)
 
 
 def make_loss(name: str, task: Task) -> Loss:

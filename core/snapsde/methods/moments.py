@@ -89,7 +89,7 @@ class Run:
     def search_drift_first(self, theta: Tensor) -> tuple[float, Tensor]:
         """While the drift is far off, the noise can fall to zero, where it has no slope to climb back by."""
         noise, stiffness = self.task.dynamics.terms[1][1], torch.zeros_like(theta)
-        stiffness[noise] = HELD * self.geometry.jacobian(theta).norm(dim=0)[noise]
+        stiffness[noise] = HELD * self.geometry.effects(theta)[noise]
         return self.search(self.search(theta, stiffness)[1])
 
     def restarts(self, guesses: Tensor) -> Iterator[tuple[float, Tensor]]:

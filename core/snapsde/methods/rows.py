@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snapsde.errors import InputError
-from snapsde.model.frame import Frame
+from snapsde.model.frame import Frame, uploaded
+from snapsde.model.stepping import chunk_size, generator
 from snapsde.snapshots import Array, Snapshots
 
 Index = NDArray[np.intp]
 
+LARGE = 2**18
+"""Points. A GPU would wait longer for the CPU to shuffle more than it takes to fit them."""
 COPIES = 8
 """Of a row of mean weight. Rounding to whole copies then adds under 0.4% to any variance, and that is counted too."""
 MOST_COPIES = 2**21
@@ -27,15 +30,27 @@ def orders(data: Snapshots, frame: Frame, seed: int, together: bool) -> Iterator
     for k, cloud in enumerate(data.clouds):
         if not (k and together):
             rng = np.random.default_rng(seed + k)
-            order = np.argsort(cloud @ (rng.uniform(1, 2, frame.dim) / frame.scale[:, 0].cpu().numpy()))
-            rng.shuffle(order)
+            along = rng.uniform(1, 2, frame.dim) / frame.scale[:, 0].cpu().numpy()
+            if frame.device.type != "cpu" and len(cloud) > LARGE:
+                order = ordered_on(frame.device, cloud, along, int(rng.integers(2**63)))
+            else:
+                rng.shuffle(order := np.argsort(cloud @ along))
         yield order
+
+
+def ordered_on(device: torch.device, cloud: Array, along: Array, seed: int) -> Index:
+    """Sorts the points `along` a direction, and shuffles them."""
+    order = (uploaded(cloud, device).double() * uploaded(along, device)).sum(1).argsort()
+    return order[torch.randperm(len(order), generator=generator(seed, device), device=device)].cpu().numpy()
 
 
 def shuffled(cloud: Array, order: Index, frame: Frame) -> Tensor:
     """Points (n, d) -> (d, n) in the frame, in that order."""
-    z = torch.cat([frame.inward(cloud[first : first + 2**16]).float() for first in range(0, len(cloud), 2**16)], 1)
-    return z[:, torch.from_numpy(order).to(z.device)]
+    points, size = uploaded(cloud, frame.device), chunk_size(frame.dim, frame.device)
+    z = torch.empty(frame.dim, len(order), dtype=torch.float32, device=frame.device)
+    for part, rows in zip(z.split(size, 1), torch.from_numpy(order).to(frame.device).split(size), strict=True):
+        part.copy_((points.index_select(0, rows).T - frame.centre) / frame.scale)
+    return z
 
 
 def repeated(order: Index, weights: Array, seed: int) -> tuple[Index, Array]:

@@ -39,7 +39,7 @@ def with_positive_signs(geometry: Geometry, theta: Tensor) -> Tensor:
 
 def lifted(geometry: Geometry, theta: Tensor, among: Tensor) -> Tensor:
     """θ, with each faint noise level among those marked raised to `FAINT`."""
-    effect, raised = geometry.jacobian(theta).norm(dim=0), theta.clone()
+    effect, raised = geometry.effects(theta), theta.clone()
     for i in torch.cat([slots for _, slots in geometry.dynamics.terms[1:]]).tolist():
         if among[i] and 0 < abs(theta[i]) * effect[i] < FAINT and _is_even(geometry, theta, [i]):
             raised[i] = FAINT / effect[i]

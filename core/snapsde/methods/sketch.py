@@ -11,6 +11,7 @@ from snapsde.losses.features import FeatureLoss
 from snapsde.methods.ensemble import Ensemble
 from snapsde.methods.gauss_newton import descend
 from snapsde.methods.geometry import Basis, Geometry
+from snapsde.methods.nudges import nudged_means
 from snapsde.methods.task import Task
 from snapsde.methods.uncertainty import Spread, profiled, spread_of
 from snapsde.model.stepping import Grid
@@ -51,23 +52,21 @@ class Sketch:
         self.reach = 0.0
         self._slopes: _Slopes | None = None
 
-    def _means(self, thetas: Tensor) -> Tensor:
-        return torch.stack([half.means(thetas, self.grid, self.together) for half in self.halves])
-
     def __call__(self, theta: Tensor) -> Tensor:
-        return self._means(theta[None]).mean(0)[0]
+        return torch.cat([half.means(theta[None], self.grid, self.together) for half in self.halves]).mean(0)
 
     def slopes(self, theta: Tensor) -> _Slopes:
         law = theta[self.geometry.dynamics.size :]  # Its weights are in the frame's units already.
         fields = torch.cat([self.geometry.fields(theta), law])
         if self._slopes is None or (fields - self._slopes.fields).norm() > STILL_LINEAR:
-            basis = self.geometry.gentle_basis(theta)
+            basis = self.geometry.basis(theta, gentle=True)
             basis = replace(basis, moves=torch.block_diag(basis.moves, torch.ones_like(law).diag()))
             count, moves = basis.moves.shape[1], basis.moves.T
             nudges = torch.cat(
                 [-self.reach * moves, self.reach * moves] if self.reach else [0 * theta[None], NUDGE * moves]
             )
-            before, after = self._means(theta + nudges).tensor_split([len(nudges) - count], 1)
+            means = torch.stack([nudged_means(half, theta, nudges, self.grid, self.together) for half in self.halves])
+            before, after = means.tensor_split([len(nudges) - count], 1)
             self._slopes = _Slopes(fields, basis, (after - before).nan_to_num().mT / (2 * self.reach or NUDGE))
         return self._slopes
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from snapsde.losses.features import COVARIANCE_POINTS, Covariance, Features, means, whitener
+from snapsde.losses.covariance import Covariance, whitener
+from snapsde.losses.features import COVARIANCE_POINTS, Features, Room, means
 from snapsde.methods import replicates
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.goodness import GoodnessOfFit, tested
@@ -43,7 +44,7 @@ def still(task: Task) -> Tensor:
     counts = sizes / sizes.new_tensor([heft.sum() for heft in task.hefts] or 1)
     about_mean = counts.sqrt()[:, None] * (torch.eye(len(counts)).to(counts) - counts / counts.sum())
     for i, z in enumerate(pooled.split(1)):
-        phi, own = Features(z, ORDER, ORDER), [cloud[i : i + 1] for cloud in clouds]
+        phi, own = Features(z, Room(ORDER, ORDER)), [cloud[i : i + 1] for cloud in clouds]
         white = whitener(Covariance([phi(z)]).value)
         gaps = about_mean @ torch.stack([means(phi.sums(cloud)) for cloud in own])
         p_value = GoodnessOfFit(float((gaps @ white.T).square().sum()), len(white) * (len(counts) - 1)).p_value

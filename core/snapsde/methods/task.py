@@ -23,6 +23,7 @@ from snapsde.model.module import UserModule
 from snapsde.model.stepping import Grid, Stepper, generator
 from snapsde.model.transitions import CARRIED, Carrier
 from snapsde.model.window import Weight
+from snapsde.model.wiring import Wiring
 
 LONGEST_STEP = 1 / 8
 """As a share of the time that the snapshots span. Step control only shortens it."""
@@ -76,6 +77,10 @@ class Task:
         if kind == "fokker-planck":
             mesh = Mesh.around(torch.cat(self.clouds, 1), self.method.cells, correlated)
         return Carrier(self.dynamics, kind, self.stepper.wall, mesh, self.score)
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        return Wiring.of(self.dynamics)
 
     def stream(self, *path: int) -> int:
         """A seed for the purpose that `path` numbers, independent of those for all others."""

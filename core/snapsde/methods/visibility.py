@@ -10,7 +10,8 @@ from itertools import combinations_with_replacement
 import torch
 from torch import Tensor
 
-from snapsde.losses.features import FeatureLoss, whitener
+from snapsde.losses.covariance import whitener
+from snapsde.losses.features import FeatureLoss
 from snapsde.methods.task import Task
 from snapsde.methods.uncertainty import spread_of
 

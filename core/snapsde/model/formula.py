@@ -10,7 +10,7 @@ from torch import Tensor
 from snapsde.errors import InputError
 from snapsde.model import naming, syntax
 from snapsde.model.frame import Frame
-from snapsde.model.term import Field, Term, plus
+from snapsde.model.term import Field, Row, Term, plus
 
 
 class Formulas(Term):
@@ -33,6 +33,12 @@ class Formulas(Term):
         self.matrix = any(len(row) != 1 for row in self.rows)
         self._check(used)
         self.entries = [syntax.build(entry) for row in self.rows for entry in row]
+        self.wiring = [*map(self._wired, self.rows)]
+
+    def _wired(self, row: list[ast.expr]) -> Row:
+        used = {name for entry in row for name in syntax.names(entry)}
+        uses, reads = ([i for i, name in enumerate(among) if name in used] for among in (self.names, self.columns))
+        return Row(uses, reads, [j for j, entry in enumerate(row) if self.matrix and syntax.literal(entry) != 0])
 
     def _check(self, used: list[str]) -> None:
         role, d, columns = self.role, self.frame.dim, ", ".join(self.frame.columns)

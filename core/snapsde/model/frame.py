@@ -1,5 +1,6 @@
 """The units that the kernel works in, so that nothing in it depends on the user's."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snapsde.errors import InputError
+from snapsde.model.kernels import sort_
 from snapsde.snapshots import Array, Snapshots
 
 
@@ -28,13 +30,13 @@ class Frame:
     @classmethod
     def around(cls, data: Snapshots, device: torch.device) -> Self:
         """The frame in which the data have about unit size, and run from time 0 to 1."""
-        centres, spreads = (np.array(part) for part in zip(*map(location, data.clouds), strict=True))
-        scale = np.sqrt((spreads**2).mean(0) + centres.var(0))
-        for column, size in zip(data.columns, scale, strict=True):
+        each = [location(uploaded(x, device) for x in cloud.T) for cloud in data.clouds]
+        centres, spreads = torch.stack(each, 1)[..., None]
+        scale = (spreads.square().mean(0) + centres.var(0, correction=0)).sqrt()
+        for column, size in zip(data.columns, scale[:, 0].tolist(), strict=True):
             if size == 0:
                 raise InputError(f"Column {column!r} has the same value in every row. Leave it out.")
-        centre, width = torch.tensor(np.array([centres.mean(0), scale]), device=device)[..., None]
-        return cls(data.columns, centre, width, data.times[0], data.times[-1] - data.times[0])
+        return cls(data.columns, centres.mean(0), scale, data.times[0], data.times[-1] - data.times[0])
 
     @classmethod
     def identity(cls, columns: tuple[str, ...], device: torch.device) -> Self:
@@ -69,17 +71,25 @@ class Frame:
 
     def inward(self, x: Array) -> Tensor:
         """Points (n, d) in the data's units -> (d, n) in the frame."""
-        return (torch.tensor(np.ascontiguousarray(x), device=self.device).T - self.centre) / self.scale
+        return (uploaded(x, self.device).T - self.centre) / self.scale
 
     def outward(self, z: Tensor) -> Array:
         """Points (d, n) in the frame -> (n, d) in the data's units."""
         return (self.centre + self.scale * z).T.contiguous().cpu().numpy()
 
 
-def location(cloud: Array) -> tuple[Array, Array]:
-    """Each coordinate's median and spread: the standard deviation for a Gaussian, yet unmoved by outliers."""
-    low, median, high = np.array([np.quantile(x, [0.05, 0.5, 0.95]) for x in cloud.T], dtype=np.float64).T
-    spread = (high - low) / 3.29
-    for i in np.flatnonzero(spread == 0):  # Nearly all values are equal.
-        spread[i] = (cloud[:, i] - median[i]).std()
-    return median, spread
+def uploaded(x: Array, device: torch.device) -> Tensor:
+    return torch.tensor(np.ascontiguousarray(x), device=device)
+
+
+def location(rows: Iterable[Tensor]) -> Tensor:
+    """Each row's median and spread, (2, rows): the standard deviation for a Gaussian, yet unmoved by outliers."""
+    found = []
+    for row in rows:
+        ordered, last = sort_(row.clone(memory_format=torch.contiguous_format)), len(row) - 1
+        places = row.new_tensor([0.05, 0.5, 0.95], dtype=torch.float64) * last
+        below, above = (ordered[near.long()].double() for near in (places.floor(), places.ceil()))
+        low, median, high = below.lerp(above, places.frac())
+        spread = (high - low) / 3.29 if high > low else (row.double() - median).std(correction=0)  # Nearly all equal.
+        found.append(torch.stack([median, spread]))
+    return torch.stack(found, 1)

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from snapsde.model.frame import Frame
+from snapsde.model.kernels import product, tanh
 from snapsde.model.term import Field, Term
 
 LEAK = 0.2
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
-    "tanh": torch.tanh,
+    "tanh": tanh,
     "leaky-relu": partial(torch.nn.functional.leaky_relu, negative_slope=LEAK),
 }
 SLOPED: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
     "silu": lambda a: (h := a * (s := a.sigmoid()), h.lerp(h.new_ones(()), s)),
-    "tanh": lambda a: (h := a.tanh(), 1 - h * h),
+    "tanh": lambda a: (h := tanh(a), 1 - h * h),
     "leaky-relu": lambda a: (a * (s := torch.where(a > 0, 1, LEAK).to(a)), s),
 }
 """Each activation with its slope."""
@@ -75,9 +76,9 @@ class Perceptron(Term):
 
         def field(z: Tensor, t: Tensor) -> Tensor:
             for layer, (bias, weight) in enumerate(hidden):
-                change = activation(torch.baddbmm(bias, weight, z))
+                change = activation(product(weight, z, bias))
                 z = z + change if layer and self.architecture.residual else change
-            return torch.baddbmm(*last, z)
+            return product(last[1], z, last[0])
 
         return field
 

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import combinations_with_replacement
+from itertools import chain, combinations_with_replacement
 
 import torch
 from torch import Tensor
 
 from snapsde.model.frame import Frame
 from snapsde.model.naming import written
-from snapsde.model.term import Field, Term, plus
+from snapsde.model.term import Field, Row, Term, plus
 
 Monomial = tuple[int, ...]
 """Its coordinates, sorted and with repeats: (0, 0, 1) is x1² x2."""
@@ -21,6 +21,7 @@ class _Monomials(Term):
 
     def __init__(self, frame: Frame, rows: list[list[Monomial]], names: Sequence[str]) -> None:
         self.frame, self.rows, self.names, self.size = frame, rows, tuple(names), len(names)
+        self.wiring = [Row(range(i * len(row), (i + 1) * len(row)), {*chain(*row)}) for i, row in enumerate(rows)]
 
     def start(self, rng: torch.Generator) -> Tensor:
         return torch.zeros(self.size, dtype=torch.float64)
@@ -58,7 +59,7 @@ class Cubic(_Monomials):
 
     def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
         a0, a1, a2, a3 = theta.to(dtype).view(len(theta), -1, 1, 4).unbind(-1)
-        return lambda z, t: (a3 * z).add_(a2).mul(z).add_(a1).mul(z).add_(a0)
+        return lambda z, t: a0.addcmul(a1.addcmul((a3 * z).add_(a2), z), z)
 
 
 class Polynomial(_Monomials):

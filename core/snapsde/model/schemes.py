@@ -9,21 +9,21 @@ from torch import Tensor
 
 from snapsde.model import jumps
 from snapsde.model.dynamics import Dynamics, as_matrix
-from snapsde.model.term import Field, apply
+from snapsde.model.term import Field, apply, kicked
 
 Scheme = Callable[[Field, Field, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def euler(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -> Tensor:
     """Weak order 1: Yang et al., eq. 5."""
-    return z + h * f(z, t) + apply(g(z, t) * h.sqrt(), noise)
+    return kicked(z, g(z, t) * h.sqrt(), noise).addcmul(h, f(z, t))
 
 
 def heun(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -> Tensor:
     """What `platen` reduces to for a constant G. For any other G it would solve the Stratonovich equation."""
     slope = f(z, t)
-    guess = torch.addcmul(z + apply(g(z, t) * h.sqrt(), noise), h, slope)
-    return torch.addcmul(guess, h / 2, f(guess, t + h) - slope)
+    guess = kicked(z, g(z, t) * h.sqrt(), noise).addcmul(h, slope)
+    return guess.addcmul(h / 2, f(guess, t + h) - slope)
 
 
 def platen(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -> Tensor:

@@ -14,12 +14,20 @@ from torch import Tensor
 
 from snapsde.model import jumps, schemes
 from snapsde.model.dynamics import Dynamics
+from snapsde.model.formula import Formulas
+from snapsde.model.kernels import keep_freed_memory
 from snapsde.model.term import Field
 
 log = logging.getLogger("snapsde")
 
-COMPILE_ABOVE = {"cpu": 5e8, "cuda": 2e11}
-"""Coordinate-steps in one simulation. Compiling takes many seconds, which less work would not repay."""
+COMPILE_ABOVE = {"cpu": 1e10, "cuda": 2e11}
+"""Coordinate-steps in one simulation. Compiling takes seconds, which less work would not repay."""
+FORMULA_GAIN = 20
+"""A formula makes a pass in double precision for each operation, so on a CPU it repays that much sooner."""
+CPU_OPTIONS: dict[str, Any] = {"cpp.threads": 1, "cpp.enable_floating_point_contract_flag": "fast"}
+"""With one thread, a kernel does not depend on the size for which it was first compiled."""
+
+keep_freed_memory()
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,23 @@ class Stepper:
         """Whether every step is the same work. Sub-steps after jumps vary in number and size."""
         return self.transition == "euler" or not self.dynamics.frame.jumps
 
+    def repays_compiling(self, paths: int, grid: Grid) -> bool:
+        """Of a simulation with no gradient. On a CPU, a network's time goes into products, which gain nothing."""
+        dynamics, kind = self.dynamics, self.dynamics.frame.device.type
+        gain = FORMULA_GAIN if any(isinstance(term, Formulas) for term in (dynamics.drift, dynamics.diffusion)) else 1
+        gain = 1 if kind == "cuda" else 0 if dynamics.has_weights else gain
+        return paths * grid.steps * dynamics.frame.dim * gain > COMPILE_ABOVE[kind]
+
+    def carry(self, draws: Tensor, z: Tensor, grid: Grid, rng: torch.Generator) -> list[Tensor]:
+        """Any number of points z (d, n) -> the same at `grid.times[1:]`. Equal shares follow each row of `draws`."""
+        size, large = chunk_size(len(z), z.device), self.repays_compiling(z.shape[1], grid)
+        chunks = [
+            list(self.march(theta[None], part, grid, rng, large and part.shape[1] == size))
+            for theta, share in zip(draws, z.tensor_split(len(draws), 1), strict=True)
+            for part in share.split(size, 1)
+        ]
+        return [torch.cat(parts, 2)[0] for parts in zip(*chunks, strict=True)]
+
     def march(self, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator, fused: int = 0) -> Iterator[Tensor]:
         """From points z (d, n), the clouds (B, d, n) at `grid.times[1:]` for each row of `theta`, (B, size).
 
@@ -97,7 +122,7 @@ class Stepper:
                 noise = draw(shape := (len(times), rows, z.shape[-1]))
                 noise = (noise if grid.merge == 1 else (noise + draw(shape)) / 2 ** (1 / frame.alpha)).to(z.dtype)
                 if len(times) == fused:
-                    z = _compiled_steps()(scheme, self.dynamics, theta, z, times, h, noise, wall)
+                    z = _compiled_steps(z.is_cpu)(scheme, self.dynamics, theta, z, times, h, noise, wall)
                 else:
                     z = _steps(scheme, f, g, z, times, h, noise, self.wall)
             yield z
@@ -140,23 +165,26 @@ def _bound_steps(scheme: schemes.Scheme, dynamics: Dynamics, theta: Tensor, z: T
 
 
 @cache
-def _compiled_steps() -> Callable[..., Tensor]:
+def _compiled_steps(cpu: bool) -> Callable[..., Tensor]:
     """`_bound_steps` as one fused kernel; or as it stands, for dynamics that fail to compile.
 
     The two round differently. So which one runs must not depend on what this process has compiled before.
+    PyTorch keeps the kernel on disk. It serves every seed and, on a CPU, every number of points.
     """
-    step: Callable[..., Tensor] = torch.compile(_bound_steps, dynamic=False)
+    step: Callable[..., Tensor] = torch.compile(_bound_steps, dynamic=False, options=CPU_OPTIONS if cpu else None)
     step = torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30)(step)
     failed: WeakSet[Dynamics] = WeakSet()
 
-    def guarded(scheme: schemes.Scheme, dynamics: Dynamics, *rest: Any) -> Tensor:
+    def guarded(scheme: schemes.Scheme, dynamics: Dynamics, theta: Tensor, *rest: Tensor) -> Tensor:
         if dynamics not in failed:
+            for points in (part for part in rest if cpu and part.ndim == 3):
+                torch._dynamo.maybe_mark_dynamic(points, 2)
             try:
-                return step(scheme, dynamics, *rest)
+                return step(scheme, dynamics, theta, *rest)
             except Exception as error:
                 cause = str(error).partition("\n")[0]
                 log.warning("Could not compile the simulation, so it runs more slowly: %s", cause)
                 failed.add(dynamics)
-        return _bound_steps(scheme, dynamics, *rest)
+        return _bound_steps(scheme, dynamics, theta, *rest)
 
     return guarded

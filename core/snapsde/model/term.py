@@ -1,7 +1,8 @@
 """What a drift or a diffusion must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,6 +16,18 @@ A field that is the same everywhere may return 1 in place of n.
 
 START_NOISE = 0.7
 """In the frame. Large enough that its gradient does not vanish, and about what spreads a cloud to unit size."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One coordinate's part of a term: which of its numbers it `uses`, and which coordinates it `reads`.
+
+    In a matrix, `kicks` are the columns that are not zero.
+    """
+
+    uses: Collection[int]
+    reads: Collection[int] = ()
+    kicks: Collection[int] = ()
 
 
 class Term(ABC):
@@ -31,6 +44,8 @@ class Term(ABC):
     """True for a diffusion that gives all of G."""
     circulates = False
     """True for a drift so flexible that it can circulate in ways that no snapshot shows."""
+    wiring: Sequence[Row] = ()
+    """A row for each coordinate. With none, every number and coordinate may act on every other."""
 
     @abstractmethod
     def start(self, rng: torch.Generator) -> Tensor:
@@ -63,3 +78,10 @@ def apply(g: Tensor, w: Tensor) -> Tensor:
     if g.ndim == 3:
         return g * w
     return g[..., 0] @ w if g.shape[-1] == 1 else (g * w).sum(2)
+
+
+def kicked(z: Tensor, g: Tensor, w: Tensor) -> Tensor:
+    """z + G w, in one pass where G allows. The noise w is (d, n)."""
+    if g.ndim == 3:
+        return z.addcmul(g, w)
+    return z.baddbmm(g[..., 0], w.expand(len(z), -1, -1)) if g.shape[-1] == 1 else z + apply(g, w)

@@ -1,0 +1,37 @@
+"""How a fit uses the threads that PyTorch was given. It never uses more."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+import torch
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
+
+
+@contextmanager
+def whole_jobs() -> Iterator[None]:
+    """Within it, no operation is split among the threads, and `shared` gives them whole jobs instead.
+
+    The two do not mix: between operations, PyTorch's threads keep their cores busy while they wait.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with ThreadPoolExecutor(threads) as pool:
+        token = _pool.set(pool if threads > 1 else None)
+        try:
+            yield
+        finally:
+            _pool.reset(token)
+            torch.set_num_threads(threads)
+
+
+def shared(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+    """`map`. The results keep their order, so that a sum does not depend on the number of threads."""
+    pool, jobs = _pool.get(), list(jobs)
+    return pool.map(work, jobs) if pool and len(jobs) > 1 else map(work, jobs)

@@ -1,0 +1,42 @@
+"""What can act on what in an equation."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from snapsde.model.dynamics import Dynamics
+from snapsde.model.term import Row
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    """`reach` (p, d) marks the coordinates whose paths each named parameter can change.
+
+    `linked` (d, d) marks those that read one another, or feel the same noise.
+    """
+
+    reach: Tensor
+    linked: Tensor
+
+    @classmethod
+    def of(cls, dynamics: Dynamics) -> Self:
+        d = dynamics.frame.dim
+        enters, acts, kicks = torch.zeros(len(dynamics.names), d), torch.eye(d), torch.zeros(d, d)
+        for term, slots in dynamics.terms:
+            places = slots.tolist()
+            for i, row in enumerate(term.wiring or [Row(range(len(term.names)), range(d))] * d):
+                enters[[places[k] for k in row.uses], i] = acts[list(row.reads), i] = kicks[list(row.kicks), i] = 1
+        # After a jump, the stiffest coordinate sets the sub-steps of all.
+        onward = torch.ones(d, d) if dynamics.frame.jumps else closure(acts > 0).float()
+        return cls(
+            *((each > 0).to(dynamics.frame.device) for each in (enters @ onward, acts + acts.T + kicks.T @ kicks))
+        )
+
+
+def closure(links: Tensor) -> Tensor:
+    """Whether any chain of the `links` (n, n) leads from i to j. Each must be linked to itself."""
+    while not (further := links.float() @ links.float() > 0).equal(links):
+        links = further
+    return links
