@@ -3,14 +3,14 @@ PYTHON ?= python3
 BUDGET ?= standard
 OUT ?= runs
 PORT ?= 5000
-# Further overrides for a study, as in ARGS='grid.seed=[0,1] trial.device=cpu'.
+# Further overrides for a study, as in ARGS='grid.seed=[0,1] trial.device=cpu', or options for bench.
 ARGS ?=
 
 BIN := .venv/bin
 READY := .venv/.installed
 STUDIES := $(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml)))
 
-.PHONY: help install test lint reproduce-appendix-c reproduce ui bench gpu-check
+.PHONY: help install test lint reproduce-appendix-c reproduce ui bench evidence gpu-check
 
 help:
 	@echo "make install               create .venv, with the snapsde command in .venv/bin"
@@ -18,7 +18,8 @@ help:
 	@echo "make reproduce             run every study"
 	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
 	@echo "make test                  run the linters and the tests"
-	@echo "make bench                 measure speed, coverage and a sweep's overhead"
+	@echo "make bench                 time the kernel beside plain PyTorch, and torchsde with POT"
+	@echo "make evidence              measure coverage, the networks, pairings and a sweep's overhead"
 	@echo "make gpu-check             check CUDA against the CPU, and time it"
 
 $(READY): pyproject.toml constraints.txt
@@ -51,7 +52,9 @@ ui: $(READY)
 	$(BIN)/snapsde ui --out '$(OUT)' --port $(PORT)
 
 bench: $(READY)
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+evidence: $(READY)
 	$(BIN)/python benchmarks/intervals.py
 	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/pairings.py

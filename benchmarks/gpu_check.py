@@ -3,11 +3,11 @@
 import json
 import os
 import sys
-import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from multiprocessing import get_context
 from unittest.mock import patch
 
@@ -16,9 +16,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import snapsde
+import timing
 from snapsde import SDE
-from snapsde.methods import adam
-from snapsde.methods.presets import DISTANCES
+from snapsde.methods import adam, rows
+from snapsde.methods.presets import DISTANCES, LIKELIHOODS, PUBLISHED_STEPS
 from snapsde.model import stepping
 from snapsde.problems import problem
 
@@ -33,6 +34,8 @@ ADAM = {
     "a noisy neural potential": ("noisy-potential", {"drift": "neural-potential"}, "moments", "same"),
     "a neural potential in a window": ("truncated-potential", {"drift": "neural-potential"}, "moments", "same"),
     "pairs by Adam": ("stationary-ou", {}, "sliced", "labelled"),
+    "flow": ("double-well", {"diffusion": "1"}, "flow", "fresh"),
+    "carried snapshots": ("stationary-ou", {}, "sinkhorn", "same"),
     "published sliced": ("coupled-wells", {}, "sliced", "same"),
     "published wgan": ("double-well", {}, "wgan", "same"),
 }
@@ -44,6 +47,7 @@ GAUSS_NEWTON = {
     "measurement noise": ("noisy-potential", {}, "moments", "same"),
     "a window": ("truncated-potential", {}, "moments", "same"),
     "pairs": ("stationary-ou", {}, "moments", "labelled"),
+    "large snapshots": ("double-well", {}, "moments", "fresh"),
 }
 STEPS = 100
 TOLERANCE = 0.05
@@ -84,7 +88,7 @@ def check_adam(name: str, device: str) -> dict[str, float]:
     """On the same random numbers, plain steps on the GPU follow the CPU's, and compiled, replayed ones follow those."""
     (data, sde, method, same), published = prepare(ADAM[name], 2000), name.startswith("published")
     settings = snapsde.preset(method, sde.parametric, "paper" if published else "quick")
-    settings = settings.suited(sde, False, data.labelled, unseen_start=False)
+    settings = settings.suited(sde, name == "carried snapshots", data.labelled, unseen_start=False)
     settings = replace(settings, steps=STEPS, batch=128, projections=8, step=0.01 if published else 0.05)
     settings = replace(settings, learning_rate=1e-3, critic_rate=1e-4, polish=0)  # Its noise depends on the device.
 
@@ -101,7 +105,7 @@ def check_adam(name: str, device: str) -> dict[str, float]:
         return float((a - b).norm() / b.norm())
 
     fuse = patch.object(adam, "FUSE_ABOVE", 0 if published else np.inf)
-    uncompiled = patch.object(stepping, "_compiled_steps", lambda: stepping._bound_steps)
+    uncompiled = patch.object(stepping, "_compiled_steps", lambda cpu: stepping._bound_steps)
     return {
         "against the CPU": gap(travel(device, unreplayed(), CPUNoise()), travel("cpu")) / TOLERANCE,
         "replayed": gap(travel(device, fuse), travel(device, unreplayed(), fuse, uncompiled)) / TOLERANCE,
@@ -110,7 +114,7 @@ def check_adam(name: str, device: str) -> dict[str, float]:
 
 def check_gauss_newton(name: str, device: str) -> dict[str, float]:
     """The two devices simulate on different noise, which moves an estimate by a third of its standard error."""
-    data, sde, _, same = prepare(GAUSS_NEWTON[name], 10_000)
+    data, sde, _, same = prepare(GAUSS_NEWTON[name], 2 * rows.LARGE if "large" in name else 10_000)
     cpu, gpu = (
         snapsde.fit(data, sde, method="moments", device=where, same_particles=same) for where in ("cpu", device)
     )
@@ -123,11 +127,25 @@ def check_gauss_newton(name: str, device: str) -> dict[str, float]:
     }
 
 
+def check_likelihood(name: str, device: str) -> dict[str, float]:
+    """It runs on the CPU whichever device is asked for, so nothing may differ."""
+    data, sde, _, _ = prepare(("stationary-ou", {}, name, "same"), 30)
+    cpu, gpu = (snapsde.fit(data, sde, method=name, device=where, same_particles=True) for where in ("cpu", device))
+    return {"estimates": float((cpu.theta - gpu.theta).abs().max()) / 1e-9}
+
+
+CHECKS = {
+    **dict.fromkeys(reversed(ADAM), check_adam),
+    **dict.fromkeys(GAUSS_NEWTON, check_gauss_newton),
+    **dict.fromkeys(LIKELIHOODS, check_likelihood),
+}
+
+
 def check(name: str, device: str = "cuda") -> bool:
     """Each difference is a share of what is allowed."""
     torch.set_num_threads(1)
     try:
-        shares = (check_adam if name in ADAM else check_gauss_newton)(name, device)
+        shares = CHECKS[name](name, device)
     except Exception:
         print(f"FAILED {name}:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
         return False
@@ -137,37 +155,28 @@ def check(name: str, device: str = "cuda") -> bool:
     return passed
 
 
-class Enough(Exception):
-    pass
+def timings(device: str = "cuda") -> dict[str, object]:
+    """As in `make bench`. The plain recipe runs on the same card."""
 
+    def summary(each: timing.Timing) -> dict[str, float]:
+        found = {"seconds": each.median, "spread": each.spread, "setup_seconds": each.setup, "bytes": each.memory}
+        return {name: float(f"{value:.3g}") for name, value in (found | each.notes).items()}
 
-def step_milliseconds(method: str, dim: int, steps: int) -> float:
-    """Between the second and fourth reports of the published recipe, in a run of so many `steps`."""
-    marks = []
-
-    def mark(state: snapsde.Progress) -> None:
-        marks.append((time.perf_counter(), state.step))
-        if len(marks) == 4:
-            raise Enough
-
-    data = problem("double-well", dim).observe(100_000, 0)
-    with suppress(Enough):
-        snapsde.fit(data, SDE("cubic"), method=method, budget="paper", steps=steps, t0=0, device="cuda", progress=mark)
-    seconds, count = np.subtract(marks[3], marks[1])
-    return round(1000 * seconds / count, 3)
-
-
-def timings() -> dict[str, object]:
-    found: dict[str, object] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    found, measured = {}, partial(timing.measured, min(torch.get_num_threads(), 4))
     for method, dim in (("sliced", 2), ("wgan", 20)):
-        with unreplayed():
-            plain = step_milliseconds(method, dim, 2000)
-        fast = step_milliseconds(method, dim, 40_000)
-        found[f"{method} step in {dim}D, ms"] = {"plain": plain, "compiled and replayed": fast}
-    for dim, n in ((2, 10**7), (20, 10**5)):
-        data = problem("double-well", dim).observe(n, 0)
-        fit = snapsde.fit(data, SDE("cubic"), device="cuda")
-        found[f"moments in {dim}D, N = {n:,}, s"] = round(fit.findings.seconds, 2)
+        ours, plain = (
+            measured(timing.step, who, method, "cubic", dim, "double-well", device) for who in ("snapsde", "plain")
+        )
+        found[f"{method} step in {dim}D"] = {
+            "snapsde": summary(ours),
+            "plain": summary(plain),
+            "ratio": round(plain.median / ours.median, 1),
+            "minutes_a_trial": round((ours.setup + PUBLISHED_STEPS * ours.median) / 60, 1),
+        }
+    for name, dim, n, same in (("double-well", 2, 10**7, False), ("coupled-wells", 20, 10**5, True)):
+        found[f"moments on {name} in {dim}D, N = {n:,}"] = summary(
+            measured(timing.moments, name, dim, n, same, 2, device)
+        )
     return found
 
 
@@ -175,8 +184,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit(f"PyTorch {torch.__version__} finds no GPU here, so there is nothing to check.")
     with ProcessPoolExecutor(min(12, os.cpu_count() or 1), get_context("spawn")) as pool:
-        passed = list(pool.map(check, [*reversed(ADAM), *GAUSS_NEWTON]))
-    print(json.dumps(timings(), indent=2))
+        passed = list(pool.map(check, CHECKS))
+    print(json.dumps({"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, **timings()}, indent=2))
     sys.exit(None if all(passed) else f"{passed.count(False)} of {len(passed)} checks failed.")
 
 

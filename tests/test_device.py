@@ -5,11 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import gpu_check
+import pretend
 import snapsde
 from conftest import ROOT
-from snapsde.methods import adam
+from snapsde.methods import adam, ensemble, moments, objective, rows
 from snapsde.problems import problem
 
 WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "equal", "is_nonzero")
@@ -64,6 +67,62 @@ def test_a_step_that_is_replayed_never_waits_and_names_its_device(name, drift, m
     assert len(recorder.names) > 100
     assert bool({*recorder.names} & {*WAITS}) == waits
     assert promises == {not waits}
+
+
+@pytest.mark.parametrize(("drift", "method"), [("cubic", "sliced"), ("cubic", "wgan"), ("neural", "sliced")])
+def test_a_step_traces_as_one_graph_that_replays_to_the_same_fit(drift, method, monkeypatch):
+    """As in a CUDA graph, a replay runs no Python, so whatever a step changes must be in a tensor."""
+
+    def traced(step, rng, on_device):
+        yield step()
+        first = []
+        graph = make_fx(lambda: first.append(step()) or first[0])()  # It refuses to read a value back.
+        yield first[0]
+        yield from iter(graph, None)
+
+    def fit():
+        settings = replace(snapsde.preset(method, True), steps=12, batch=16, step=0.3, whiten=False)
+        return snapsde.fit(problem("double-well").observe(300, 0), snapsde.SDE(drift), method=settings, device="cpu")
+
+    monkeypatch.setattr("snapsde.model.kernels.tuned", lambda x: False)
+    stepped = fit()
+    monkeypatch.setattr(adam, "repeated", traced)
+    torch.testing.assert_close(fit().theta, stepped.theta)
+
+
+@pytest.mark.parametrize("name", [*gpu_check.ADAM, *gpu_check.GAUSS_NEWTON])
+def test_a_whole_fit_keeps_its_tensors_on_one_device(name, monkeypatch):
+    for module, limits in {
+        moments: {"SEARCH_PATHS": 256, "SKETCH_PATHS": (256, 256), "FEWEST_PATHS": 512, "RESTARTS": 1},
+        ensemble: {"LEVEL_PILOT": 256, "MOST_LEVELS": 1},
+        objective: {"TEST_PATHS": 256},
+        rows: {"LARGE": 50 if "large" in name else rows.LARGE},
+    }.items():
+        for limit, value in limits.items():
+            monkeypatch.setattr(module, limit, value)
+    data, sde, method, same = gpu_check.prepare((gpu_check.ADAM | gpu_check.GAUSS_NEWTON)[name], 200)
+    with pretend.gpu():
+        fit = snapsde.fit(data, sde, method=method, budget="quick", steps=6, same_particles=same, device="cuda")
+    assert fit.findings.device == "cuda"
+    assert fit.theta.isfinite().all()
+    assert not pretend.away(fit.theta)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x + torch.ones(3),
+        lambda x: (2 * x).numpy(),
+        lambda x: torch.ones(3)[x > 0],
+        lambda x: torch.randn(3, device=x.device, generator=torch.Generator()),
+    ],
+)
+def test_the_pretend_gpu_refuses_what_a_real_one_would(fault):
+    with pretend.gpu():
+        x = torch.ones(3, device="cuda")
+        assert (x + torch.ones(3).to(x) * torch.tensor(2)).cpu().numpy().sum() == 9
+        with pytest.raises((RuntimeError, TypeError), match=r"GPU|device"):
+            fault(x)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

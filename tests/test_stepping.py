@@ -121,10 +121,15 @@ from snapsde.model.network import Architecture
 from snapsde.model.stepping import Grid, Stepper, generator
 
 cpu = torch.device("cpu")
-stepper = Stepper(SDE("cubic").build(Frame.identity(("x",), cpu), Architecture()), wall=9)
-theta, z = torch.tensor([[0, 1, 0, -1, 1.0]]).double(), torch.linspace(-1, 1, 64)[None]
-plain, fused = (next(stepper.march(theta, z, Grid.over([0, 1], 0.1), generator(0, cpu), c)) for c in (False, True))
-torch.testing.assert_close(plain, fused)
+for seed, n in enumerate((64, 48, 1000)):
+    stepper = Stepper(SDE("cubic").build(Frame.identity(("x", "y"), cpu), Architecture()), wall=1.5)
+    theta = torch.tensor([[0, 1, 0, -1, 0.2, 0.5, seed, -2, 1, 0.7]], dtype=torch.float64, requires_grad=True)
+    z, found = torch.randn(2, n, generator=generator(seed, cpu), requires_grad=True), []
+    for fused in (0, 2):
+        (end,) = stepper.march(theta, z * 1, Grid.over([0, 0.5], 0.1), generator(seed, cpu), fused)
+        found.append([end, *torch.autograd.grad(end.square().mean(), [theta, z])])
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 """
 
 
@@ -137,6 +142,8 @@ def test_compiled_steps_equal_plain_ones_with_or_without_a_compiler(compiler, tm
     done = subprocess.run([sys.executable, "-c", COMPARE_COMPILED], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert ("Could not compile" in done.stderr) != compiler
+    assert done.stderr.count("Could not compile") <= 1
+    assert int(done.stdout) == 1 or not compiler, "one compilation must serve every seed and size"
 
 
 @pytest.mark.parametrize("alpha", [0.6, 1.0, 1.5, 1.9])

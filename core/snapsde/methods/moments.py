@@ -136,13 +136,8 @@ def _solve(task: Task, starts: Sequence[Tensor], spent: int, guesses: Callable[[
     if misfit > WRONG and (again := run.search_drift_first(starts[0]))[0] < misfit / 2:
         misfit, theta = again
 
-    def finished(theta: Tensor, misfit: float, again: bool = True) -> Estimate:
-        minimum = refine(run, with_positive_signs(run.geometry, theta), misfit)
-        found, better = walked(task, minimum, with_errors(task, run.loss, minimum))
-        return finished(better, misfit, False) if again and better is not None and not found.undetermined else found
-
     # A simple initial law is often rejected, and `estimate` enriches that instead.
-    found = None if misfit > WRONG else finished(theta, misfit)
+    found = None if misfit > WRONG else _finished(run, theta, misfit)
     doubtful = not found or (task.law is None and (not found.converged or fits_poorly(found)))
     if doubtful and not (found and found.refusal) and (more := guesses()) is not None:
         for other, at in run.restarts(more):
@@ -150,7 +145,13 @@ def _solve(task: Task, starts: Sequence[Tensor], spent: int, guesses: Callable[[
                 misfit, theta, found = other, at, None
                 if misfit < GOOD:
                     break
-    return replace(found, steps=run.steps) if found else finished(theta, misfit)
+    return replace(found, steps=run.steps) if found else _finished(run, theta, misfit)
+
+
+def _finished(run: Run, theta: Tensor, misfit: float, again: bool = True) -> Estimate:
+    minimum = refine(run, with_positive_signs(run.geometry, theta), misfit)
+    found, better = walked(run.task, minimum, with_errors(run.task, run.loss, minimum))
+    return _finished(run, better, misfit, False) if again and better is not None and not found.undetermined else found
 
 
 def fits_poorly(found: Estimate) -> bool:

@@ -34,7 +34,8 @@ def orders(data: Snapshots, frame: Frame, seed: int, together: bool) -> Iterator
             if frame.device.type != "cpu" and len(cloud) > LARGE:
                 order = ordered_on(frame.device, cloud, along, int(rng.integers(2**63)))
             else:
-                rng.shuffle(order := np.argsort(cloud @ along))
+                parts = np.array_split(cloud, 1 + cloud.size // LARGE)  # A product would first copy it all as doubles.
+                rng.shuffle(order := np.argsort(np.concatenate([part @ along for part in parts])))
         yield order
 
 
@@ -46,10 +47,13 @@ def ordered_on(device: torch.device, cloud: Array, along: Array, seed: int) -> I
 
 def shuffled(cloud: Array, order: Index, frame: Frame) -> Tensor:
     """Points (n, d) -> (d, n) in the frame, in that order."""
-    points, size = uploaded(cloud, frame.device), chunk_size(frame.dim, frame.device)
+    size = chunk_size(frame.dim, frame.device)
+    points = None if frame.device.type == "cpu" else uploaded(cloud, frame.device)
     z = torch.empty(frame.dim, len(order), dtype=torch.float32, device=frame.device)
-    for part, rows in zip(z.split(size, 1), torch.from_numpy(order).to(frame.device).split(size), strict=True):
-        part.copy_((points.index_select(0, rows).T - frame.centre) / frame.scale)
+    for first in range(0, len(order), size):
+        rows = order[first : first + size]
+        part = torch.from_numpy(cloud.take(rows, 0)) if points is None else points[uploaded(rows, frame.device)]
+        z[:, first : first + size] = (part.T - frame.centre) / frame.scale
     return z
 
 

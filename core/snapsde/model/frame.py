@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from snapsde.errors import InputError
@@ -78,7 +79,7 @@ class Frame:
         return (self.centre + self.scale * z).T.contiguous().cpu().numpy()
 
 
-def uploaded(x: Array, device: torch.device) -> Tensor:
+def uploaded(x: ArrayLike, device: torch.device) -> Tensor:
     return torch.tensor(np.ascontiguousarray(x), device=device)
 
 

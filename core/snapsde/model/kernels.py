@@ -14,6 +14,8 @@ THIN = 16
 LARGE_TANH = 2**13
 PLACE_BITS = 29
 """The lowest bits of a double, which are zero if it was a single."""
+TINY = 2e-38
+"""A zero that carried its place would be subnormal, and some libraries make the CPU drop those."""
 
 
 def tuned(x: Tensor) -> bool:
@@ -77,7 +79,7 @@ def argsort(x: Tensor) -> Tensor:
     """Of finite numbers, along the last axis. Each carries its place in its spare bits through a plain sort."""
     if not _single(x) or x.shape[-1] > 2**PLACE_BITS:
         return x.argsort()
-    packed = x.double().view(torch.int64).bitwise_or_(torch.arange(x.shape[-1], device=x.device))
+    packed = (x + TINY).double().view(torch.int64).bitwise_or_(torch.arange(x.shape[-1], device=x.device))
     packed.view(torch.float64).numpy().sort()
     return packed.bitwise_and_(2**PLACE_BITS - 1)
 

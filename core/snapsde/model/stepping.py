@@ -183,8 +183,13 @@ def _compiled_steps(cpu: bool) -> Callable[..., Tensor]:
                 return step(scheme, dynamics, theta, *rest)
             except Exception as error:
                 cause = str(error).partition("\n")[0]
-                log.warning("Could not compile the simulation, so it runs more slowly: %s", cause)
+                _say_once(cause)
                 failed.add(dynamics)
         return _bound_steps(scheme, dynamics, theta, *rest)
 
     return guarded
+
+
+@cache
+def _say_once(cause: str) -> None:
+    log.warning("Could not compile the simulation, so it runs more slowly: %s", cause)
