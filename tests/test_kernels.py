@@ -42,6 +42,12 @@ def test_a_large_product_and_its_gradients(count, plus, transposed):
     torch.testing.assert_close(with_gradients(kernels.product, a, b, c), expected, check_dtype=False, atol=3e-4, rtol=0)
 
 
+def test_a_large_product_of_slices_and_of_repeated_rows():
+    a, wide = normal(0, 1, 64, 140)[..., ::2], normal(1, 1, 70, 3000)
+    for b in (wide[..., 5:1105], wide[..., ::2], wide[:, :1].expand(1, 70, -1), wide[..., :1].expand(1, -1, 1100)):
+        torch.testing.assert_close(kernels.product(a, b), a @ b, atol=1e-4, rtol=0)
+
+
 def test_tanh_and_its_slope():
     x = torch.cat([torch.linspace(-30, 30, 10**5), torch.tensor([0, 1e-9, 3e38, -torch.inf, torch.inf])])
     (value, slope), expected = with_gradients(kernels.tanh, x), with_gradients(torch.tanh, x.double())

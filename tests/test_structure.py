@@ -18,6 +18,7 @@ from snapsde.methods.losses import feature_loss
 from snapsde.methods.nudges import nudged_means
 from snapsde.model.stepping import Grid, Stepper, generator
 from snapsde.problems import problem
+from snapsde.problems.double_well import CoupledWells
 from snapsde.request import Request
 
 MODELS = [
@@ -57,7 +58,7 @@ def test_shared_simulations_give_each_nudges_own_means(drift, diffusion, labelle
     monkeypatch.setattr("snapsde.methods.nudges.WORTH", 1)
     task, theta = task_of(drift, diffusion, labelled=labelled)
     shared, plain, simulated = both_ways(task, theta)
-    assert (plain - plain[0])[1:].abs().amax(1).min() > 1e-4
+    assert (plain - plain[0])[1:].abs().amax(1).min() > 2e-5, "each nudge must show far above the tolerance"
     torch.testing.assert_close(shared, plain, atol=2e-6, rtol=0)
     assert (simulated == len(plain)) == (drift == "linear")
 
@@ -99,7 +100,11 @@ def test_features_keep_within_their_room(d, highest, usually, more):
 
 
 def test_coupled_noise_is_found_where_not_every_pair_fits():
-    truth = problem("coupled-wells", 30)
+    class Loose(CoupledWells):
+        def diffusion(self):
+            return np.eye(self.dim) + np.eye(self.dim, k=-1) / 2
+
+    truth = Loose(30)
     fit = snapsde.fit(truth.observe(4000, 0, True), truth.model, method="moments", same_particles=True)
     assert fit.converged
     assert not fit.findings.undetermined

@@ -106,13 +106,15 @@ class Trial:
         if method.start == "previous" and method.loss != "features":
             return 1e-5 * method.steps * method.batch * self.times
         if method.optimiser == "gauss-newton":
-            return (1 + self.dim**2 / 4 + 6e-7 * points * method.paths) * (8 if method.start == "learned" else 1)
+            shared = self.drift == "cubic" and method.start != "learned"  # Its coordinates share their simulations.
+            sketches = self.dim / 2 if shared else self.dim**2 / 4
+            return (1 + sketches + 4e-7 * points * method.paths) * (8 if method.start == "learned" else 1)
         network = 2e-3 * method.depth * method.width * (1 + method.width / 64) * self.drift.startswith("neural")
         per_point = 0.8 / (method.step or 0.1) * (0.3 + 0.1 * self.dim + 7.5 * network)
         if method.loss.startswith("wgan"):
             per_point += method.critic_steps * (per_point / 3 + 1.5e-3 * method.depth * method.critic_width**2)
         elif method.loss != "features":
-            per_point += 0.12 * (method.projections if method.loss == "sliced" else method.batch)
+            per_point += 0.03 * method.projections if method.loss == "sliced" else 0.12 * method.batch
         return 1e-6 * (points + method.steps * (2000 + method.batch * per_point))
 
     def to_json(self) -> bytes:

@@ -34,6 +34,7 @@ OUTLIER = 3.0
 FUSE_ABOVE = 10**6
 """Time steps in a whole run. More than these repay compiling."""
 FUSED_STEPS = 10
+"""In one kernel, if G is constant. A step for any other G is long enough alone."""
 SMALL = 2**16
 """The batch × the width. On no more, splitting an operation among threads costs more than it saves."""
 NETWORK_SLACK = 2.5
@@ -90,10 +91,11 @@ class Trainer:
         """One step of the optimiser. Returns the loss before it."""
         task, free, theta = self.task, self.variables.free, self.variables.theta()
         fuse = not task.dynamics.has_weights and task.method.steps * grid.steps > FUSE_ABOVE
+        fused = fuse * (FUSED_STEPS if task.dynamics.diffusion.constant else 1)
 
         def simulate(batches: int) -> list[Tensor]:
             starts = task.draw(batches * task.method.batch, self.rng)
-            return [cloud.squeeze(0) for cloud in task.march(theta[None], starts, grid, self.rng, FUSED_STEPS * fuse)]
+            return [cloud.squeeze(0) for cloud in task.march(theta[None], starts, grid, self.rng, fused)]
 
         self.objective.loss.adapt(simulate, self.rng)
         value, loss = self.objective(theta, simulate(1), self.progress)

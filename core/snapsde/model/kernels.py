@@ -39,6 +39,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, plus: Tensor | None) -> Tensor:
         ctx.save_for_backward(a, b)
+        b = b if b[0].T.is_contiguous() else b.contiguous()  # oneDNN takes no other strides.
         bias = plus.flatten().contiguous() if plus is not None and plus.shape == (1, 1, b.shape[2]) else None
         parts = [torch.ops.mkldnn._linear_pointwise(a[k], b[k].T, bias, "none", [], "") for k in range(len(a))]
         out = torch.stack(parts) if len(parts) > 1 else parts[0].unsqueeze_(0)

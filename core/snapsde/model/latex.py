@@ -15,6 +15,8 @@ def latex(text: str) -> str:
 
     >>> print(latex("-2e-08*x1^3 + `50% B`/(1 + sqrt(x1)) dB1"))
     -2 \cdot 10^{-8} \, x_{1}^{3} + \frac{\text{50\% B}}{1 + \sqrt{x_{1}}} \, dB_{1}
+    >>> print(latex("0.5*(1000000.25 - x)"))
+    0.5 \, \left(1000000.25 - x\right)
     """
     return _typeset(syntax.tree(re.sub(r" (d[BL]\d*)\b", r"*\1", naming.unquoted(text))), _SUM)
 
@@ -30,11 +32,16 @@ def _name(name: str) -> str:
     return word + f"_{{{number}}}" * bool(number)
 
 
+def _number(value: float) -> str:
+    """With every digit that it was given."""
+    return next(text for digits in range(6, 18) if float(text := f"{value:.{digits}g}") == float(value))
+
+
 def _typeset(node: ast.expr, needed: int) -> str:
     """In brackets, if it binds less tightly than is `needed`."""
     match node:
-        case ast.Constant(value):
-            digits, _, power = f"{value:g}".partition("e")  # type: ignore[str-bytes-safe]
+        case ast.Constant():
+            digits, _, power = _number(ast.literal_eval(node)).partition("e")
             text, binds = (rf"{digits} \cdot 10^{{{int(power)}}}", _PRODUCT) if power else (digits, _ATOM)
         case ast.UnaryOp(sign, operand):
             text, binds = "-" * isinstance(sign, ast.USub) + _typeset(operand, _PRODUCT), _SUM
