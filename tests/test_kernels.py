@@ -1,6 +1,7 @@
 """Each fast operation against the plain one."""
 
 import gc
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -15,11 +16,18 @@ from snapsde.losses import sliced
 from snapsde.losses.covariance import Covariance
 from snapsde.methods import rows
 from snapsde.model import kernels, threads
-from snapsde.model.frame import location
+from snapsde.model.frame import Frame, location
 from snapsde.model.stepping import generator
 from snapsde.request import Request
 
 seeds = st.integers(0, 10**6)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def onednn_on_any_cpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "WIDE_VECTORS", torch.backends.mkldnn.is_available())
+        yield
 
 
 def normal(seed, *shape):
@@ -127,6 +135,17 @@ def test_a_gpus_shuffle_is_random_and_ignores_the_order_of_rows():
     np.testing.assert_array_equal(first, second)
     np.testing.assert_array_equal(np.sort(first, 0), np.sort(cloud, 0))
     assert abs(np.corrcoef(first @ along, np.arange(5000))[0, 1]) < 0.05
+
+
+def test_rows_are_shuffled_without_copying_an_array_in_column_order():
+    cloud, frame = normal(0, 2, 10**6).numpy().T, Frame.identity(("x", "y"), CPU)
+    order = np.random.default_rng(0).permutation(len(cloud))
+    tracemalloc.start()
+    z = rows.shuffled(cloud, order, frame)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < cloud.nbytes / 4
+    np.testing.assert_array_equal(z, cloud[order].T)
 
 
 def test_a_fit_frees_its_copy_of_the_data_at_once(relaxing, monkeypatch):

@@ -63,6 +63,17 @@ def test_shared_simulations_give_each_nudges_own_means(drift, diffusion, labelle
     assert (simulated == len(plain)) == (drift == "linear")
 
 
+def test_paths_do_not_jump_as_a_diagonal_entry_of_g_passes_zero():
+    task, theta = task_of("cubic", "bidiagonal")
+    theta[pivot := task.dynamics.names.index("sigma_x2")] = -1e-3
+    shared, plain, _ = both_ways(task, theta)
+    torch.testing.assert_close(shared, plain, atol=2e-6, rtol=0)
+    nudged = theta + 2e-3 * (torch.arange(len(theta)) == pivot)
+    grid, rng = Grid.over(task.times, 0.2), generator(0, CPU)
+    *_, (below, above) = task.stepper.march(torch.stack([theta, nudged]), task.clouds[0], grid, rng)
+    assert (above - below).abs().median(1).values.max() < 0.01
+
+
 @pytest.mark.parametrize(("diffusion", "simulations"), [("diagonal", 6), ("bidiagonal", 7)])
 @pytest.mark.parametrize("dim", [3, 30])
 def test_the_simulations_do_not_grow_with_the_dimension(diffusion, simulations, dim):
@@ -97,6 +108,9 @@ def test_features_keep_within_their_room(d, highest, usually, more):
     order, joint, pairs = Room(highest, usually, usually * more, [(i, i + 1) for i in range(d - 1)]).richest(d)
     assert order <= highest
     assert (order, joint) == (2, 1) or d * order + len(pairs) * joint * (joint - 1) / 2 <= usually * more
+    if highest >= 4 and 5 * d <= usually * more:
+        assert order >= 4
+        assert len(pairs) >= d - 1
 
 
 def test_coupled_noise_is_found_where_not_every_pair_fits():

@@ -129,9 +129,8 @@ class Equation:
     def _field(self, which: int, x: ArrayLike, t: float | None) -> Tensor:
         frame = self.dynamics.frame
         z = frame.inward(self._points(x))[None]
-        field, when = (
-            self.dynamics.bind(self.theta[None], z.dtype)[which],
-            z.new_tensor(0 if t is None else frame.time(t)),
-        )
+        term, slots = self.dynamics.terms[which]
+        field = term.bind(term.upright(self.theta[slots])[None], z.dtype)
+        when = z.new_tensor(0 if t is None else frame.time(t))
         parts = [(field(part, when), part.shape[-1]) for part in z.split(2**16, -1)]
         return torch.cat([value.expand(*value.shape[:-1], n) for value, n in parts], -1)

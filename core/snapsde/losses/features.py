@@ -50,10 +50,10 @@ class Room:
     def richest(self, d: int) -> tuple[int, int, Pairs]:
         """The two orders, and the pairs."""
         every = list(combinations(range(d), 2))
-        some = every if self.linked is None or len(every) <= self.usually else self.linked
         ladder: tuple[tuple[Sequence[tuple[int, int]], Pairs, float], ...] = (
             (RICH, every, self.usually),
-            (((6, 2), (4, 2)), some, self.utmost),
+            (((6, 2), (4, 2)), every, self.utmost * (len(every) <= self.usually)),
+            (((6, 2), (4, 2)), every if self.linked is None else self.linked, self.utmost),
             (((3, 2), (2, 2)), every, self.usually),
             (((6, 1), (4, 1)), [], max(self.usually, self.utmost)),
         )

@@ -52,7 +52,7 @@ def shuffled(cloud: Array, order: Index, frame: Frame) -> Tensor:
     z = torch.empty(frame.dim, len(order), dtype=torch.float32, device=frame.device)
     for first in range(0, len(order), size):
         rows = order[first : first + size]
-        part = torch.from_numpy(cloud.take(rows, 0)) if points is None else points[uploaded(rows, frame.device)]
+        part = torch.from_numpy(cloud[rows]) if points is None else points[uploaded(rows, frame.device)]
         z[:, first : first + size] = (part.T - frame.centre) / frame.scale
     return z
 

@@ -50,7 +50,8 @@ def band_entries(columns: Sequence[str], band: int) -> dict[str, tuple[int, int]
 class Triangular(Term):
     """A lower triangular G, with `band` diagonals below the main one. Every G Gᵀ has one root of the full kind.
 
-    A column's sign cannot matter, so each is given a positive diagonal entry.
+    A column's sign cannot matter, so each is reported with a positive diagonal entry. The field itself turns no
+    column over, because that would make a path jump as the entry passes zero.
     """
 
     constant = matrix = True
@@ -67,11 +68,14 @@ class Triangular(Term):
     def start(self, rng: torch.Generator) -> Tensor:
         return (self.rows == self.columns).cpu().double() * (0 if self.softplus else START_NOISE)
 
+    def upright(self, theta: Tensor) -> Tensor:
+        return theta if self.softplus else torch.where(theta[self.pivots] < 0, -theta, theta)
+
     def _matrix(self, theta: Tensor) -> Tensor:
         """(..., size) -> (..., d, d)."""
         if self.softplus:
             theta = torch.where(self.rows == self.columns, torch.nn.functional.softplus(theta), theta)
-        theta, d = torch.where(theta.index_select(-1, self.pivots) < 0, -theta, theta), self.frame.dim
+        d = self.frame.dim
         return (
             theta.new_zeros(*theta.shape[:-1], d * d)
             .index_copy(-1, self.rows * d + self.columns, theta)
@@ -83,7 +87,7 @@ class Triangular(Term):
         return lambda z, t: matrix
 
     def report(self, theta: Tensor) -> Tensor:
-        return (self._matrix(theta) * self.frame.noise_unit)[self.rows, self.columns]
+        return (self._matrix(self.upright(theta)) * self.frame.noise_unit)[self.rows, self.columns]
 
     def text(self, values: Sequence[str]) -> list[str]:
         kicks = [(i, f"{value} dB{j + 1}") for (i, j), value in zip(self.entries, values, strict=True)]

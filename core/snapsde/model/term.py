@@ -55,6 +55,10 @@ class Term(ABC):
     def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
         """The field at parameters `theta`, (B, size)."""
 
+    def upright(self, theta: Tensor) -> Tensor:
+        """Of the parameters (size,) that give the same law as these, the ones to show."""
+        return theta
+
     def report(self, theta: Tensor) -> Tensor:
         """The named parameters in the data's units: (size,) -> (len(names),)."""
         return theta[: len(self.names)]
