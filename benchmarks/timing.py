@@ -123,7 +123,7 @@ def simulation(who: str, n: int, dim: int, device: str) -> Timing:
 
 
 def moments(name: str, dim: int, n: int, same: bool, fits: int, device: str) -> Timing:
-    """Whole fits, each on new data. The first is the warm-up, unless it is the only one. The errors are means."""
+    """Whole fits, each on new data. The first is the warm-up. The errors are means."""
     truth, seconds, errors = problem(name, dim), [], []
     for seed in range(fits):
         data = truth.observe(n, seed, same)
@@ -132,7 +132,7 @@ def moments(name: str, dim: int, n: int, same: bool, fits: int, device: str) -> 
         errors.append(scores(fit, truth, pooled(data)) | {"converged": fit.converged})
         size = sum(cloud.nbytes for cloud in data.clouds)
         del data, fit
-    warm, notes = seconds[1:] or seconds, {key: float(np.mean([each[key] for each in errors])) for key in errors[0]}
+    warm, notes = seconds[1:], {key: float(np.mean([each[key] for each in errors])) for key in errors[0]}
     return Timing(warm, max(0, seconds[0] - float(np.median(warm))), notes=notes | {"data": size})
 
 

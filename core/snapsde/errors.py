@@ -1,9 +1,11 @@
-"""The error for input that a user can correct."""
+"""The error for input that a user can correct, and warnings that are given once."""
 
+import logging
 import math
 import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -48,3 +50,8 @@ def whole(name: str, value: object, least: int, most: float = 2**53) -> int:
         limits = f"from {least:,} to {most:,.0f}" if most < 2**53 else f"of at least {least:,}"
         raise InputError(f"{name} must be a whole number {limits}, not {value!r}.")
     return int(float(value))
+
+
+@cache
+def say_once(warning: str) -> None:
+    logging.getLogger("snapsde").warning(warning)

@@ -1,13 +1,12 @@
 """A training step as a CUDA graph. Its hundreds of small kernels otherwise wait on Python to launch them."""
 
-import logging
 from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
 from torch import Tensor
 
-log = logging.getLogger("snapsde")
+from snapsde.errors import say_once
 
 WARM_UP = 2
 """Real steps before the capture, in which the optimisers make their state and the libraries their handles."""
@@ -21,7 +20,7 @@ def repeated(step: Callable[[], Tensor], rng: torch.Generator, on_device: bool) 
     if rng.device.type == "cuda" and on_device:
         yield from _replayed(step, rng)
     elif rng.device.type == "cuda":
-        _say_once("it needs the CPU at every step")
+        _cannot_replay("it needs the CPU at every step")
     while True:
         yield step()
 
@@ -42,7 +41,7 @@ def _replayed(step: Callable[[], Tensor], rng: torch.Generator) -> Iterator[Tens
     except RuntimeError as error:
         rng.graphsafe_set_state(spare)  # The one in use still believes that it is being captured.
         torch.cuda.set_stream(main)
-        _say_once(str(error).partition("\n")[0])
+        _cannot_replay(str(error).partition("\n")[0])
         return
     while True:
         graph.replay()
@@ -55,6 +54,5 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-@cache
-def _say_once(cause: str) -> None:
-    log.warning("This fit cannot replay as a CUDA graph, so it runs more slowly: %s.", cause)
+def _cannot_replay(cause: str) -> None:
+    say_once(f"This fit cannot replay as a CUDA graph, so it runs more slowly: {cause}.")

@@ -1,6 +1,5 @@
 """Carrying particles through time: the grid, the loop over steps, and the choice of step."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +11,12 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from snapsde.errors import say_once
 from snapsde.model import jumps, schemes
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.formula import Formulas
 from snapsde.model.kernels import keep_freed_memory
 from snapsde.model.term import Field
-
-log = logging.getLogger("snapsde")
 
 COMPILE_ABOVE = {"cpu": 1e10, "cuda": 2e11}
 """Coordinate-steps in one simulation. Compiling takes seconds, which less work would not repay."""
@@ -183,13 +181,8 @@ def _compiled_steps(cpu: bool) -> Callable[..., Tensor]:
                 return step(scheme, dynamics, theta, *rest)
             except Exception as error:
                 cause = str(error).partition("\n")[0]
-                _say_once(cause)
+                say_once(f"Could not compile the simulation, so it runs more slowly: {cause}")
                 failed.add(dynamics)
         return _bound_steps(scheme, dynamics, theta, *rest)
 
     return guarded
-
-
-@cache
-def _say_once(cause: str) -> None:
-    log.warning("Could not compile the simulation, so it runs more slowly: %s", cause)

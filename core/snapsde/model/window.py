@@ -65,8 +65,8 @@ class Window:
 
     def fading(self, cloud: Array, frame: Frame) -> Weight:
         """A weight that falls smoothly to zero at the edge, where a mask would have no gradient."""
-        depths = torch.stack(self._depths(torch.from_numpy(cloud.T.astype(np.float64))), 1)
-        widths = (FADE * location(depths.T)[1]).clamp(min=1e-300).tolist()
+        depths = self._depths(torch.from_numpy(cloud.T.astype(np.float64)))
+        widths = (FADE * location(depths)[1]).clamp(min=1e-300).tolist()
 
         def weight(z: Tensor) -> Tensor:
             x = frame.centre + frame.scale * z
