@@ -1,0 +1,107 @@
+"""Writes this folder's fixtures: in `tests`, with a release on the path, `python -m released.record results|folders`.
+
+The files here are from commit bac3f4b. Those of `folders` must never be written again: a new format gets new ones.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import snapsde
+from released.cases import CASES, measured
+from snapsde.reading import to_table
+
+HERE = Path(__file__).parent
+REPEATS = 6
+"""Data sets, whose scatter is the standard error of a method that gives none."""
+STORED = (
+    "moments, a potential with full noise",
+    "moments, jumps",
+    "moments, at rest",
+    "moments, a window",
+    "moments, weights",
+    "moments, replicates",
+    "moments, a bound",
+    "moments, a network of time, and neural noise",
+    "moments, a module",
+    "sliced, measurement noise and a window",
+    "flow",
+    "pairings",
+)
+STUDY = """
+name: small
+trial: {problem: double-well, dim: 1, n: 200, drift: cubic}
+grid: {method: [moments, sliced], seed: [0]}
+budget: quick
+figures: [drifts]
+"""
+LEAVING_THE_OUTBOX = """
+import shutil, sys
+from snapsde_cli.main import main
+from snapsde_dashboards.parcel import Parcel
+save = Parcel.save
+Parcel.save = lambda self, outbox: (path := save(self, outbox), shutil.copy(path, "runs/small/.outbox"))[0]
+main(["sweep", "small.yaml", "out=other", "grid.seed=[1]", "grid.method=[moments]"])
+"""
+
+
+def result(name):
+    torch.set_num_threads(1)
+    case = CASES[name]
+    fits = [(case.fit(data := case.data(seed)), data) for seed in range(REPEATS)]
+    (fit, data), each = fits[0], [measured(other, fits[0][1]) for other, _ in fits]
+    errors = {key: float(np.std([found[key] for found in each if key in found], ddof=1)) for key in each[0]}
+    stderr = {name: error for name, error in fit.stderr.items() if error is not None}
+    errors |= {f"param {name}": error for name, error in stderr.items()}
+    test, verdict = fit.findings.test, [fit.findings.method.name, fit.converged, sorted(fit.findings.undetermined)]
+    print(name, f"{fit.findings.seconds:.1f} s", verdict, flush=True)
+    values = {key: [float(f"{each:.6g}") for each in (value, errors[key])] for key, value in each[0].items()}
+    return {"verdict": verdict, "values": values, "stderr": stderr, "test": test and [test.chi2, test.dof]}
+
+
+def described(fit):
+    """What a stored fit must go on saying."""
+    points, last = np.linspace(0.2, 1.4, 3 * len(fit.columns)).reshape(3, -1), fit.findings.times[-1]
+    later, predicted = fit.observe(last, 20_000), fit.predict([last], 20_000)[list(fit.columns)]
+    return {
+        "points": points.tolist(),
+        "drift": fit.drift(points, last).tolist(),
+        "diffusion": fit.diffusion(points, last).tolist(),
+        "observed": np.nanquantile(later, [0.25, 0.5, 0.75], axis=0).tolist(),
+        "predicted": np.nanquantile(predicted, [0.25, 0.5, 0.75], axis=0).tolist(),
+    }
+
+
+def folders(root):
+    fits = {name: CASES[name].fit(CASES[name].data(0)) for name in STORED}
+    data = CASES["moments, coupled noise"].data(0)
+    table = to_table(snapsde.Snapshots(data.times, [np.exp(cloud[:300]) for cloud in data.clouds]))
+    fits["principal components"] = snapsde.fit(snapsde.read(table, log1p=True, pca=2), snapsde.SDE("linear"))
+    for name, fit in fits.items():
+        fit.save(root / "fits" / name, figures=False)
+    (root / "described.json").write_text(json.dumps({name: described(fit) for name, fit in fits.items()}))
+    snapsde.validate(CASES["moments, weights"].data(0), snapsde.SDE("linear")).save(root / "validation")
+    (root / "small.yaml").write_text(STUDY)
+    subprocess.run([sys.executable, "-m", "snapsde_cli", "sweep", "small.yaml"], cwd=root, check=True)
+    subprocess.run([sys.executable, "-c", LEAVING_THE_OUTBOX], cwd=root, check=True)
+    for spare in ("other", "runs/.data"):
+        shutil.rmtree(root / spare)
+    shutil.make_archive(HERE / "format-1", "xztar", root)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "folders":
+        with tempfile.TemporaryDirectory() as folder:
+            folders(Path(folder))
+    else:
+        with ProcessPoolExecutor() as pool:
+            results = zip(CASES, pool.map(result, CASES), strict=True)
+            lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(found)}" for name, found in results)
+        (HERE / "results.json").write_text(f"{{\n{lines}\n}}\n")

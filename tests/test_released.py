@@ -1,0 +1,101 @@
+"""What a release computed and stored still holds. `released/record.py` made the fixtures."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from io import StringIO
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+import pytest
+from rich.console import Console
+
+import snapsde
+from conftest import ROOT
+from released.cases import CASES, measured, module
+from snapsde_dashboards import publishing, store
+from snapsde_sweeps import rerun, study, sweep
+
+RELEASED = ROOT / "tests" / "released"
+RESULTS = json.loads((RELEASED / "results.json").read_text())
+SHARE = 0.3
+"""Of a standard error."""
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_seeded_fit_gives_what_the_release_gave(name):
+    fit, then = CASES[name].fit(data := CASES[name].data(0)), RESULTS[name]
+    assert [fit.findings.method.name, fit.converged, sorted(fit.findings.undetermined)] == then["verdict"]
+    now = measured(fit, data)
+    assert now.keys() == then["values"].keys()
+    for key, (value, error) in then["values"].items():
+        assert now[key] == pytest.approx(value, abs=SHARE * error, rel=1e-5), key
+    assert {name: error for name, error in fit.stderr.items() if error} == pytest.approx(then["stderr"], rel=0.1)
+    if test := then["test"]:
+        assert fit.findings.test.dof == test[1]
+        assert fit.findings.test.chi2 == pytest.approx(test[0], abs=SHARE * (2 * test[1]) ** 0.5, rel=0.05)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """The store names its artifacts' folder in full, so it is told where that now lies."""
+    shutil.unpack_archive(RELEASED / "format-1.tar.xz", root := tmp_path_factory.mktemp("stored"))
+    with closing(sqlite3.connect(root / "runs" / "mlflow.db")) as database, database:
+        (place,) = database.execute("SELECT artifact_location FROM experiments WHERE name = 'small'").fetchone()
+        moved = place.removesuffix("/runs/.artifacts/small"), root.as_uri()
+        database.execute("UPDATE experiments SET artifact_location = replace(artifact_location, ?, ?)", moved)
+        database.execute("UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?)", moved)
+    return root
+
+
+def test_every_stored_fit_opens_whole_and_can_be_saved_again(stored, tmp_path):
+    described = json.loads((stored / "described.json").read_text())
+    assert len(described) == 13
+    for name, then in described.items():
+        written = json.loads((stored / "fits" / name / "result.json").read_text())
+        snapsde.load(stored / "fits" / name, drift=module()).save(tmp_path, figures=False)
+        for fit in (snapsde.load(folder, drift=module()) for folder in (stored / "fits" / name, tmp_path)):
+            last = fit.findings.times[-1]
+            assert fit.params == {key: each["value"] for key, each in written["parameters"].items()}
+            assert fit.stderr == {key: each["stderr"] for key, each in written["parameters"].items()}
+            assert fit.p_value == pytest.approx(written["goodness_of_fit"]["p_value"])
+            assert (len(fit.findings.verdicts), fit.tracks is None) == (len(written["warnings"]), not written["linked"])
+            np.testing.assert_allclose(fit.drift(then["points"], last), then["drift"], rtol=1e-5, atol=1e-6)
+            np.testing.assert_allclose(fit.diffusion(then["points"], last), then["diffusion"], rtol=1e-5, atol=1e-6)
+        later = {"observed": fit.observe(last, 20_000), "predicted": fit.predict([last], 20_000)[list(fit.columns)]}
+        for kind, points in later.items():
+            quartiles = np.nanquantile(points, [0.25, 0.5, 0.75], axis=0)
+            assert (abs(quartiles - then[kind]) < 0.04 * np.ptp(quartiles, axis=0)).all(), (name, kind)
+        again = json.loads((tmp_path / "result.json").read_text())
+        for key in written.keys() - {"format", "equation", "model", "goodness_of_fit", "warnings"}:
+            assert again[key] == written[key], (name, key)
+
+
+def test_a_stored_validation_has_todays_fields_and_is_known_as_ours(stored):
+    then, case = json.loads((stored / "validation" / "validation.json").read_text()), CASES["moments, weights"]
+    snapsde.validate(case.data(0), snapsde.SDE("linear")).save(stored / "validation")
+    now = json.loads((stored / "validation" / "validation.json").read_text())
+    assert (now.keys(), now["held_out"][0].keys()) == (then.keys(), then["held_out"][0].keys())
+    assert now["mean_w1_transport"] == pytest.approx(then["mean_w1_transport"])
+
+
+def test_a_stored_sweep_is_reported_reused_and_given_what_its_outbox_held(stored, monkeypatch):
+    runs, before = stored / "runs", pd.read_csv(stored / "runs/small/trials.csv", dtype={"key": str})
+    publishing.report(store.Store(store.client(runs), "small"), stored / "report.html")
+    assert "2 finished" in (stored / "report.html").read_text()
+
+    monkeypatch.setattr(sweep, "connect", lambda workers: pytest.fail("No trial should run again."))
+    for asked in (["grid.seed=[1]", "grid.method=[moments]"], []):
+        again = study.load(str(stored / "small.yaml"), [f"out={runs}", "reuse=true", *asked])
+        assert sweep.run(again, Console(file=StringIO()))
+    after = pd.read_csv(runs / "small/trials.csv", dtype={"key": str})
+    pd.testing.assert_frame_equal(after[before.columns], before)
+    assert not list(runs.glob("small/.outbox/*"))
+
+    trial, record = rerun.in_store(before.key[0], runs)
+    assert trial == again.trials[0]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.store_uri(runs))
+    model = mlflow.pyfunc.load_model(f"runs:/{record.run}/model")
+    assert model.predict(np.zeros((1, 1))).item() == pytest.approx(record.scores["param/a0_x1"])
