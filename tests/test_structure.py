@@ -13,9 +13,9 @@ import snapsde
 from conftest import CPU
 from snapsde.losses.features import Room
 from snapsde.methods.ensemble import Ensemble
+from snapsde.methods.finite_differences import perturbed_means
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.losses import feature_loss
-from snapsde.methods.nudges import nudged_means
 from snapsde.model.stepping import Grid, Stepper, generator
 from snapsde.problems import problem
 from snapsde.problems.double_well import CoupledWells
@@ -47,7 +47,7 @@ def both_ways(task, theta):
     nudges = torch.cat([0 * theta[None], 0.05 * Geometry(task).basis(theta, gentle=True).moves.T])
     ensemble, grid = Ensemble(task, feature_loss(task), task.origins(0), 2000, 5), Grid.over(task.times, 0.2)
     with patch.object(Stepper, "march", side_effect=Stepper.march, autospec=True) as march:
-        shared = nudged_means(ensemble, theta, nudges, grid, 5)
+        shared = perturbed_means(ensemble, theta, nudges, grid, 5)
     simulated = {tuple(row.tolist()) for call in march.call_args_list for row in call.args[1]}
     return shared, ensemble.means(theta + nudges, grid, 5), len(simulated)
 
@@ -55,7 +55,7 @@ def both_ways(task, theta):
 @pytest.mark.parametrize("labelled", [False, True])
 @pytest.mark.parametrize(("drift", "diffusion"), MODELS)
 def test_shared_simulations_give_each_nudges_own_means(drift, diffusion, labelled, monkeypatch):
-    monkeypatch.setattr("snapsde.methods.nudges.WORTH", 1)
+    monkeypatch.setattr("snapsde.methods.finite_differences.WORTH", 1)
     task, theta = task_of(drift, diffusion, labelled=labelled)
     shared, plain, simulated = both_ways(task, theta)
     assert (plain - plain[0])[1:].abs().amax(1).min() > 2e-5, "each nudge must show far above the tolerance"
@@ -87,7 +87,7 @@ def test_a_parameter_reaches_just_the_coordinates_that_it_moves(drift, diffusion
     task, theta = task_of(drift, diffusion, noise=noise)
     thetas = torch.cat([theta[None], theta + 0.1 * torch.eye(len(theta))])
     *_, ends = task.stepper.march(thetas, task.clouds[0].double(), Grid.over(task.times, 0.2), generator(0, CPU))
-    assert ((ends[1:] - ends[0]).abs().amax(2) > 1e-10).equal(task.wiring.reach)
+    assert ((ends[1:] - ends[0]).abs().amax(2) > 1e-10).equal(task.sparsity.reach)
 
 
 @pytest.mark.parametrize(("drift", "diffusion"), MODELS)

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
 
 from snapsde_dashboards import publishing, results, store
-from snapsde_dashboards.courier import Courier
-from snapsde_dashboards.parcel import Parcel
 from snapsde_dashboards.records import Plan
 from snapsde_dashboards.tracking import Tracker, _metric_name
+from snapsde_dashboards.update import RunUpdate
+from snapsde_dashboards.writer import BackgroundWriter
 
 POINTS = [(step, 1e9 + step, {"loss": 1 / step, "drift_rel_ise": 2 / step}) for step in range(1, 501)]
 SCORES = {"drift_rel_ise": 0.001, "converged": True, "seconds": 3.0}
-BEGUN = Parcel("ab", "c1", "a run", {"dim": 2, "step": None}, {"host": "here"}, 1e9, points=POINTS[:50])
+BEGUN = RunUpdate("ab", "c1", "a run", {"dim": 2, "step": None}, {"host": "here"}, 1e9, points=POINTS[:50])
 ENDED = replace(BEGUN, status="FINISHED", ended=1e9 + 500, points=POINTS, scores=SCORES, files={"curves.csv": b"step"})
 
 
@@ -58,7 +58,7 @@ def test_a_write_whose_reply_is_lost_is_repeated_with_no_duplicate(out, lost):
 def test_a_later_driver_takes_up_a_failed_run_and_what_was_left_in_the_outbox(out, tmp_path):
     Tracker(out, "later", "c1").write(replace(BEGUN, status="FAILED", ended=1e9, tags={"error": "no"}))
     replace(ENDED, points=[(step, time.time(), values) for step, _, values in POINTS]).save(tmp_path)
-    Courier(tracker := Tracker(out, "later", "c1"), tmp_path, print).close()
+    BackgroundWriter(tracker := Tracker(out, "later", "c1"), tmp_path, print).close()
     assert steps(tracker, "loss") == list(range(1, 501))
     assert [(run.info.status, "error" in run.data.tags) for run in tracker.store.runs()] == [("FINISHED", False)]
     assert not list(tmp_path.iterdir())

@@ -100,11 +100,11 @@ class Request:
                 equation = Equation(dynamics, theta[: dynamics.size])
                 self.progress(Progress(step, method.steps + method.polish, loss, equation))
 
-        clouds, ids, hefts, replicates = [], [], [], []
+        clouds, ids, sample_weights, replicates = [], [], [], []
         for k, order in enumerate(rows.orders(data, frame, self.seed, together=method.pairs and not data.ragged)):
             if data.weights:
                 order, heft = rows.repeated(order, data.weights[k], self.seed)
-                hefts.append(torch.tensor(heft, device=where))
+                sample_weights.append(torch.tensor(heft, device=where))
                 if (worth := 1 / heft.mean()) < MIN_POINTS - 1e-6:
                     raise InputError(
                         f"At t = {data.times[k]:g}, the weights leave {worth:.1f} points of the {MIN_POINTS} needed."
@@ -116,7 +116,7 @@ class Request:
         task = Task(dynamics, tuple(map(frame.time, data.times)), tuple(clouds), method, self.seed, report, same, fades)
         groups = tuple(torch.tensor(own, device=where) for own in rows.groups(replicates)) if replicates else ()
         bounds = Bounds.of(dynamics, self.bounds) if self.bounds else None
-        return replace(task, ids=tuple(ids), hefts=tuple(hefts), groups=groups, bounds=bounds)
+        return replace(task, ids=tuple(ids), sample_weights=tuple(sample_weights), groups=groups, bounds=bounds)
 
     def solve(self, task: Task) -> tuple[Estimate, Task]:
         """With the task as it was completed on the way."""

@@ -15,8 +15,8 @@ from mlflow.exceptions import MlflowException
 
 from snapsde import InputError
 from snapsde_dashboards import flavour, saved_view, store
-from snapsde_dashboards.parcel import Parcel
 from snapsde_dashboards.records import SILENT_SECONDS, Plan, Pulse, Record
+from snapsde_dashboards.update import RunUpdate
 
 BATCH = 800
 """MLflow takes 1,000 metrics, parameters and tags in one call."""
@@ -112,25 +112,25 @@ class Tracker:
                 run = self.mlflow.get_run(run.info.run_id)
             self.written[which], self.records[which] = _Written.of(run), store.record(run)
 
-    def write(self, parcel: Parcel) -> None:
-        if (which := (parcel.key, parcel.code)) in self.doubtful:
+    def write(self, update: RunUpdate) -> None:
+        if (which := (update.key, update.code)) in self.doubtful:
             self.written.pop(which, None)
-            for run in self.store.runs(f"tags.trial_key = '{parcel.key}' and tags.code = '{parcel.code}'"):
+            for run in self.store.runs(f"tags.trial_key = '{update.key}' and tags.code = '{update.code}'"):
                 self.written.setdefault(which, _Written.of(run))
         self.doubtful.add(which)
         if which not in self.written:
-            tags = {**_clipped(parcel.tags), "trial_key": parcel.key, "code": parcel.code}
-            tags |= {"mlflow.parentRunId": parent.info.run_id} if (parent := self.parents.get(parcel.code)) else {}
-            run = self.mlflow.create_run(self.store.experiment, int(1000 * parcel.began), tags, parcel.name)
+            tags = {**_clipped(update.tags), "trial_key": update.key, "code": update.code}
+            tags |= {"mlflow.parentRunId": parent.info.run_id} if (parent := self.parents.get(update.code)) else {}
+            run = self.mlflow.create_run(self.store.experiment, int(1000 * update.began), tags, update.name)
             self.written[which] = _Written(run.info.run_id, "RUNNING", tags=tags)
         if (written := self.written[which]).status != "FINISHED":
-            self._update(written, parcel)
-        self.records[which] = parcel.record(written.run)
+            self._update(written, update)
+        self.records[which] = update.record(written.run)
         self.doubtful.remove(which)
 
-    def _update(self, written: _Written, parcel: Parcel) -> None:
-        run, tags, metrics = written.run, _clipped(parcel.tags), _new_metrics(parcel, written.last)
-        params = [] if written.described else [Param(*item) for item in _clipped(parcel.config).items()]
+    def _update(self, written: _Written, update: RunUpdate) -> None:
+        run, tags, metrics = written.run, _clipped(update.tags), _new_metrics(update, written.last)
+        params = [] if written.described else [Param(*item) for item in _clipped(update.config).items()]
         changed = [RunTag(name, value) for name, value in tags.items() if written.tags.get(name) != value]
         while params or changed or metrics:
             self.mlflow.log_batch(run, metrics[:BATCH], params, changed)
@@ -138,12 +138,12 @@ class Tracker:
         for name in _TRANSIENT:
             if name in written.tags and name not in tags:
                 self.mlflow.delete_tag(run, name)
-        self.upload(run, {**parcel.files, **flavour.beside(parcel.files)})
-        if parcel.ended:
-            self.mlflow.set_terminated(run, parcel.status, int(1000 * parcel.ended))
-        elif written.status != parcel.status:
-            self.mlflow.update_run(run, parcel.status)
-        written.status, written.described, written.tags = parcel.status, True, tags
+        self.upload(run, {**update.files, **flavour.beside(update.files)})
+        if update.ended:
+            self.mlflow.set_terminated(run, update.status, int(1000 * update.ended))
+        elif written.status != update.status:
+            self.mlflow.update_run(run, update.status)
+        written.status, written.described, written.tags = update.status, True, tags
 
     def upload(self, run: str, files: Mapping[str, bytes]) -> None:
         if not files:
@@ -174,7 +174,7 @@ def _clipped(values: Mapping[str, object]) -> dict[str, str]:
     return {name: str(value)[-LONGEST:] for name, value in values.items() if value is not None}
 
 
-def _new_metrics(parcel: Parcel, last: dict[str, tuple[int, int]]) -> list[Metric]:
+def _new_metrics(update: RunUpdate, last: dict[str, tuple[int, int]]) -> list[Metric]:
     """Those after the `last`, which it moves on. A score ends its curve, if it has one, and is otherwise at step 0."""
     found = []
 
@@ -182,13 +182,13 @@ def _new_metrics(parcel: Parcel, last: dict[str, tuple[int, int]]) -> list[Metri
         found.append(Metric(name, float(value), when, step))
         last[name] = step, when
 
-    names = {name: _metric_name(name) for name in {*parcel.scores}.union(*(values for *_, values in parcel.points))}
-    for step, when, values in parcel.points:
+    names = {name: _metric_name(name) for name in {*update.scores}.union(*(values for *_, values in update.points))}
+    for step, when, values in update.points:
         for name, value in values.items():
             if step > last.get(names[name], (-1, 0))[0]:
                 add(names[name], value, 2 * int(500 * when), step)
-    ended = 2 * int(500 * (parcel.ended or 0)) + 1  # Odd, so that a score that has arrived is not taken for a point.
-    for name, value in parcel.scores.items():
+    ended = 2 * int(500 * (update.ended or 0)) + 1  # Odd, so that a score that has arrived is not taken for a point.
+    for name, value in update.scores.items():
         if (latest := last.get(names[name], (-1, 0)))[1] != ended:
             add(names[name], value, ended, latest[0] + 1)
     return found

@@ -1,4 +1,4 @@
-"""Keeps a sweep's record as its trials report: in MLflow, through the courier, and in the study's folder."""
+"""Keeps a sweep's record as its trials report: in MLflow, through the writer, and in the study's folder."""
 
 import re
 import threading
@@ -10,9 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from snapsde_dashboards import publishing, results, store
-from snapsde_dashboards.courier import Courier
-from snapsde_dashboards.parcel import Parcel
 from snapsde_dashboards.records import Plan, Pulse, Record
+from snapsde_dashboards.update import RunUpdate
+from snapsde_dashboards.writer import BackgroundWriter
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.identity import CODE
 from snapsde_sweeps.progress import Display, say
@@ -30,30 +30,30 @@ TRIAL = "trial.json"
 class Ledger:
     """`records` has each trial's standing as the driver knows it, which may be ahead of the store."""
 
-    def __init__(self, agenda: Agenda, records: dict[str, Record], courier: Courier, display: Display) -> None:
-        self.agenda, self.records, self.courier, self.display = agenda, records, courier, display
-        self.study, self.tracker, self.plan = agenda.study, courier.tracker, agenda.plan()
-        self.parcels: dict[str, Parcel] = {}
+    def __init__(self, agenda: Agenda, records: dict[str, Record], writer: BackgroundWriter, display: Display) -> None:
+        self.agenda, self.records, self.writer, self.display = agenda, records, writer, display
+        self.study, self.tracker, self.plan = agenda.study, writer.tracker, agenda.plan()
+        self.updates: dict[str, RunUpdate] = {}
         self.warned: set[str] = set()
         self.discard: Callable[[Trial], object] = lambda trial: None
         """Deletes a trial's checkpoint."""
         self.painter = threading.Thread()
         self.stale, self.undrawn, self.due = True, False, dict.fromkeys(("table", "figures", "pulse"), 0.0)
-        courier.errand("plan", partial(self.tracker.announce, self.plan))
+        writer.submit("plan", partial(self.tracker.announce, self.plan))
 
     def started(self, trial: Trial) -> None:
         """Or started again, in which case it reports all of its points again."""
         name, tags = self.study.label(trial), self.agenda.tags(trial)
-        self._send(Parcel(trial.key, CODE, name, trial.config, tags, time.time()))
+        self._send(RunUpdate(trial.key, CODE, name, trial.config, tags, time.time()))
         self.display.advance(trial, 0.0)
 
     def lost(self, trial: Trial) -> None:
         say(self.display.console, f"{self.study.label(trial)}: its worker was lost. It goes on from its checkpoint.")
 
     def heard(self, trial: Trial, news: "News", ended: bool) -> None:
-        if trial.key not in self.parcels:  # Its worker died before it began.
+        if trial.key not in self.updates:  # Its worker died before it began.
             self.started(trial)
-        parcel, name = self.parcels[trial.key], self.study.label(trial)
+        update, name = self.updates[trial.key], self.study.label(trial)
         if news.warnings and trial.key not in self.warned:
             self.warned.add(trial.key)
             say(self.display.console, f"{name}: {news.warnings[0]}")
@@ -61,39 +61,39 @@ class Ledger:
         for point in news.points[-1:]:
             tags["progress"] = f"step {point.step:,} of at most {point.steps:,}"
             self.display.advance(trial, point.step / point.steps)
-        parcel = replace(parcel, points=[*parcel.points, *points], tags={**parcel.tags, **tags})
+        update = replace(update, points=[*update.points, *points], tags={**update.tags, **tags})
         if not ended:
-            return self._send(parcel) if tags else None
-        parcel = replace(parcel, ended=time.time(), files={TRIAL: trial.to_json()})
+            return self._send(update) if tags else None
+        update = replace(update, ended=time.time(), files={TRIAL: trial.to_json()})
         if outcome := news.outcome:
             scores = {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}
-            parcel = replace(parcel, status="FINISHED", scores=scores, files={**parcel.files, **outcome.files})
+            update = replace(update, status="FINISHED", scores=scores, files={**update.files, **outcome.files})
             shown = "".join([f"{score} {scores[score]:.2e} " for score in self.study.scores if score in scores][:1])
             how = ", stopped early" if "stopped_at" in scores else ", not converged" * (not outcome.converged)
             message = f"{shown}in {outcome.seconds:.0f} s{how}"
         else:
             cause = {"error": _headline(news.failure), "traceback": news.failure}
-            parcel, message = (
-                replace(parcel, status="FAILED", tags={**parcel.tags, **cause}),
+            update, message = (
+                replace(update, status="FAILED", tags={**update.tags, **cause}),
                 f"FAILED, {cause['error']}",
             )
-        self._send(parcel)
-        del self.parcels[trial.key]
+        self._send(update)
+        del self.updates[trial.key]
         if outcome:  # Only now is its result safe.
             self.discard(trial)
         self.stale = self.undrawn = True
-        self.agenda.ended(trial, parcel.scores)
+        self.agenda.ended(trial, update.scores)
         self.display.end(trial, f"{name}: {message}")
 
-    def _send(self, parcel: Parcel) -> None:
-        self.courier.send(parcel)
-        self.parcels[parcel.key], self.records[parcel.key] = parcel, parcel.record()
+    def _send(self, update: RunUpdate) -> None:
+        self.writer.send(update)
+        self.updates[update.key], self.records[update.key] = update, update.record()
 
     def abandon(self) -> None:
         """Ends the runs of the trials under way. Their checkpoints stay."""
-        for parcel in list(self.parcels.values()):
-            self._send(replace(parcel, status="KILLED", ended=time.time()))
-        self.parcels.clear()
+        for update in list(self.updates.values()):
+            self._send(replace(update, status="KILLED", ended=time.time()))
+        self.updates.clear()
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -101,23 +101,23 @@ class Ledger:
             self.write_table()
             self.due["table"] = now + REST * (time.monotonic() - now)
         if now > self.due["pulse"]:
-            self.courier.errand("pulse", partial(self.tracker.note, {"pulse": str(Pulse.now(self.display.left()))}))
+            self.writer.submit("pulse", partial(self.tracker.note, {"pulse": str(Pulse.now(self.display.left()))}))
             self.due["pulse"] = now + PULSE_SECONDS
-        if self.undrawn and now > self.due["figures"] and not (self.painter.is_alive() or self.courier.trouble):
+        if self.undrawn and now > self.due["figures"] and not (self.painter.is_alive() or self.writer.trouble):
             self.painter = threading.Thread(target=self._paint, args=[self.plan])
             self.painter.start()
 
     def write_table(self) -> None:
         if self.study.explorers and self.plan != (plan := self.agenda.plan()):
             self.plan = plan
-            self.courier.errand("plan", partial(self.tracker.announce, plan))
+            self.writer.submit("plan", partial(self.tracker.announce, plan))
         results.write(self.study.folder / publishing.TABLE, results.csv(self.plan.table(self.records)))
         self.stale = False
 
     def _paint(self, plan: Plan) -> None:
         """Beside the trials. Whatever goes wrong here does so again in the last drawing, which says why."""
         time.sleep(0.5)  # For the store to take the trial that has just ended.
-        began, self.undrawn = time.monotonic(), any(self.courier.outbox.glob("*.zip"))
+        began, self.undrawn = time.monotonic(), any(self.writer.outbox.glob("*.zip"))
         with suppress(Exception):
             self.draw(plan)
         self.due["figures"] = began + REST * (time.monotonic() - began)
@@ -141,7 +141,7 @@ class Ledger:
             tracker.upload(tracker.parent, files | {publishing.TABLE: results.csv(plan.table(records))})
             tracker.note({"drawn": digest})
 
-        self.courier.errand("figures", upload)
+        self.writer.submit("figures", upload)
 
 
 def _headline(cause: str) -> str:

@@ -12,11 +12,11 @@ from rich.console import Console
 from snapsde.errors import InputError, unknown
 from snapsde_cluster.session import connect, fleeting, output_path
 from snapsde_dashboards import results, store
-from snapsde_dashboards.courier import Courier
 from snapsde_dashboards.figures import FIGURES, NEED_FITS
 from snapsde_dashboards.page import best, counts
 from snapsde_dashboards.records import Record
 from snapsde_dashboards.tracking import Tracker
+from snapsde_dashboards.writer import BackgroundWriter
 from snapsde_sweeps import checkpoints, trial
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.identity import CODE
@@ -37,9 +37,9 @@ def run(study: Study, console: Console, work: Callable[[Trial, Bench], Outcome] 
     _check_figures(study)
     with _locked(study), store.explained():
         tracker = Tracker(study.out, study.name, CODE)
-        with closing(Courier(tracker, study.folder / ".outbox", partial(say, console))) as courier:
+        with closing(BackgroundWriter(tracker, study.folder / ".outbox", partial(say, console))) as writer:
             agenda, records = _agenda(study, list(tracker.records.values()), console)
-            ledger = Ledger(agenda, records, courier, Display(agenda, 1, console))
+            ledger = Ledger(agenda, records, writer, Display(agenda, 1, console))
             patience = LOCAL_SECONDS if tracker.local else max(study.running.patience_seconds, HURRY_SECONDS)
             with _ended_cleanly(ledger):
                 ledger.write_table()
@@ -135,16 +135,16 @@ def _run_missing(ledger: Ledger, work: Callable[[Trial, Bench], Outcome]) -> Non
 
 
 def _finish(ledger: Ledger, patience: float) -> None:
-    courier, tracker = ledger.courier, ledger.tracker
-    courier.flush(patience)
+    writer, tracker = ledger.writer, ledger.tracker
+    writer.flush(patience)
     if ledger.painter.is_alive():
         ledger.painter.join()
-    if courier.troubled:
-        courier.errand("runs", tracker.reconcile)
-        courier.flush(patience)
+    if writer.troubled:
+        writer.submit("runs", tracker.reconcile)
+        writer.flush(patience)
     ledger.draw(ledger.plan)
-    courier.errand("end", partial(tracker.end, "FINISHED" if _complete(ledger) else "FAILED"))
-    courier.flush(patience)
+    writer.submit("end", partial(tracker.end, "FINISHED" if _complete(ledger) else "FAILED"))
+    writer.flush(patience)
 
 
 def _complete(ledger: Ledger) -> bool:
@@ -157,15 +157,15 @@ def _ended_cleanly(ledger: Ledger) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if not ledger.courier.closed:
+        if not ledger.writer.closed:
             ledger.abandon()
             status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
-            ledger.courier.errand("end", partial(ledger.tracker.end, status))
+            ledger.writer.submit("end", partial(ledger.tracker.end, status))
             with suppress(OSError):
                 ledger.write_table()
             with suppress(OSError):
-                ledger.courier.flush(HURRY_SECONDS)
-            ledger.courier.close()
+                ledger.writer.flush(HURRY_SECONDS)
+            ledger.writer.close()
             if ledger.agenda.taken:
                 say(
                     ledger.display.console,

@@ -45,10 +45,10 @@ class Covariance:
         return self.scatter / (self.count - 1)
 
 
-def weighted_covariance(values: Tensor, hefts: Tensor) -> Tensor:
+def weighted_covariance(values: Tensor, sample_weights: Tensor) -> Tensor:
     """Of the mean of a snapshot with repeated rows, from the values (size, n) at its first n points."""
     centred = (values - values.mean(1, keepdim=True)).double()
-    return centred * hefts[: centred.shape[1]] @ centred.T / centred.shape[1]
+    return centred * sample_weights[: centred.shape[1]] @ centred.T / centred.shape[1]
 
 
 def whitener(omega: Tensor) -> Tensor:

@@ -144,7 +144,7 @@ def means(sums: Tensor) -> Tensor:
 class FeatureLoss(Loss):
     """The features of some snapshots, end to end, with the data's means and those means' covariance.
 
-    `given` and `weighted` are as for `Features`, `hefts` as for a task, and `linked` as for `Room`.
+    `given` and `weighted` are as for `Features`, `sample_weights` as for a task, and `linked` as for `Room`.
     `counts` are of independent points.
     """
 
@@ -154,11 +154,11 @@ class FeatureLoss(Loss):
         order: int,
         given: int = 0,
         weighted: bool = False,
-        hefts: Sequence[Tensor] = (),
+        sample_weights: Sequence[Tensor] = (),
         linked: Pairs | None = None,
     ) -> None:
         super().__init__(data)
-        self.counts = [1 / float(heft.mean()) for heft in hefts] or [cloud.shape[1] for cloud in data]
+        self.counts = [1 / float(heft.mean()) for heft in sample_weights] or [cloud.shape[1] for cloud in data]
         limits = MAX_FEATURES / max(len(data), 4), UTMOST_FEATURES / max(len(data), 2)
         self.features = [
             Features(
@@ -180,8 +180,8 @@ class FeatureLoss(Loss):
         self.data_covariance = self.sampling_covariance(torch.block_diag(*spreads))
         self.uneven: Tensor | None = None
         """Turns the covariance of so many equal points into that of the weighted ones, wherever those are heavy."""
-        if hefts:
-            each = zip(self.features, data, hefts, strict=True)
+        if sample_weights:
+            each = zip(self.features, data, sample_weights, strict=True)
             actual = torch.block_diag(*(weighted_covariance(phi(z[:, : 8 * CHUNK]), heft) for phi, z, heft in each))
             white = whitener(self.data_covariance)
             shares, axes = torch.linalg.eigh(white @ actual @ white.T)

@@ -95,7 +95,7 @@ class Ensemble:
         loss, same = self.loss, self.task.method.start == "previous"
         repeats = max(self.repeats, 1 + same)
         used = min(self.used, max(COVARIANCE_PATHS // repeats, 2))
-        heavy: list[Tensor] | None = [] if self.task.hefts and self.task.law is None else None
+        heavy: list[Tensor] | None = [] if self.task.sample_weights and self.task.law is None else None
         across_times = heavy is not None or (self.task.same and not same)
         blocks = [] if across_times else [phi.size for phi in loss.features]
         per_start, per_path, inside = Covariance(), Covariance(blocks=blocks), Covariance()
@@ -110,7 +110,7 @@ class Ensemble:
         n, given = self.starts.shape[-1], per_path.scatter / per_path.count - per_start.scatter / per_start.count
         starts = per_start.value / self.used
         if heavy:  # A repeated row is one draw, though each copy has its own noise.
-            more = (self.task.hefts[0] - 1 / self.used).clamp(min=0)
+            more = (self.task.sample_weights[0] - 1 / self.used).clamp(min=0)
             starts += weighted_covariance(torch.cat(heavy, 1), more) - given / max(repeats - 1, 1) * more.mean()
         if same:
             given = given * repeats / (repeats - 1) * (1 + n / self.used / self.repeats)

@@ -9,8 +9,8 @@ from torch import Tensor
 from snapsde.losses.features import FeatureLoss
 from snapsde.methods import replicates
 from snapsde.methods.goodness import located, tested
+from snapsde.methods.low_fidelity import LowFidelity
 from snapsde.methods.signs import lifted, with_positive_signs
-from snapsde.methods.sketch import Sketch
 from snapsde.methods.task import Estimate, Task
 from snapsde.methods.uncertainty import Spread
 
@@ -26,7 +26,7 @@ class Minimum:
     estimate: Estimate
     theta: Tensor
     residual: Tensor
-    sketch: Sketch
+    sketch: LowFidelity
     white: Tensor
     wary: Tensor
 

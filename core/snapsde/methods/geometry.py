@@ -12,8 +12,8 @@ from torch import Tensor
 from snapsde.methods.gauss_newton import complement
 from snapsde.methods.task import Task
 from snapsde.model.formula import Formulas
+from snapsde.model.sparsity import closure
 from snapsde.model.term import Term
-from snapsde.model.wiring import closure
 
 PROBE_POINTS = 512
 REDUNDANT = 1e-13
@@ -73,7 +73,7 @@ class Geometry:
         for term, slots in self.dynamics.terms:
             if not term.names:
                 continue
-            homes = sorted((k, i) for i, row in enumerate(term.wiring) for k in row.uses)
+            homes = sorted((k, i) for i, row in enumerate(term.sparsity) for k in row.uses)
             apart, first = len(homes) == term.size, slots.new_tensor([i for _, i in homes])
             with torch.enable_grad():
                 copies = theta[slots].detach().repeat(len(self.points(term)), 1).requires_grad_()

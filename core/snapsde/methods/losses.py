@@ -42,9 +42,11 @@ _LOSSES: dict[str, Callable[[Sequence[Tensor], Task], Loss]] = {
 
 def feature_loss(task: Task) -> FeatureLoss:
     given = task.dynamics.frame.dim if task.method.pairs and task.law is None else 0
-    links = task.wiring.linked.tile(2, 2) if task.method.pairs else task.wiring.linked
+    links = task.sparsity.linked.tile(2, 2) if task.method.pairs else task.sparsity.linked
     linked = [(i, j) for i, j in links.triu(1).nonzero().tolist()]
-    return FeatureLoss(task.seen, task.method.order, given, task.weighted, task.hefts[task.law is None :], linked)
+    return FeatureLoss(
+        task.seen, task.method.order, given, task.weighted, task.sample_weights[task.law is None :], linked
+    )
 
 
 def make_loss(name: str, task: Task) -> Loss:

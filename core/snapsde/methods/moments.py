@@ -18,10 +18,10 @@ from snapsde.methods.freshness import FRESH, looks_fresh
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.goodness import GoodnessOfFit
 from snapsde.methods.losses import feature_loss
+from snapsde.methods.low_fidelity import TOGETHER, LowFidelity
+from snapsde.methods.profile import profiled_likelihood
 from snapsde.methods.signs import with_positive_signs
-from snapsde.methods.sketch import TOGETHER, Sketch
 from snapsde.methods.task import Estimate, Task
-from snapsde.methods.valleys import walked
 
 SEARCH_PATHS = 2**13
 SEARCH_STEPS = 40
@@ -59,7 +59,7 @@ class Run:
 
     def minimise(
         self,
-        sketch: Sketch,
+        sketch: LowFidelity,
         theta: Tensor,
         target: Tensor,
         white: Tensor,
@@ -80,7 +80,7 @@ class Run:
         white = loss.blunted(min(SEARCH_PATHS, self.task.clouds[0].shape[1])).white
         while (needed := self.task.grid(theta)).steps > (grid.steps if grid else 0):
             grid = needed
-            sketch = Sketch(self.task, loss, self.geometry, theta, grid, SEARCH_PATHS)
+            sketch = LowFidelity(self.task, loss, self.geometry, theta, grid, SEARCH_PATHS)
             theta = self.minimise(
                 sketch, theta, loss.target, white, lambda chi2: 0.05 + 0.005 * chi2, stiffness, SEARCH_STEPS
             )
@@ -150,7 +150,7 @@ def _solve(task: Task, starts: Sequence[Tensor], spent: int, guesses: Callable[[
 
 def _finished(run: Run, theta: Tensor, misfit: float, again: bool = True) -> Estimate:
     minimum = refine(run, with_positive_signs(run.geometry, theta), misfit)
-    found, better = walked(run.task, minimum, with_errors(run.task, run.loss, minimum))
+    found, better = profiled_likelihood(run.task, minimum, with_errors(run.task, run.loss, minimum))
     return _finished(run, better, misfit, False) if again and better is not None and not found.undetermined else found
 
 
@@ -172,7 +172,7 @@ def refine(run: Run, theta: Tensor, misfit: float, stiffness: Tensor | None = No
     for turn in range(MOST_ROUNDS):
         wrong, grid = wrong or misfit > WRONG, task.grid(theta)
         if sketch is None or grid.halved().steps > sketch.grid.steps:  # A Jacobian needs a finer grid than a search.
-            sketch = Sketch(task, loss, run.geometry, theta, grid.halved(), few)
+            sketch = LowFidelity(task, loss, run.geometry, theta, grid.halved(), few)
         count = paths[min(turn, len(paths) - 1)]
         ensemble = Ensemble(task, loss, task.origins(count), count, task.stream(3))
         ahead = forecast(ensemble, theta, grid, max(misfit, WRONG) if wrong else None)

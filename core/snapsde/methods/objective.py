@@ -37,7 +37,9 @@ class Objective:
         self.shift: Tensor | None = None
         self.probes, self.clock = task.pooled(16 * simplicity.POINTS), data[0].new_tensor(task.times)
         points = (
-            self.exact.unit if task.hefts and method.loss == "features" else sum(x.shape[1] for x in data) / len(data)
+            self.exact.unit
+            if task.sample_weights and method.loss == "features"
+            else sum(x.shape[1] for x in data) / len(data)
         )
         self.chance = (1 / points + PATHS_PER_POINT / (method.batch * method.steps)) ** 0.5
 

@@ -11,7 +11,7 @@ from snapsde.methods import adam, caveats, moments, score
 from snapsde.methods.checkpoint import Checkpoint
 from snapsde.methods.laws import with_laws
 from snapsde.methods.likelihood import estimate as likelihood
-from snapsde.methods.polish import polished
+from snapsde.methods.refinement import last_layer_refined
 from snapsde.methods.starting import guesses, starts
 from snapsde.methods.stationarity import speeds
 from snapsde.methods.task import Estimate, Task
@@ -36,7 +36,7 @@ def solved(task: Task, init: Mapping[str, float], t0: float, checkpoint: Checkpo
             return moments.estimate(tasks, first, lambda: guesses(task, first[0], init)), task
         task = replace(task, score=score.matched(task)) if method.transition == "flow" else next(tasks)
         found = adam.estimate(replace(task, checkpoint=None if task.pinned else checkpoint), first[0])
-        return found if task.bounds else polished(task, found), task
+        return found if task.bounds else last_layer_refined(task, found), task
 
     found, done = run(task, first)
     if (bounds := task.bounds) and not found.refusal:

@@ -41,7 +41,7 @@ def still(task: Task) -> Tensor:
     pooled = replace(task, clouds=clouds).pooled(COVARIANCE_POINTS // 10)
     if sizes.min() <= ORDER:
         return pooled.new_zeros(len(pooled), dtype=torch.bool)
-    counts = sizes / sizes.new_tensor([heft.sum() for heft in task.hefts] or 1)
+    counts = sizes / sizes.new_tensor([heft.sum() for heft in task.sample_weights] or 1)
     about_mean = counts.sqrt()[:, None] * (torch.eye(len(counts)).to(counts) - counts / counts.sum())
     for i, z in enumerate(pooled.split(1)):
         phi, own = Features(z, Room(ORDER, ORDER)), [cloud[i : i + 1] for cloud in clouds]

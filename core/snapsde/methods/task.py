@@ -20,10 +20,10 @@ from snapsde.model.initial import Empirical, InitialLaw, Learned, Mixture, resam
 from snapsde.model.jumps import FAR
 from snapsde.model.mesh import Mesh
 from snapsde.model.module import UserModule
+from snapsde.model.sparsity import Sparsity
 from snapsde.model.stepping import Grid, Stepper, generator
 from snapsde.model.transitions import CARRIED, Carrier
 from snapsde.model.window import Weight
-from snapsde.model.wiring import Wiring
 
 LONGEST_STEP = 1 / 8
 """As a share of the time that the snapshots span. Step control only shortens it."""
@@ -42,7 +42,7 @@ class Task:
     `fades` are their windows' weights. The weights of a learned initial `law` follow the equation's in θ. `ids` label
     each cloud's points, and `score` is the weights of the network that the probability flow needs.
 
-    Weighted rows are repeated, and `hefts` are then the share of its snapshot that each point's row has. `groups`
+    Weighted rows are repeated, and `sample_weights` are the share of its snapshot that each row has. `groups`
     number the independent replicates. Named parameters stay within `bounds`, and those `pinned` do not move.
     """
 
@@ -58,7 +58,7 @@ class Task:
     ids: tuple[Tensor, ...] = ()
     score: Tensor | None = None
     checkpoint: Checkpoint | None = None
-    hefts: tuple[Tensor, ...] = ()
+    sample_weights: tuple[Tensor, ...] = ()
     groups: tuple[Tensor, ...] = ()
     bounds: Bounds | None = None
     pinned: tuple[int, ...] = ()
@@ -79,8 +79,8 @@ class Task:
         return Carrier(self.dynamics, kind, self.stepper.wall, mesh, self.score)
 
     @cached_property
-    def wiring(self) -> Wiring:
-        return Wiring.of(self.dynamics)
+    def sparsity(self) -> Sparsity:
+        return Sparsity.of(self.dynamics)
 
     def stream(self, *path: int) -> int:
         """A seed for the purpose that `path` numbers, independent of those for all others."""

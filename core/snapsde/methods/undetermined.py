@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.losses import feature_loss
-from snapsde.methods.sketch import Sketch
+from snapsde.methods.low_fidelity import LowFidelity
 from snapsde.methods.stationarity import speeds, still
 from snapsde.methods.task import Estimate, Task
 from snapsde.methods.uncertainty import Spread
@@ -107,8 +107,8 @@ def _helpful_snapshot(task: Task, theta: Tensor, weak: list[str]) -> str:
             *sorted([*zip(task.times, task.clouds, strict=True), (t, cloud[0].nan_to_num())], key=lambda pair: pair[0]),
             strict=True,
         )
-        more = replace(task, times=times, clouds=clouds, hefts=(), groups=())
-        sketch = Sketch(more, loss := feature_loss(more), Geometry(more), theta, more.grid(theta).halved(), PATHS)
+        more = replace(task, times=times, clouds=clouds, sample_weights=(), groups=())
+        sketch = LowFidelity(more, loss := feature_loss(more), Geometry(more), theta, more.grid(theta).halved(), PATHS)
         return int(sketch.errors(theta, loss.white)[1][wanted].sum())
 
     gains = {t: gain(t) for t in (sum(widest) / 2, task.times[1] / 8, 3.0)}

@@ -29,7 +29,7 @@ def unseen_share(task: Task, theta: Tensor) -> float | None:
         return None
     degree = next((k for k in (5, 4, 3, 2) if d * math.comb(d + k, k) <= MOST_WAYS), 1)
     monomials = [list(m) for k in range(degree + 1) for m in combinations_with_replacement(range(d), k)]
-    pooled, loss = task.pooled(POINTS), FeatureLoss(task.clouds[1:], 6, hefts=task.hefts[1:])
+    pooled, loss = task.pooled(POINTS), FeatureLoss(task.clouds[1:], 6, sample_weights=task.sample_weights[1:])
 
     def shapes(z: Tensor) -> Tensor:
         u = (z / 2).tanh()

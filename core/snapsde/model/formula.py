@@ -33,7 +33,7 @@ class Formulas(Term):
         self.matrix = any(len(row) != 1 for row in self.rows)
         self._check(used)
         self.entries = [syntax.build(entry) for row in self.rows for entry in row]
-        self.wiring = [*map(self._wired, self.rows)]
+        self.sparsity = [*map(self._wired, self.rows)]
 
     def _wired(self, row: list[ast.expr]) -> Row:
         used = {name for entry in row for name in syntax.names(entry)}

@@ -22,7 +22,7 @@ class Diagonal(Term):
         self.size, self.dim, self.softplus = len(self.names), frame.dim, softplus
         self.unit = frame.noise_unit.amin(0, keepdim=True) if shared else frame.noise_unit
         self.into_frame = self.unit / frame.noise_unit
-        self.wiring = [Row([i % self.size]) for i in range(frame.dim)]
+        self.sparsity = [Row([i % self.size]) for i in range(frame.dim)]
 
     def start(self, rng: torch.Generator) -> Tensor:
         return torch.full((self.size,), 0.0 if self.softplus else START_NOISE, dtype=torch.float64)
@@ -63,7 +63,7 @@ class Triangular(Term):
         self.rows, self.columns = torch.tensor(self.entries, device=frame.device).T
         self.pivots = (self.rows == self.columns).nonzero()[self.columns, 0]
         uses = [[k for k, (row, _) in enumerate(self.entries) if row == i] for i in range(frame.dim)]
-        self.wiring = [Row(own, kicks=[self.entries[k][1] for k in own]) for own in uses]
+        self.sparsity = [Row(own, kicks=[self.entries[k][1] for k in own]) for own in uses]
 
     def start(self, rng: torch.Generator) -> Tensor:
         return (self.rows == self.columns).cpu().double() * (0 if self.softplus else START_NOISE)

@@ -21,7 +21,7 @@ class _Monomials(Term):
 
     def __init__(self, frame: Frame, rows: list[list[Monomial]], names: Sequence[str]) -> None:
         self.frame, self.rows, self.names, self.size = frame, rows, tuple(names), len(names)
-        self.wiring = [Row(range(i * len(row), (i + 1) * len(row)), {*chain(*row)}) for i, row in enumerate(rows)]
+        self.sparsity = [Row(range(i * len(row), (i + 1) * len(row)), {*chain(*row)}) for i, row in enumerate(rows)]
 
     def start(self, rng: torch.Generator) -> Tensor:
         return torch.zeros(self.size, dtype=torch.float64)

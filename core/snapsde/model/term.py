@@ -44,7 +44,7 @@ class Term(ABC):
     """True for a diffusion that gives all of G."""
     circulates = False
     """True for a drift so flexible that it can circulate in ways that no snapshot shows."""
-    wiring: Sequence[Row] = ()
+    sparsity: Sequence[Row] = ()
     """A row for each coordinate. With none, every number and coordinate may act on every other."""
 
     @abstractmethod

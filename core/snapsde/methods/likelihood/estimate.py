@@ -12,10 +12,10 @@ from snapsde.errors import InputError
 from snapsde.losses.pairings import bethe
 from snapsde.methods.geometry import Geometry
 from snapsde.methods.likelihood import exact
-from snapsde.methods.likelihood.climb import Climb
 from snapsde.methods.likelihood.information import Information
-from snapsde.methods.likelihood.moves import Transition
+from snapsde.methods.likelihood.maximisation import Maximisation
 from snapsde.methods.likelihood.pairing import Known, Unknown, UnpairableError, labelled
+from snapsde.methods.likelihood.transition_density import TransitionDensity
 from snapsde.methods.moments import UNRESOLVED
 from snapsde.methods.signs import with_positive_signs
 from snapsde.methods.task import Estimate, Task
@@ -43,7 +43,7 @@ FORGOTTEN = (
 
 def estimate(task: Task, starts: Sequence[Tensor], informed: bool) -> Estimate:
     """If the starts are `informed` by the user, their drift says where to look for partners."""
-    transition, method = Transition(task), task.method
+    transition, method = TransitionDensity(task), task.method
     if task.ids:
         pairing = labelled(task)
     else:
@@ -52,7 +52,9 @@ def estimate(task: Task, starts: Sequence[Tensor], informed: bool) -> Estimate:
         raise InputError(
             f"These data hold {count} move(s) from one snapshot to a later one. A fit needs {FEWEST_MOVES}."
         )
-    climb = Climb(pairing, transition, max((_opening(pairing, task, x) for x in starts), key=lambda found: found[0])[1])
+    climb = Maximisation(
+        pairing, transition, max((_opening(pairing, task, x) for x in starts), key=lambda found: found[0])[1]
+    )
     turnover, trained = method.loss == "pairings" and isinstance(pairing, Unknown), True
     climb.x[-1] = FIRST_TURNOVER * turnover
     try:
@@ -77,13 +79,15 @@ def forgotten(task: Task, x: Tensor, steps: int) -> Estimate:
 
 def _opening(pairing: Known, task: Task, theta: Tensor) -> tuple[float, Tensor]:
     """The named parameters that suit a sample of the first moves, after their likelihood."""
-    transition = Transition(replace(task, report=lambda step, loss, theta: None))
-    climb = Climb(Known(pairing.moves.thinned(OPENING_MOVES)), transition, torch.nn.functional.pad(theta, (0, 1)))
+    transition = TransitionDensity(replace(task, report=lambda step, loss, theta: None))
+    climb = Maximisation(
+        Known(pairing.moves.thinned(OPENING_MOVES)), transition, torch.nn.functional.pad(theta, (0, 1))
+    )
     climb.ascend(OPENING_STEPS, slack=ROUGH)
     return climb.value if math.isfinite(climb.value) else -math.inf, climb.x
 
 
-def _remembers(climb: Climb, pairing: Unknown) -> bool:
+def _remembers(climb: Maximisation, pairing: Unknown) -> bool:
     """The best pairing alone is no evidence, since any two clouds have one. So this sums over them all."""
     if not math.isfinite(pairing.expect(climb.transition, climb.x)):
         return False
@@ -93,7 +97,7 @@ def _remembers(climb: Climb, pairing: Unknown) -> bool:
     return memory > MEMORY + (len(dynamics.names) + broad) / 4
 
 
-def _close(climb: Climb) -> bool:
+def _close(climb: Maximisation) -> bool:
     """Takes the turnover away, unless the data need it. Returns whether they do."""
     closed = replace(climb, x=torch.cat([climb.x[:-1], climb.x.new_zeros(1)]))
     enough = TURNOVER + 2 * climb.pairing.blur
@@ -106,7 +110,7 @@ def _close(climb: Climb) -> bool:
     return not loss <= enough
 
 
-def _finished(climb: Climb, turnover: bool, trained: bool) -> Estimate:
+def _finished(climb: Maximisation, turnover: bool, trained: bool) -> Estimate:
     task, pairing, transition = climb.transition.task, climb.pairing, climb.transition
     dynamics, geometry, moves = task.dynamics, Geometry(task), len(pairing.moves)
     climb.x, step = with_positive_signs(geometry, climb.x), float(pairing.moves.gap.max()) / transition.substeps

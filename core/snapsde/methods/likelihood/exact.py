@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snapsde.methods.likelihood.climb import Climb
 from snapsde.methods.likelihood.information import Information
+from snapsde.methods.likelihood.maximisation import Maximisation
 from snapsde.methods.likelihood.pairing import Unknown, lost, turnover_for
 
 MOST_DIMENSIONS = 4
@@ -19,8 +19,8 @@ NEAR = 4
 MOST_ROUNDS = 6
 
 
-def refine(climb: Climb, pairing: Unknown, basis: Tensor, turnover: bool) -> Information:
-    """Moves `climb.x` along `basis`, and returns the information from just before its last step."""
+def refine(climb: Maximisation, pairing: Unknown, basis: Tensor, turnover: bool) -> Information:
+    """Transitions `climb.x` along `basis`, and returns the information from just before its last step."""
     transition, q = climb.transition, basis.shape[1]
     rng, gaps = np.random.default_rng(transition.task.stream(11)), len(transition.task.times) - 1
     count = ROUGH_DRAWS

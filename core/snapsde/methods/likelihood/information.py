@@ -12,8 +12,8 @@ from torch import Tensor
 
 from snapsde.losses.pairings import covariance, doubtful
 from snapsde.methods.goodness import GoodnessOfFit
-from snapsde.methods.likelihood.moves import Gaussians, Moves, Transition, features
 from snapsde.methods.likelihood.pairing import Block, Known, Unknown, lost
+from snapsde.methods.likelihood.transition_density import Gaussians, TransitionDensity, Transitions, features
 from snapsde.methods.uncertainty import Spread
 from snapsde.model import schemes
 from snapsde.model.stepping import generator
@@ -49,13 +49,13 @@ class Information:
     bias: Tensor
 
     @classmethod
-    def of(cls, pairing: Known, transition: Transition, x: Tensor, basis: Tensor, turnover: bool) -> Self:
+    def of(cls, pairing: Known, transition: TransitionDensity, x: Tensor, basis: Tensor, turnover: bool) -> Self:
         rng, q, d = generator(transition.task.stream(10), x.device), basis.shape[1], pairing.moves.z.shape[1]
         width = q + 1 + _probes(transition, pairing.moves[:1]).shape[2]
         complete, missing, noise, products = torch.zeros(4, width, width, dtype=torch.float64)
         score, bias = torch.zeros(2, width, dtype=torch.float64)
 
-        def chunks(moves: Moves, ahead: Gaussians) -> Iterator[tuple[slice, Tensor]]:
+        def chunks(moves: Transitions, ahead: Gaussians) -> Iterator[tuple[slice, Tensor]]:
             """Some moves with their slopes, after adding what needs no links."""
             size, by_model = max(1, ENTRIES // (width * d * (d + 3) // 2)), transition.slopes(x, basis, moves)
             for rows in (slice(first, first + size) for first in range(0, len(moves), size)):
@@ -142,7 +142,7 @@ def _whitener(matrix: Tensor, faintest: float) -> Tensor:
     return (axes / squares.abs().sqrt()).T[squares > faintest] * scale
 
 
-def _probes(transition: Transition, moves: Moves) -> Tensor:
+def _probes(transition: TransitionDensity, moves: Transitions) -> Tensor:
     """Slopes that a right model has no use for, (n, features, 10 d).
 
     They shift each whitened coordinate by a cubic of its start, by its two neighbours and by the time. They change
@@ -190,7 +190,9 @@ def _drawn(block: Block, unsure: Tensor, scores: Tensor) -> Tensor:
     return deviations.T @ deviations / (len(sums) - 1)
 
 
-def _simulated(transition: Transition, x: Tensor, moves: Moves, ahead: Gaussians, rng: torch.Generator) -> Tensor:
+def _simulated(
+    transition: TransitionDensity, x: Tensor, moves: Transitions, ahead: Gaussians, rng: torch.Generator
+) -> Tensor:
     """The mean `features` of finely simulated paths from each start."""
     task, count, n = transition.task, 2 * transition.substeps + 2, len(moves)
     (scheme, rows), (f, g) = schemes.select("platen", task.dynamics), task.dynamics.bind(x[None], torch.float32)

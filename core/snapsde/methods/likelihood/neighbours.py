@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snapsde.methods.likelihood.moves import Gaussians, Moves
+from snapsde.methods.likelihood.transition_density import Gaussians, Transitions
 from snapsde.model.gaussian import root
 
 TAIL = 1e-4
@@ -59,7 +59,7 @@ def aligned(before: Tensor, after: Tensor) -> Tensor:
     return after.mean(0) + (before - before.mean(0)) * (after.std(0) / before.std(0)).nan_to_num(1, 1)
 
 
-def guess(moves: Moves, after: Tensor) -> Moves:
+def guess(moves: Transitions, after: Tensor) -> Transitions:
     """One gap's `moves`, with as much scatter as the nearest points `after` suggest. The cloud keeps its spread."""
     from scipy.special import chdtri
 

@@ -13,7 +13,7 @@ from snapsde.losses.assignment import best
 from snapsde.losses.pairings import Beliefs, Links, bethe, likeliest
 from snapsde.losses.shuffling import draws
 from snapsde.methods.likelihood import neighbours
-from snapsde.methods.likelihood.moves import CHUNK, Gaussians, Moves, Transition
+from snapsde.methods.likelihood.transition_density import CHUNK, Gaussians, TransitionDensity, Transitions
 from snapsde.methods.task import Task, Tracks
 
 BLOCK = 2048
@@ -40,13 +40,13 @@ class Known:
     blur = 0.0
     """How far off a value may be."""
 
-    def __init__(self, moves: Moves) -> None:
+    def __init__(self, moves: Transitions) -> None:
         self.moves = moves
 
-    def link(self, transition: Transition, theta: Tensor) -> None:
+    def link(self, transition: TransitionDensity, theta: Tensor) -> None:
         """Prepares for values near θ."""
 
-    def __call__(self, transition: Transition, x: Tensor) -> tuple[float, Tensor]:
+    def __call__(self, transition: TransitionDensity, x: Tensor) -> tuple[float, Tensor]:
         """The log likelihood and its gradient."""
         return transition.value_and_slope(x, self.moves)
 
@@ -59,7 +59,7 @@ def labelled(task: Task) -> Known:
     again = ids[order].diff() == 0
     start, place = order[:-1][again].sort()
     end = order[1:][again][place]
-    return Known(Moves.certain(z[start], t[start], t[end] - t[start], z[end]))
+    return Known(Transitions.certain(z[start], t[start], t[end] - t[start], z[end]))
 
 
 def lost(turnover: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class Block:
         self.gap_of, self.gap_before = map(torch.repeat_interleave, self.sizes)
         t, z = clouds[0].new_tensor(task.times)[gaps[0] :], torch.cat([clouds[k] for k in gaps])
         ahead = torch.cat([neighbours.aligned(clouds[k], clouds[k + 1]) for k in gaps])
-        self.moves = Moves.certain(z, t[self.gap_of], t.diff()[self.gap_of], ahead)
+        self.moves = Transitions.certain(z, t[self.gap_of], t.diff()[self.gap_of], ahead)
         self.messages: Tensor | None = None
         self.drawn: Tensor | None = None
         self.ends = torch.cat([clouds[k + 1] for k in gaps])
@@ -165,7 +165,7 @@ class Block:
 class Unknown(Known):
     """Each value is summed over the pairings. `moves` are as the last one implied, and at first a guess."""
 
-    def __init__(self, task: Task, known_drift: Callable[[Moves], Tensor] | None = None) -> None:
+    def __init__(self, task: Task, known_drift: Callable[[Transitions], Tensor] | None = None) -> None:
         clouds = [cloud.T.double() for cloud in task.clouds]
         before = list(accumulate(map(len, clouds), initial=0))
         groups = [list(gaps) for _, gaps in groupby(range(len(clouds) - 1), lambda k: before[k] // BLOCK)]
@@ -175,10 +175,10 @@ class Unknown(Known):
         for block in self.blocks:
             moves = replace(block.moves, end=known_drift(block.moves)) if known_drift else block.moves
             guesses += [neighbours.guess(moves[a], block.ends[b]) for a, b in block.each_gap()]
-        super().__init__(Moves.joined(guesses))
+        super().__init__(Transitions.joined(guesses))
         self.blur = BLUR * len(self.moves) * (task.method.loss == "pairings")
 
-    def link(self, transition: Transition, theta: Tensor) -> None:
+    def link(self, transition: TransitionDensity, theta: Tensor) -> None:
         hidden = links = starts = 0.0
         for block in self.blocks:
             hidden += block.link(transition.at(theta, block.moves))
@@ -187,17 +187,17 @@ class Unknown(Known):
                 raise UnpairableError
         self.crowded = hidden > HIDDEN * starts
 
-    def expect(self, transition: Transition, x: Tensor) -> float:
+    def expect(self, transition: TransitionDensity, x: Tensor) -> float:
         value = sum(block.expect(transition.at(x, block.moves), x[-1]) for block in self.blocks)
-        self.moves = Moves.joined([block.moves for block in self.blocks])
+        self.moves = Transitions.joined([block.moves for block in self.blocks])
         return value
 
-    def draw(self, transition: Transition, x: Tensor, count: int, rng: np.random.Generator) -> None:
+    def draw(self, transition: TransitionDensity, x: Tensor, count: int, rng: np.random.Generator) -> None:
         for block in self.blocks:
             block.draw(transition.at(x, block.moves), x[-1], count, rng)
-        self.moves = Moves.joined([block.moves for block in self.blocks])
+        self.moves = Transitions.joined([block.moves for block in self.blocks])
 
-    def __call__(self, transition: Transition, x: Tensor) -> tuple[float, Tensor]:
+    def __call__(self, transition: TransitionDensity, x: Tensor) -> tuple[float, Tensor]:
         """The gradient is that of the expected likelihood of the moves, by Fisher's identity."""
         value, (_, slope) = self.expect(transition, x), super().__call__(transition, x)
         slope[-1] = sum(block.slope(x[-1]) for block in self.blocks)

@@ -15,12 +15,12 @@ WORTH = 0.7
 """Sharing takes twice the products, so it must leave at most this share of the simulations."""
 
 
-def nudged_means(ensemble: Ensemble, theta: Tensor, nudges: Tensor, grid: Grid, together: int) -> Tensor:
+def perturbed_means(ensemble: Ensemble, theta: Tensor, nudges: Tensor, grid: Grid, together: int) -> Tensor:
     """`ensemble.means(theta + nudges, grid, together)`, for nudges (B, size)."""
     task = ensemble.task
     if task.law is not None or not len(nudges):  # A law's weights reach every coordinate.
         return ensemble.means(theta + nudges, grid, together)
-    reach = (nudges != 0).float() @ task.wiring.reach.float() > 0
+    reach = (nudges != 0).float() @ task.sparsity.reach.float() > 0
     turns = torch.tensor(_turns(reach.tolist()), device=theta.device)
     if not 1 < (count := int(turns.max()) + 1) <= WORTH * len(nudges):
         return ensemble.means(theta + nudges, grid, together)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from snapsde.losses.features import FeatureLoss
 from snapsde.methods.ensemble import Ensemble
+from snapsde.methods.finite_differences import perturbed_means
 from snapsde.methods.gauss_newton import descend
 from snapsde.methods.geometry import Basis, Geometry
-from snapsde.methods.nudges import nudged_means
 from snapsde.methods.task import Task
 from snapsde.methods.uncertainty import Spread, profiled, spread_of
 from snapsde.model.stepping import Grid
@@ -38,7 +38,7 @@ class _Slopes:
     halves: Tensor
 
 
-class Sketch:
+class LowFidelity:
     """The feature means as a cheap, smooth function of θ, near `anchor`."""
 
     def __init__(
@@ -65,7 +65,9 @@ class Sketch:
             nudges = torch.cat(
                 [-self.reach * moves, self.reach * moves] if self.reach else [0 * theta[None], NUDGE * moves]
             )
-            means = torch.stack([nudged_means(half, theta, nudges, self.grid, self.together) for half in self.halves])
+            means = torch.stack(
+                [perturbed_means(half, theta, nudges, self.grid, self.together) for half in self.halves]
+            )
             before, after = means.tensor_split([len(nudges) - count], 1)
             self._slopes = _Slopes(fields, basis, (after - before).nan_to_num().mT / (2 * self.reach or NUDGE))
         return self._slopes
@@ -82,7 +84,7 @@ class Sketch:
                 None,
             )
 
-    def seen_by(self, geometry: Geometry) -> "Sketch":
+    def seen_by(self, geometry: Geometry) -> "LowFidelity":
         """On the same noise, with that geometry's moves."""
         other = copy.copy(self)
         other.geometry, other._slopes = geometry, None

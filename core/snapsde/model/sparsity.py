@@ -11,7 +11,7 @@ from snapsde.model.term import Row
 
 
 @dataclass(frozen=True, eq=False)
-class Wiring:
+class Sparsity:
     """`reach` (p, d) marks the coordinates whose paths each named parameter can change.
 
     `linked` (d, d) marks those that read one another, or feel the same noise.
@@ -26,7 +26,7 @@ class Wiring:
         enters, acts, kicks = torch.zeros(len(dynamics.names), d), torch.eye(d), torch.zeros(d, d)
         for term, slots in dynamics.terms:
             places = slots.tolist()
-            for i, row in enumerate(term.wiring or [Row(range(len(term.names)), range(d))] * d):
+            for i, row in enumerate(term.sparsity or [Row(range(len(term.names)), range(d))] * d):
                 enters[[places[k] for k in row.uses], i] = acts[list(row.reads), i] = kicks[list(row.kicks), i] = 1
         # After a jump, the stiffest coordinate sets the sub-steps of all.
         onward = torch.ones(d, d) if dynamics.frame.jumps else closure(acts > 0).float()

@@ -16,7 +16,7 @@ _INDEX = "parcel.json"
 
 
 @dataclass(frozen=True)
-class Parcel:
+class RunUpdate:
     """A later one replaces an earlier one whole. Each of the `points` is a step, a Unix time and values by name."""
 
     key: str

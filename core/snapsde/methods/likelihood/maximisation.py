@@ -8,9 +8,9 @@ from torch import Tensor
 
 from snapsde.methods.adam import Variables
 from snapsde.methods.geometry import Geometry
-from snapsde.methods.likelihood.broad import broad_moves
-from snapsde.methods.likelihood.moves import PILOT_POINTS, STEP_TOLERANCE, Transition
+from snapsde.methods.likelihood.affine import affine_subspace
 from snapsde.methods.likelihood.pairing import Known, Unknown
+from snapsde.methods.likelihood.transition_density import PILOT_POINTS, STEP_TOLERANCE, TransitionDensity
 from snapsde.methods.quasi_newton import ascend
 from snapsde.model.stepping import generator
 
@@ -32,11 +32,11 @@ PATIENCE = 3
 
 
 @dataclass(eq=False)
-class Climb:
+class Maximisation:
     """x is θ and then the turnover. `settled` says that the last ascent ended at a maximum, with sub-steps to suit."""
 
     pairing: Known
-    transition: Transition
+    transition: TransitionDensity
     x: Tensor
     value: float = -math.inf
     steps: int = 0
@@ -47,7 +47,7 @@ class Climb:
         moves, task = self.pairing.moves, self.transition.task
         basis = Geometry(task).basis(self.x).moves
         if with_weights and task.dynamics.has_weights:
-            basis = torch.block_diag(basis, broad_moves(task, self.x[:-1]))
+            basis = torch.block_diag(basis, affine_subspace(task, self.x[:-1]))
         pilot = moves.thinned(max(PILOT_POINTS, 4 * len(basis.T)) // moves.z.shape[1] + 1)
         slopes = self.transition.rough.slopes(self.x, basis, pilot)(slice(None)).flatten(0, 1)
         squares, axes = torch.linalg.eigh(slopes.T @ slopes * moves.weight.sum().clamp(min=1) / len(pilot))

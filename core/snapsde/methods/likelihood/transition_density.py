@@ -23,7 +23,7 @@ NUDGE = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
-class Moves:
+class Transitions:
     """From `z` at time `t`, over `gap`. With the chance `weight` it is seen, near `end` with covariance `scatter`."""
 
     z: Tensor
@@ -72,7 +72,7 @@ class Gaussians:
     def log_height(self) -> Tensor:
         return self.white.diagonal(dim1=-2, dim2=-1).log().sum(-1) - self.mean.shape[-1] / 2 * math.log(2 * math.pi)
 
-    def expected_features(self, moves: Moves) -> Tensor:
+    def expected_features(self, moves: Transitions) -> Tensor:
         u = self.whitened(moves.end)
         return features(u) + _packed(0 * u, self.white @ moves.scatter @ self.white.mT)
 
@@ -94,13 +94,13 @@ def _packed(vector: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _affine(at_corners: Tensor, kind: Tensor, z: Tensor) -> Tensor:
-    """From its values at `Transition._corners`, an affine function's at the points z."""
+    """From its values at `TransitionDensity._corners`, an affine function's at the points z."""
     origin, ends = at_corners.unflatten(0, (-1, z.shape[1] + 1)).tensor_split([1], 1)
     return origin[kind, 0] + torch.einsum("nd,nd...->n...", z, (ends - origin).index_select(0, kind))
 
 
 @dataclass(frozen=True, eq=False)
-class Transition:
+class TransitionDensity:
     """The task's Gaussian transition, with so many `substeps` if it is the refined one."""
 
     task: Task
@@ -117,24 +117,24 @@ class Transition:
         short = self.substeps <= 2 and not isinstance(self.task.dynamics.diffusion, Formulas)
         return replace(self, substeps=0) if short else self
 
-    def __call__(self, theta: Tensor, moves: Moves) -> Gaussians:
+    def __call__(self, theta: Tensor, moves: Transitions) -> Gaussians:
         corners, kind = self._corners(moves)
         found = self._carried(theta[None], corners)[0]
         if kind is None:
             return found
         return Gaussians(_affine(found.mean, kind, moves.z), found.white[:: moves.z.shape[1] + 1].index_select(0, kind))
 
-    def _corners(self, moves: Moves) -> tuple[Moves, Tensor | None]:
+    def _corners(self, moves: Transitions) -> tuple[Transitions, Tensor | None]:
         """If `exact`, moves from the origin and each axis's end tell all. With them, each move's kind of gap."""
         if self.exact:
             (_, kind), d = moves.gap.float().unique(return_inverse=True), moves.z.shape[1]
             gaps = (kind.bincount(moves.gap) / kind.bincount()).repeat_interleave(d + 1)
             if len(gaps) < len(moves):
                 z = torch.eye(d + 1).to(gaps)[:, 1:].repeat(len(gaps) // (d + 1), 1)
-                return Moves.certain(z, 0 * gaps, gaps, z), kind
+                return Transitions.certain(z, 0 * gaps, gaps, z), kind
         return moves, None
 
-    def _carried(self, theta: Tensor, moves: Moves) -> Gaussians:
+    def _carried(self, theta: Tensor, moves: Transitions) -> Gaussians:
         """For each row of `theta`, (B, size)."""
         z, t, gap = moves.z, moves.t, moves.gap
         task = self.task
@@ -145,29 +145,29 @@ class Transition:
         eye = torch.eye(z.shape[1]).to(z)
         return Gaussians(mean.mT, torch.linalg.solve_triangular(gaussian.root(covariance), eye, upper=False))
 
-    def at(self, theta: Tensor, moves: Moves) -> Gaussians:
+    def at(self, theta: Tensor, moves: Transitions) -> Gaussians:
         parts = [self(theta, part) for part in moves.chunks()]
         return Gaussians(torch.cat([part.mean for part in parts]), torch.cat([part.white for part in parts]))
 
-    def log_likelihood(self, theta: Tensor, moves: Moves) -> Tensor:
+    def log_likelihood(self, theta: Tensor, moves: Transitions) -> Tensor:
         """Its expectation over the moves' ends."""
         found = self(theta, moves)
         squares = found.whitened(moves.end).square().sum(1) + (found.white @ moves.scatter * found.white).sum((1, 2))
         return moves.weight @ (found.log_height - squares / 2)
 
     @torch.enable_grad()
-    def value_and_slope(self, theta: Tensor, moves: Moves) -> tuple[float, Tensor]:
+    def value_and_slope(self, theta: Tensor, moves: Transitions) -> tuple[float, Tensor]:
         at, total, slope = theta.detach().requires_grad_(), 0.0, torch.zeros_like(theta)
         for part in moves.chunks():
             value = self.log_likelihood(at, part)
             total, slope = total + float(value.detach()), slope + torch.autograd.grad(value, at)[0]
         return total, slope
 
-    def slopes(self, theta: Tensor, basis: Tensor, moves: Moves) -> Callable[[slice], Tensor]:
+    def slopes(self, theta: Tensor, basis: Tensor, moves: Transitions) -> Callable[[slice], Tensor]:
         """For any run of the moves, their `change` along each column of `basis` (p, q): (n, features, q)."""
         nudged = theta + torch.nn.functional.pad(NUDGE * basis.T, (0, len(theta) - len(basis), 1, 0))
 
-        def direct(some: Moves) -> Tensor:
+        def direct(some: Transitions) -> Tensor:
             each = (self._carried(nudged, part) for part in some.chunks(len(nudged)))
             changes = torch.cat([found[0].change(found[1:]).permute(1, 2, 0) for found in each])
             return changes.nan_to_num(0, 0, 0) / NUDGE
@@ -178,7 +178,7 @@ class Transition:
         shifts, spreads = direct(corners).tensor_split([d], 1)
         return lambda rows: torch.cat([_affine(shifts, kind[rows], moves.z[rows]), spreads[:: d + 1][kind[rows]]], 1)
 
-    def resolved(self, theta: Tensor, moves: Moves, tolerance: float = STEP_TOLERANCE) -> tuple[Self, bool]:
+    def resolved(self, theta: Tensor, moves: Transitions, tolerance: float = STEP_TOLERANCE) -> tuple[Self, bool]:
         """Step control: with no fewer sub-steps, and whether those suffice."""
         method, pilot = self.task.method, moves.thinned(PILOT_POINTS)
         if method.transition == "gaussian":

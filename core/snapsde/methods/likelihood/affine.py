@@ -12,7 +12,7 @@ NUDGE = 1e-3
 """Large enough for a user's module, which works in single precision."""
 
 
-def broad_moves(task: Task, theta: Tensor) -> Tensor:
+def affine_subspace(task: Task, theta: Tensor) -> Tensor:
     """Moves (weights, q) that add an affine function to a drift, or scale one coordinate's noise, at the data."""
     z, t = task.pooled(POINTS).double(), theta.new_full((), task.times[-1] / 2)
     eye, blocks = torch.eye(len(z)).to(z), []

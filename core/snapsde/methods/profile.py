@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snapsde.methods.error_bars import Minimum, Z
 from snapsde.methods.geometry import Geometry
-from snapsde.methods.sketch import Sketch
+from snapsde.methods.low_fidelity import LowFidelity
 from snapsde.methods.task import Estimate, Task
 
 WEAK = 0.1
@@ -24,7 +24,7 @@ STEPS = 10
 MOST_NAMES = 40
 
 
-def walked(task: Task, minimum: Minimum, found: Estimate) -> tuple[Estimate, Tensor | None]:
+def profiled_likelihood(task: Task, minimum: Minimum, found: Estimate) -> tuple[Estimate, Tensor | None]:
     """Moves far along the weakest direction, refitting the rest.
 
     Error bars widen to what χ² allows along the way. If it never rises, whatever has changed gets no number. With
@@ -69,6 +69,6 @@ def walked(task: Task, minimum: Minimum, found: Estimate) -> tuple[Estimate, Ten
     return replace(found, errors=wider, undetermined=found.undetermined | {*compress(dynamics.names, lost)}), best[1]
 
 
-def _refitted(sketch: Sketch, theta: Tensor, target: Tensor, white: Tensor) -> tuple[Tensor, float]:
+def _refitted(sketch: LowFidelity, theta: Tensor, target: Tensor, white: Tensor) -> tuple[Tensor, float]:
     path = islice(sketch.descent(theta, target, white, lambda chi2: 0.1), STEPS)
     return [(theta, float((white @ (sketch(theta) - target)).square().sum())), *path][-1]

@@ -53,7 +53,7 @@ class LastLayer(Term):
         return self.network.text(values)
 
 
-def polished(task: Task, rough: Estimate) -> Estimate:
+def last_layer_refined(task: Task, rough: Estimate) -> Estimate:
     """Adam's estimate, refined if it has such a network alone and does not yet fit. It gains no error bars."""
     dynamics, p = task.dynamics, len(task.dynamics.names)
     if not (isinstance(dynamics.drift, PotentialNetwork) and dynamics.size == p + dynamics.drift.size):
