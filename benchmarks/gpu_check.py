@@ -18,14 +18,17 @@ from torch.overrides import TorchFunctionMode
 import snapsde
 import timing
 from snapsde import SDE
-from snapsde.methods import adam, rows
-from snapsde.methods.presets import DISTANCES, LIKELIHOODS, PUBLISHED_STEPS
-from snapsde.model import stepping
+from snapsde.data import series
+from snapsde.estimators.method import LIKELIHOODS, LOSSES
+from snapsde.estimators.presets import PUBLISHED_STEPS
+from snapsde.objectives import regression
+from snapsde.optimize import adam
 from snapsde.problems import problem
+from snapsde.simulation import paths
 
 # Each case is a problem, the changes to its model, the method and the kind of particles.
 ADAM = {
-    **{name: ("double-well", {}, name, "fresh") for name in DISTANCES},
+    **{name: ("double-well", {}, name, "fresh") for name in LOSSES},
     "neural drift": ("double-well", {"drift": "neural"}, "moments", "fresh"),
     "neural time and noise": ("double-well", {"drift": "neural-time", "diffusion": "neural"}, "sliced", "fresh"),
     "a user's module": ("double-well", {"drift": "module"}, "sliced", "fresh"),
@@ -34,6 +37,7 @@ ADAM = {
     "a noisy neural potential": ("noisy-potential", {"drift": "neural-potential"}, "moments", "same"),
     "a neural potential in a window": ("truncated-potential", {"drift": "neural-potential"}, "moments", "same"),
     "pairs by Adam": ("stationary-ou", {}, "sliced", "labelled"),
+    "weighted rows by Adam": ("double-well", {"drift": "neural"}, "moments", "weighted"),
     "flow": ("double-well", {"diffusion": "1"}, "flow", "fresh"),
     "carried snapshots": ("stationary-ou", {}, "sinkhorn", "same"),
     "published sliced": ("coupled-wells", {}, "sliced", "same"),
@@ -47,6 +51,7 @@ GAUSS_NEWTON = {
     "measurement noise": ("noisy-potential", {}, "moments", "same"),
     "a window": ("truncated-potential", {}, "moments", "same"),
     "pairs": ("stationary-ou", {}, "moments", "labelled"),
+    "weighted rows": ("double-well", {}, "moments", "weighted"),
     "large snapshots": ("double-well", {}, "moments", "fresh"),
 }
 STEPS = 100
@@ -76,11 +81,12 @@ def unreplayed():
 def prepare(case: tuple, n: int) -> tuple[snapsde.Snapshots, SDE, str, bool]:
     name, changes, method, particles = case
     truth = problem(name)
-    data = truth.observe(n, 0, particles != "fresh")
+    data = truth.observe(n, 0, particles in ("same", "labelled"))
     sde = replace(truth.model, **changes)
     if sde.drift == "module":
         sde = replace(sde, drift=torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2)))
-    data = snapsde.Snapshots(data.times, data.clouds, labelled=particles == "labelled")
+    weights = [*np.random.default_rng(0).uniform(0.2, 1, (len(data.times), n))] if particles == "weighted" else None
+    data = snapsde.Snapshots(data.times, data.clouds, labelled=particles == "labelled", weights=weights)
     return data, sde, method, particles == "same"
 
 
@@ -104,8 +110,8 @@ def check_adam(name: str, device: str) -> dict[str, float]:
     def gap(a: torch.Tensor, b: torch.Tensor) -> float:
         return float((a - b).norm() / b.norm())
 
-    fuse = patch.object(adam, "FUSE_ABOVE", 0 if published else np.inf)
-    uncompiled = patch.object(stepping, "_compiled_steps", lambda cpu: stepping._bound_steps)
+    fuse = patch.object(regression, "FUSE_ABOVE", 0 if published else np.inf)
+    uncompiled = patch.object(paths, "compiled", lambda steps, cpu: steps)
     return {
         "against the CPU": gap(travel(device, unreplayed(), CPUNoise()), travel("cpu")) / TOLERANCE,
         "replayed": gap(travel(device, fuse), travel(device, unreplayed(), fuse, uncompiled)) / TOLERANCE,
@@ -114,7 +120,7 @@ def check_adam(name: str, device: str) -> dict[str, float]:
 
 def check_gauss_newton(name: str, device: str) -> dict[str, float]:
     """The two devices simulate on different noise, which moves an estimate by a third of its standard error."""
-    data, sde, _, same = prepare(GAUSS_NEWTON[name], 2 * rows.LARGE if "large" in name else 10_000)
+    data, sde, _, same = prepare(GAUSS_NEWTON[name], 2 * series.LARGE if "large" in name else 10_000)
     cpu, gpu = (
         snapsde.fit(data, sde, method="moments", device=where, same_particles=same) for where in ("cpu", device)
     )

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-import snapsde_dashboards  # noqa: F401 (it silences MLflow)
+import snapsde_dashboards.tracking  # noqa: F401 (it silences MLflow)
 from snapsde_cluster.session import connect
 from snapsde_sweeps.curves import Point
 from snapsde_sweeps.study import load

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from snapsde.methods.presets import PUBLISHED_STEPS
+from snapsde.estimators.presets import PUBLISHED_STEPS
 from timing import Timing, measured, moments, simulation, step
 
 STEPS = {

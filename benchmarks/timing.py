@@ -14,11 +14,16 @@ import torch
 
 import snapsde
 from baselines import STEP, Libraries, Plain
-from snapsde.model.frame import Frame
+from snapsde.data.frame import Frame
+from snapsde.data.particles import Particles
 from snapsde.model.network import Architecture
-from snapsde.model.stepping import Grid, Stepper, generator
 from snapsde.problems import problem
 from snapsde.problems.scores import pooled, scores
+from snapsde.rng import generator
+from snapsde.simulation.experiment import Experiment
+from snapsde.simulation.initial import Empirical
+from snapsde.simulation.paths import Paths
+from snapsde.simulation.propagator import Grid
 
 BASELINES = {"plain": Plain, "libraries": Libraries}
 WARM_UP = 3
@@ -110,7 +115,8 @@ def simulation(who: str, n: int, dim: int, device: str) -> Timing:
             Frame.identity(problem("double-well", dim).columns, where), Architecture()
         )
         theta = torch.tensor([coefficients * dim + [1] * dim], dtype=torch.float64, device=where)
-        timing = watch.repeat(lambda: Stepper(dynamics, "euler").carry(theta, x.T, grid, rng))
+        experiment = Experiment(dynamics, start := Empirical(0, Particles(x.T)), grid, Paths(euler=True))
+        timing = watch.repeat(lambda: experiment.carry(theta, start.cloud, rng))
     elif who == "noise":
         timing = watch.repeat(lambda: [x.normal_(generator=rng) for _ in range(grid.steps)])
     else:

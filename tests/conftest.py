@@ -10,10 +10,12 @@ import torch
 from hypothesis import settings
 
 import snapsde
-from snapsde.equation import Equation
-from snapsde.model.frame import Frame
+from snapsde.data.frame import Frame
+from snapsde.estimators.assembly import Options, assembled
 from snapsde.model.network import Architecture
-from snapsde_dashboards import store  # It silences MLflow before any test imports that.
+from snapsde.optimize.monitor import Monitor
+from snapsde.results.equation import Equation
+from snapsde_dashboards.tracking import store  # It silences MLflow before any test imports that.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -24,8 +26,13 @@ CPU = torch.device("cpu")
 
 def equation(drift, diffusion, columns=("x",), theta=(), noise="brownian"):
     """A known equation, in its own units."""
-    dynamics = snapsde.SDE(drift, diffusion, noise).build(Frame.identity(columns, CPU), Architecture())
+    dynamics = snapsde.SDE(drift, diffusion, noise).build(Frame.identity(tuple(columns), CPU), Architecture())
     return Equation(dynamics, torch.tensor(theta, dtype=torch.float64))
+
+
+def estimator(data, sde, method="moments", same=False):
+    """What `fit` would run, before it has run."""
+    return assembled(data, sde, method, Options("standard", {}, 0, CPU, same, data.times[0], False, {}, {}), Monitor())
 
 
 def ornstein_uhlenbeck(n, seed, times=(0, 0.4, 1), k=1.5, m=1.0, s=0.6):

@@ -114,6 +114,13 @@ def test_polishing_a_potential_network_finds_what_a_short_run_of_adam_misses():
     assert fine.p_value > 1e-3 > rough.p_value
 
 
+def test_auto_turns_to_transport_where_no_one_equation_leads_through_all_the_snapshots():
+    """A population that goes out and comes back, which no steady drift in 1D can make it do."""
+    rng = np.random.default_rng(0)
+    fit = snapsde.fit(Snapshots([0, 1, 2], [rng.normal(centre, 0.5, 300) for centre in (0, 3, 0)]), steps=20)
+    assert (fit.findings.method.name, "moments found no one equation" in fit.findings.why) == ("transport", True)
+
+
 def test_a_timed_network_turns_back_where_a_steady_one_could_not():
     rng, times = np.random.default_rng(0), np.linspace(0, 1, 5)
     data = Snapshots(times, [rng.normal(np.sin(np.pi * t), (0.25 + 0.09 * t) ** 0.5, 3000) for t in times])

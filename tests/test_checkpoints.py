@@ -1,5 +1,6 @@
 """A fit that is interrupted, and goes on from its checkpoint, is the unbroken fit bit for bit."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -26,6 +27,22 @@ class Interrupting(Keeper):
         raise KeyboardInterrupt
 
 
+def assert_unchanged_by_interruptions(folder, data, sde, **options):
+    unbroken, told, keeper = [], {}, Interrupting(str(folder), "fit", 0, pytest.fail)
+    whole = snapsde.fit(data, sde, progress=lambda now: unbroken.append((now.step, now.loss)), **options)
+    for _ in range(99):
+        with suppress(KeyboardInterrupt):
+            resumed = snapsde.fit(
+                data, sde, checkpoint=keeper, progress=lambda now: told.update({now.step: now.loss}), **options
+            )
+            break
+    assert keeper.calls >= 3 * keeper.every
+    assert list(told.items()) == unbroken
+    assert torch.equal(resumed.theta, whole.theta)
+    assert replace(resumed.findings, seconds=0) == replace(whole.findings, seconds=0)
+    return keeper.calls, whole
+
+
 @pytest.mark.parametrize(
     ("name", "drift", "settings"),
     [
@@ -38,16 +55,25 @@ class Interrupting(Keeper):
 def test_interruptions_change_no_number(name, drift, settings, tmp_path):
     data, sde = problem("double-well").observe(300, 0), snapsde.SDE(drift)
     method = replace(snapsde.preset(name, sde.parametric), steps=STEPS, batch=64, **settings)
-    unbroken, losses = {}, []
-    whole = snapsde.fit(data, sde, method=method, progress=lambda now: unbroken.update({now.step: now.loss}))
-    keeper = Interrupting(str(tmp_path), "fit", 0, pytest.fail)
-    for _ in range(whole.findings.steps // keeper.every):
-        with pytest.raises(KeyboardInterrupt):
-            snapsde.fit(data, sde, method=method, checkpoint=keeper, progress=lambda now: losses.append(now.loss))
-    resumed = snapsde.fit(data, sde, method=method, checkpoint=keeper, progress=lambda now: losses.append(now.loss))
-    assert losses == list(unbroken.values())
-    assert torch.equal(resumed.theta, whole.theta)
-    assert replace(resumed.findings, seconds=0) == replace(whole.findings, seconds=0)
+    assert assert_unchanged_by_interruptions(tmp_path, data, sde, method=method)[0] == STEPS, "no step is done twice"
+
+
+def test_pairings_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(Interrupting, "every", 19)
+    data = problem("rough-wells", fields={"snapshots": 8}).observe(12, 0, True)
+    options = {"method": "pairings", "same_particles": True, "steps": 120, "settings": {"batch": 32}}
+    calls, whole = assert_unchanged_by_interruptions(tmp_path, data, snapsde.SDE(), **options)
+    assert (calls, whole.findings.refusal) == (70, "")
+
+
+def test_a_fit_that_runs_adam_twice_resumes_each_run_from_its_own_state(tmp_path):
+    """The second run holds a parameter at its bound."""
+    data, options = (
+        problem("drifting-brownian").observe(300, 0),
+        {"method": "sliced", "steps": 21, "bounds": {"a": (-1, 0.2)}},
+    )
+    calls, whole = assert_unchanged_by_interruptions(tmp_path, data, snapsde.SDE("a", "s"), **options)
+    assert (calls, whole.params["a"]) == (42, pytest.approx(0.2))
 
 
 def test_a_damaged_checkpoint_or_an_unwritable_place_costs_only_a_warning(tmp_path):

@@ -12,7 +12,10 @@ import gpu_check
 import pretend
 import snapsde
 from conftest import ROOT
-from snapsde.methods import adam, ensemble, moments, objective, rows
+from snapsde.data import series
+from snapsde.estimators import matching
+from snapsde.objectives import ensemble, regression
+from snapsde.optimize import adam
 from snapsde.problems import problem
 
 WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "equal", "is_nonzero")
@@ -57,7 +60,7 @@ def test_a_step_that_is_replayed_never_waits_and_names_its_device(name, drift, m
             yield value
 
     monkeypatch.setattr(adam, "repeated", watched)
-    monkeypatch.setattr("snapsde.model.kernels.tuned", lambda x: False)
+    monkeypatch.setattr("snapsde._accel.kernels.tuned", lambda x: False)
     truth = problem(name)
     sde = replace(truth.model, diffusion="neural") if drift == "neural noise" else replace(truth.model, drift=drift)
     settings = snapsde.preset(method, sde.parametric).suited(sde, False, False, False)
@@ -84,7 +87,7 @@ def test_a_step_traces_as_one_graph_that_replays_to_the_same_fit(drift, method, 
         settings = replace(snapsde.preset(method, True), steps=12, batch=16, step=0.3, whiten=False)
         return snapsde.fit(problem("double-well").observe(300, 0), snapsde.SDE(drift), method=settings, device="cpu")
 
-    monkeypatch.setattr("snapsde.model.kernels.tuned", lambda x: False)
+    monkeypatch.setattr("snapsde._accel.kernels.tuned", lambda x: False)
     stepped = fit()
     monkeypatch.setattr(adam, "repeated", traced)
     torch.testing.assert_close(fit().theta, stepped.theta)
@@ -93,10 +96,10 @@ def test_a_step_traces_as_one_graph_that_replays_to_the_same_fit(drift, method, 
 @pytest.mark.parametrize("name", [*gpu_check.ADAM, *gpu_check.GAUSS_NEWTON])
 def test_a_whole_fit_keeps_its_tensors_on_one_device(name, monkeypatch):
     for module, limits in {
-        moments: {"SEARCH_PATHS": 256, "SKETCH_PATHS": (256, 256), "FEWEST_PATHS": 512, "RESTARTS": 1},
+        matching: {"SEARCH_PATHS": 256, "JACOBIAN_PATHS": (256, 256), "FEWEST_PATHS": 512, "RESTARTS": 1},
         ensemble: {"LEVEL_PILOT": 256, "MOST_LEVELS": 1},
-        objective: {"TEST_PATHS": 256},
-        rows: {"LARGE": 50 if "large" in name else rows.LARGE},
+        regression: {"TEST_PATHS": 256},
+        series: {"LARGE": 50 if "large" in name else series.LARGE},
     }.items():
         for limit, value in limits.items():
             monkeypatch.setattr(module, limit, value)

@@ -91,7 +91,7 @@ def test_bad_trials_are_recorded_with_their_causes_and_stop_no_other(own, tmp_pa
     _, trials, parents = runs(tmp_path)
     assert sorted(run.info.status for run in (*trials, *parents)) == ["FAILED"] * 5 + ["FINISHED"]
     page = (tmp_path / "runs/own/report.html").read_text()
-    assert "raise ArithmeticError(&quot;&lt;b&gt;no" in page
+    assert "raise ArithmeticError(&#34;&lt;b&gt;no" in page
     assert "<b>no" not in page
     assert_none_left(tmp_path)
 

@@ -8,7 +8,7 @@ from scipy import sparse
 
 import snapsde
 from snapsde import SDE, InputError, Snapshots, read
-from snapsde.reading import to_table
+from snapsde.data.readers import to_table
 
 DATA = Snapshots([0, 2, 10], np.random.default_rng(0).gamma(2, size=(3, 12, 2)).round(6))
 TABLE = to_table(DATA)

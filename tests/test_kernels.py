@@ -9,16 +9,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 import snapsde
 from conftest import CPU
+from snapsde._accel import kernels, threads
+from snapsde.data import series
+from snapsde.data.frame import Frame, location
+from snapsde.linalg import Covariance
 from snapsde.losses import sliced
-from snapsde.losses.covariance import Covariance
-from snapsde.methods import rows
-from snapsde.model import kernels, threads
-from snapsde.model.frame import Frame, location
-from snapsde.model.stepping import generator
-from snapsde.request import Request
+from snapsde.losses.features import Features, Room
+from snapsde.rng import generator
 
 seeds = st.integers(0, 10**6)
 
@@ -61,6 +62,26 @@ def test_tanh_and_its_slope():
     (value, slope), expected = with_gradients(kernels.tanh, x), with_gradients(torch.tanh, x.double())
     assert (value - expected[0]).abs().max() < 2e-7
     assert (slope - expected[1]).abs().max() < 2e-6
+
+
+@pytest.mark.parametrize("mode", ["dual numbers", "torch.func"])
+def test_forward_mode_derivatives_on_large_clouds(mode):
+    """Of the features, and of a product with all of its inputs or only one of them varying."""
+    z, a = normal(0, 2, 20_000), normal(1, 1, 64, 70)
+    phi, b = Features(z, Room(6, 100)), normal(2, 1, 70, 1100)
+    for function, x in (
+        (lambda z: phi.sums(snapsde.Particles(z))[0] / 20_000, z),
+        (lambda b: kernels.product(a.to(b), b), b),
+        (lambda b: kernels.product(b[..., :64].mT, b, b[:, :64, :1]), b),
+    ):
+        along = x.cos()
+        if mode == "torch.func":
+            found = torch.func.jvp(function, (x,), (along,))[1]
+        else:
+            with forward_ad.dual_level():
+                found = forward_ad.unpack_dual(function(forward_ad.make_dual(x, along))).tangent
+        up, down = (function(x.double() + step * along) for step in (1e-6, -1e-6))
+        torch.testing.assert_close(found.double(), (up - down) / 2e-6, atol=2e-4, rtol=1e-4)
 
 
 @given(
@@ -131,7 +152,7 @@ def test_location_is_from_numpys_quantiles_and_leaves_its_input(seed, n):
 
 def test_a_gpus_shuffle_is_random_and_ignores_the_order_of_rows():
     cloud, along = normal(0, 5000, 2).numpy().round(1), np.array([1.3, 2**0.5])
-    first, second = (each[rows.ordered_on(CPU, each, along, 4)] for each in (cloud, cloud[::-1]))
+    first, second = (each[series.ordered_on(CPU, each, along, 4)] for each in (cloud, cloud[::-1]))
     np.testing.assert_array_equal(first, second)
     np.testing.assert_array_equal(np.sort(first, 0), np.sort(cloud, 0))
     assert abs(np.corrcoef(first @ along, np.arange(5000))[0, 1]) < 0.05
@@ -141,7 +162,7 @@ def test_rows_are_shuffled_without_copying_an_array_in_column_order():
     cloud, frame = normal(0, 2, 10**6).numpy().T, Frame.identity(("x", "y"), CPU)
     order = np.random.default_rng(0).permutation(len(cloud))
     tracemalloc.start()
-    z = rows.shuffled(cloud, order, frame)
+    z = series.shuffled(cloud, order, frame)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < cloud.nbytes / 4
@@ -150,11 +171,16 @@ def test_rows_are_shuffled_without_copying_an_array_in_column_order():
 
 def test_a_fit_frees_its_copy_of_the_data_at_once(relaxing, monkeypatch):
     """A cycle of references would keep it until Python next looks for those, and a sweep would pile them up."""
-    solve, copies = Request.solve, []
-    monkeypatch.setattr(Request, "solve", lambda self, task: copies.append(weakref.ref(task)) or solve(self, task))
+    shuffled, copies = series.shuffled, []
+
+    def watched(*arguments):
+        copies.append(weakref.ref(z := shuffled(*arguments)))
+        return z
+
+    monkeypatch.setattr(series, "shuffled", watched)
     gc.disable()
     try:
         snapsde.fit(relaxing, snapsde.SDE("linear"))
-        assert [copy() for copy in copies] == [None]
+        assert [copy() for copy in copies] == [None] * 3
     finally:
         gc.enable()

@@ -116,6 +116,21 @@ def test_a_network_and_a_user_s_module_learn_a_vortex():
         assert np.median(fit.diffusion(x0).sum(2)) == pytest.approx(0.1, rel=0.1)
 
 
+def test_a_network_under_pairings_heeds_its_penalties_and_its_schedule():
+    """Each penalty is heavy enough to stop Adam from finding a vortex. Its one stage is seen before BFGS follows."""
+    x0, times = np.random.default_rng(0).normal(size=(60, 2)), np.arange(6) / 10
+    data = Snapshots(times, equation("-2*y; 2*x", "0.3", ("x", "y")).simulate(x0, times), labelled=True)
+
+    def turning(**settings):
+        told = []
+        snapsde.fit(data, SDE("neural", "0.3"), method="pairings", steps=75, settings=settings, progress=told.append)
+        return (told[0].equation.drift(x0) * x0[:, ::-1] * [-1, 1]).sum() / (x0**2).sum()
+
+    assert turning() > 1.5
+    assert max(turning(simplicity=1e4), turning(effort=1e3), turning(smoothness=1e3)) < 0.5
+    assert turning(learning_rate=1e-3, schedule="one-cycle") < 0.8 * turning(learning_rate=1e-3)
+
+
 def test_missed_detections_and_uneven_gaps():
     times = np.cumsum(np.random.default_rng(0).choice([0.005, 0.02, 0.06], 60))
     data = followed(tracks(50, times), 0.15, 0)

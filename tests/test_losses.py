@@ -8,17 +8,16 @@ from scipy import stats
 from scipy.special import xlogy
 
 from conftest import CPU
-from snapsde.losses.augmented import masked
-from snapsde.losses.covariance import whitener
+from snapsde import Particles
+from snapsde.inference.goodness import GoodnessOfFit
+from snapsde.linalg import whitener
 from snapsde.losses.features import FeatureLoss, Features, Room, means
 from snapsde.losses.mmd import mmd
 from snapsde.losses.sinkhorn import sinkhorn_divergence
-from snapsde.losses.sliced import sliced_wasserstein
+from snapsde.losses.sliced import SlicedLoss, sliced_wasserstein
 from snapsde.losses.wasserstein import wasserstein
 from snapsde.losses.wgan import CriticLoss
-from snapsde.methods.task import GoodnessOfFit
-from snapsde.model.network import Architecture
-from snapsde.model.stepping import generator
+from snapsde.rng import generator
 
 seeds = st.integers(0, 10**6)
 
@@ -46,7 +45,7 @@ def test_features_are_bounded_and_their_fast_sums_are_right(seed, d, n):
     z = normal(seed, d, n)
     phi = Features(z, Room(6, 500))
     assert phi(1e6 * z).abs().max() <= 1 + 1e-9
-    torch.testing.assert_close(means(phi.sums(z)), phi(z).mean(1))
+    torch.testing.assert_close(means(phi.sums(Particles(z))), phi(z).mean(1))
 
 
 def test_features_are_chebyshev_products():
@@ -60,9 +59,11 @@ def test_features_are_chebyshev_products():
 def test_the_feature_loss_of_a_small_batch_is_unbiased():
     """The plain square would be too large by 6 features × 2,000 points / 200 in a batch."""
     data = normal(0, 1, 2000)
-    loss = FeatureLoss([data], 6)
-    values = [loss([normal(seed, 1, 200) + 0.3], None) for seed in range(1, 1001)]
-    exact = (loss.white @ (means(loss.sums([normal(0, 1, 10**6) + 0.3])) - loss.target)).square().sum()
+    loss = FeatureLoss([Particles(data)], 6)
+    values = [
+        loss.between(lambda k, seed=seed: [Particles(normal(seed, 1, 200) + 0.3)], None) for seed in range(1, 1001)
+    ]
+    exact = (loss.white @ (means(loss.sums([Particles(normal(0, 1, 10**6) + 0.3)])) - loss.target)).square().sum()
     assert np.mean(values) == pytest.approx(float(exact), abs=4 * stats.sem(values) + 2)
     assert stats.sem(values) < 5
 
@@ -117,23 +118,17 @@ def test_mmd_between_gaussians_is_the_closed_form():
 def test_a_trained_critic_reaches_the_penalised_optimum(times):
     """Between clouds a distance m apart, the slope s maximises s m - 0.1 (s - 1)², which gives s = 1 + 5 m."""
     rng, near = generator(0, CPU), 0.02 * normal(0, 2, 1, 2000).float()
-    loss = CriticLoss(
-        list(near + torch.tensor([0.4, -0.2])[:, None, None]),
-        times,
-        Architecture(32, 2, "leaky-relu", True),
-        5,
-        3e-3,
-        0,
-    )
+    loss = CriticLoss(list(near + torch.tensor([0.4, -0.2])[:, None, None]), 32, 2, 5, 3e-3, 0, times)
     for _ in range(150):
         loss.adapt(lambda k: list(near[..., : 64 * k]), rng)
     assert float(loss(list(near), rng)) == pytest.approx(0.4 * 3 + 0.2 * 2, rel=0.15)
 
 
-@given(seeds, st.integers(1, 4), st.integers(1, 3), st.booleans(), st.sampled_from([None, [0.2, 1]]))
-def test_the_critics_gradient_is_autograds(seed, d, depth, residual, times):
+@given(seeds, st.integers(1, 4), st.integers(1, 3), st.sampled_from([None, [0.2, 1]]))
+def test_the_critics_gradient_is_autograds(seed, d, depth, times):
+    """Above two dimensions it has residual connections."""
     made, seen, between = normal(seed, 3, 2, d, 12)
-    loss = CriticLoss(list(seen), times, Architecture(7, depth, "leaky-relu", False, residual), 5, 1e-3, seed)
+    loss = CriticLoss(list(seen), 7, depth, 5, 1e-3, seed, times)
     loss.weights = normal(seed + 1, *loss.weights.shape)
     weights, at = loss.weights.clone().requires_grad_(), between.clone().requires_grad_()
     (slope,) = torch.autograd.grad(loss.score(weights, at).sum(), at, create_graph=True)
@@ -145,14 +140,29 @@ def test_the_critics_gradient_is_autograds(seed, d, depth, residual, times):
 @given(seeds, st.integers(1, 3))
 def test_whole_weights_count_as_repeats(seed, d):
     z, weights = normal(seed, d, 400), torch.randint(3, (400,), generator=generator(seed, CPU))
-    cloud = torch.cat([z, weights[None]])
-    phi, expected = (
-        Features(cloud, Room(6, 500), weighted=True),
-        Features(z, Room(6, 500))(z.repeat_interleave(weights, 1)).mean(1),
+    cloud, phi, repeated = (
+        Particles(z).weighted(weights.double()),
+        Features(z, Room(6, 500)),
+        z.repeat_interleave(weights, 1),
     )
-    torch.testing.assert_close(means(phi.sums(cloud)), expected)
-    torch.testing.assert_close(phi(cloud).mean(1), expected)
+    torch.testing.assert_close(means(phi.sums(cloud)), phi(repeated).mean(1))
+    equal = phi.influences(cloud, phi.sums(cloud) / 400)[1]
+    torch.testing.assert_close(equal @ equal.T / 400, phi(repeated).cov(correction=0))
 
 
 def test_the_mask_keeps_only_the_points_inside():
-    assert masked(torch.tensor([[1.0, 2, 3, 4, 5], [0, 0.1, 0, 1, 0]])).tolist() == [[2, 4, 2, 4, 2]]
+    cloud = Particles(torch.tensor([[1.0, 2, 3, 4, 5, 6]])).weighted(torch.tensor([0.0, 1, 0, 1, 0, 0]))
+    assert cloud.resampled.tolist() == [[2, 2, 2, 4, 4, 4]]
+
+
+def test_a_loss_draws_its_batches_by_the_rows_weights():
+    cloud = Particles(torch.tensor([[0.0, 1, 2]])).weighted(torch.tensor([0.001, 0.299, 0.7]))
+    drawn = SlicedLoss.of([cloud], None, {"projections": 1}).batches(10**6, generator(0, CPU))
+    assert (drawn.flatten().long().bincount() / 10**6).tolist() == pytest.approx([0.001, 0.299, 0.7], rel=0.1)
+
+
+@given(seeds, st.integers(1, 6))
+def test_a_scaled_whitener_takes_entries_of_any_size(seed, n):
+    root = normal(seed, n, 3 * n) * torch.logspace(-12, 12, n).double()[:, None]
+    white = whitener(root @ root.T, scaled=True) @ root
+    torch.testing.assert_close(white @ white.T, torch.eye(n).double())

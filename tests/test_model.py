@@ -6,12 +6,13 @@ from hypothesis import strategies as st
 
 from conftest import CPU, equation
 from snapsde import SDE, InputError
-from snapsde.equation import Equation
-from snapsde.methods.simplicity import circulation
-from snapsde.model.frame import Frame
+from snapsde.data.frame import Frame
 from snapsde.model.network import Architecture
-from snapsde.model.stepping import generator
+from snapsde.model.symbolic import latex
 from snapsde.model.syntax import FUNCTIONS
+from snapsde.objectives.penalties import circulation
+from snapsde.results.equation import Equation
+from snapsde.rng import generator
 
 
 def in_odd_units(sde, seed):
@@ -101,6 +102,45 @@ def test_a_potentials_force_matches_finite_differences(function):
     np.testing.assert_allclose(
         equation(f"potential:{potential}", "1", ("x", "y"), [0.7]).drift(points).T, expected, atol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("potential", "x", "force"),
+    [
+        ("x^a", 0, 0),
+        ("E*x + I*x + oo*x + S*x", 1, -8),
+        ("exp(1)*x + pi*x/0.1", 1, -np.e - 10 * np.pi),
+        ("x^2/4", -3, 1.5),
+        ("sqrt(x)^4", -3, 0),
+    ],
+)
+def test_a_potential_keeps_its_meaning_through_sympy(potential, x, force):
+    """Every parameter is 2. Some have the names of SymPy's constants."""
+    model = equation(f"potential:{potential}", "1").dynamics
+    assert Equation(model, torch.full((model.size,), 2.0).double()).drift([x]).item() == pytest.approx(force)
+
+
+@pytest.mark.parametrize(
+    ("potential", "cause"),
+    [
+        ("x*9^9^9^9", "too large"),
+        ("(" * 20 + "x + x" + ")^64" * 20, "too large"),
+        ("x/0", "not a finite"),
+        ("(-1)^x", "not a finite"),
+        ("tanh(" * 190 + "x" + ")" * 190, "too deep|limit"),
+    ],
+    ids=range(5),
+)
+def test_a_potential_that_sympy_cannot_take_is_refused_at_once(potential, cause):
+    with pytest.raises(InputError, match=cause):
+        equation(f"potential:{potential}", "1")
+
+
+def test_no_text_of_a_users_reaches_sympys_parser(monkeypatch):
+    monkeypatch.setattr("sympy.parsing.sympy_parser.parse_expr", lambda *given, **options: pytest.fail(str(given)))
+    name = "__import__('os').getcwd()"
+    model = equation(f"potential:k*sin(`{name}`)^2/3", "1", (name,)).dynamics
+    assert "getcwd" in latex(model.drift.text(["2.5"])[0])
 
 
 def test_a_neural_potential_has_no_curl_in_the_datas_units():

@@ -7,8 +7,8 @@ from scipy.linalg import expm, solve_continuous_lyapunov
 import snapsde
 from conftest import assert_recovers, ornstein_uhlenbeck
 from snapsde import SDE, InputError, Snapshots
+from snapsde.data.readers import to_table
 from snapsde.problems import problem
-from snapsde.reading import to_table
 
 
 def test_ornstein_uhlenbeck(relaxing_fit):

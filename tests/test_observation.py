@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 import snapsde
 from conftest import CPU, assert_recovers, ornstein_uhlenbeck
 from snapsde import SDE, InputError, Snapshots
-from snapsde.model.initial import Mixture
-from snapsde.model.stepping import generator
-from snapsde.model.window import windows
+from snapsde.model.window import regions
 from snapsde.problems import densities, problem
+from snapsde.rng import generator
+from snapsde.simulation.initial import Mixture
 
 
 def inside(text, points, t=0.0):
-    return windows(text, "xy", [t])[0].holds(np.asarray(points, float))
+    return regions(text, "xy", [t])[0].holds(torch.tensor(points).T)
 
 
 @given(st.integers(0, 10**6))
@@ -63,7 +63,8 @@ def test_a_distorted_snapshot_is_no_start(relaxing):
 def test_a_mixture_has_its_moments_and_reweights_to_other_shares():
     means, roots = torch.tensor([[-2.0, 0], [1, 1]]), torch.tensor([[[0.5, 0], [0.3, 0.2]], [[1, 0], [-1, 1.0]]])
     law, other = (Mixture.of(0, torch.tensor(shares), means, roots) for shares in ([0.3, 0.7], [0.5, 0.5]))
-    points, counts = law.place(other.weights[None], 400_000, generator(0, CPU), law.weights)
+    (cloud,) = law.at(law.weights, anchored=True).place(other.weights[None], law.pool(400_000), generator(0, CPU))
+    points, counts = cloud.x, cloud.weight
     second = (roots @ roots.mT + means[:, None] * means[..., None]).mean(0)
     torch.testing.assert_close(points[0].mean(1), torch.tensor([0.3, 0.7]) @ means, atol=0.01, rtol=0)
     torch.testing.assert_close((counts * points)[0] @ points[0].T / 400_000, second, atol=0.02, rtol=0)

@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 import snapsde
 from conftest import equation, ornstein_uhlenbeck, shared_data
 from snapsde import SDE, InputError, Snapshots
-from snapsde.model.latex import latex
 from snapsde.model.naming import written
+from snapsde.model.symbolic import latex
 from snapsde_cli.main import app
 
 HOSTILE = "=cmd|'/c' <b>$\\input{x}; `a`"
@@ -54,9 +54,12 @@ def test_a_mistyped_column_is_not_taken_for_a_parameter(drift, columns, meant):
 @pytest.mark.parametrize(
     ("text", "typeset"),
     [
-        ("2 - (x - 1)*(-3)", r"2 - \left(x - 1\right) \, \left(-3\right)"),
-        ("(x/2)^2 - -x", r"\left(\frac{x}{2}\right)^{2} - \left(-x\right)"),
-        ("-(x + alpha)^3", r"-\left(x + \alpha\right)^{3}"),
+        ("2 - (x - 1)*(-3)", r"2 + 3 \left(x - 1\right)"),
+        ("(x/2)^2 - -x", r"\left(\frac{x}{2}\right)^{2} + x"),
+        ("-(x + alpha)^3", r"- \left(x + \alpha\right)^{3}"),
+        ("(-x)^2 - (1 - x)", r"\left(- x\right)^{2} - 1 + x"),
+        ("x/(2*y)/3 + 2*3*abs(x)", r"\frac{x}{2 \cdot 3 y} + 2 \cdot 3 \left|{x}\right|"),
+        ("tanh(x)^2*log(x) - x + x", r"\tanh^{2}{\left(x \right)} \log{\left(x \right)} - x + x"),
     ],
 )
 def test_latex_keeps_the_order_of_operations(text, typeset):
@@ -84,7 +87,7 @@ def test_the_deepest_formula_can_be_fitted_and_shown(relaxing):
         Snapshots(relaxing.times, [x[:50] for x in relaxing.clouds], ["x"]), SDE("-" * 198 + "k*x", "1"), steps=1
     )
     assert fit.summary().count("-" * 50) > 0
-    assert fit.latex().count("-") >= 198
+    assert f"{abs(fit.params['k']):.4g} x" in fit.latex()
     for deeper in ("-" * 201 + "x", "sin(" * 250 + "x" + ")" * 250):
         with pytest.raises(InputError, match="limit is 200"):
             SDE(deeper)
@@ -150,7 +153,7 @@ def test_a_save_that_is_cut_short_anywhere_leaves_a_whole_fit(relaxing_fit, tmp_
         with monkeypatch.context() as patch:
             patch.setattr(os, "replace", failing)
             if killed:
-                patch.setattr("snapsde.folders._settle", lambda folder: None)
+                patch.setattr("snapsde.results.folders._settle", lambda folder: None)
             try:
                 new.save(tmp_path, figures=False)
             except KeyboardInterrupt:

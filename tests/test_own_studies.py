@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import energy_distance
 
+import snapsde
 from conftest import equation, ornstein_uhlenbeck
 from snapsde import InputError, Snapshots
+from snapsde.data.readers import to_table
 from snapsde.problems import problem
-from snapsde.reading import to_table
 from snapsde_dashboards.records import Record
 from snapsde_sweeps import holdout
 from snapsde_sweeps.agenda import Agenda
@@ -43,6 +44,26 @@ def test_a_data_file_is_fitted_and_its_held_out_score_prefers_the_right_model(ce
     right, wrong = (run(trial).scores for trial in load(str(cells), ["grid.drift=['k*(m - x)', k*x^3/9]"]).trials)
     assert abs(right["param/k"] - 1.5) < 3 * right["stderr/k"] < 1
     assert right[HELD_OUT] < wrong[HELD_OUT] / 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "chosen"),
+    [
+        (["trial.dim=4", "trial.drift=neural", "trial.steps=3"], "transport"),
+        (["trial.problem=circulating-ou", "trial.particles=same", "trial.snapshots=5"], "pairings"),
+        (["trial.dim=1", "trial.particles=labelled", "trial.n=2000"], "moments"),
+    ],
+)
+def test_auto_in_a_study_is_auto_in_fit(blank, overrides, chosen):
+    """In the last case it tries pairings first."""
+    (trial,) = load(blank, ["trial.method=auto", "trial.n=40", *overrides]).trials
+    result, same = json.loads(run(trial).files["model/result.json"]), trial.particles != "fresh"
+    data = trial.truth.observe(trial.n, 0, same)
+    data = Snapshots(data.times, data.clouds, labelled=trial.particles == "labelled")
+    alone = snapsde.fit(data, trial.sde, same_particles=same, **dict(trial.auto))
+    assert (trial.config["method"], result["method"], alone.findings.method.name) == ("auto", chosen, chosen)
+    assert {name: each["value"] for name, each in result["parameters"].items()} == alone.params
+    assert Trial.from_json(trial.to_json()) == trial
 
 
 def test_a_key_follows_the_datas_content_and_not_its_file(cells):

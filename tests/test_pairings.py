@@ -11,9 +11,8 @@ from scipy.optimize import linear_sum_assignment
 
 from snapsde.losses import pairings
 from snapsde.losses.assignment import best
+from snapsde.losses.markov_chain import draws
 from snapsde.losses.pairings import Links, bethe, covariance, likeliest
-from snapsde.losses.shuffling import draws
-from snapsde.methods.quasi_newton import ascend
 
 seeds = st.integers(0, 10**6)
 
@@ -122,14 +121,3 @@ def test_the_likeliest_links_are_the_greedy_ones(seed, n, m):
         if chances[e] > unpaired[e // m] and all(e // m != other // m and e % m != other % m for other in greedy):
             greedy.append(e)
     assert sorted(likeliest(links, chances).tolist()) == sorted(greedy)
-
-
-def test_bfgs_climbs_a_flat_curved_valley_past_values_that_are_not_finite():
-    def function(x):
-        at = x.clone().requires_grad_()
-        value = -((1 - at[0]) ** 2) / 100 - (at[1] - at[0] ** 2) ** 2 + 0 * (1.1 - at[0]).sqrt()
-        return value.item(), torch.autograd.grad(value, at)[0]
-
-    *path, (top, _) = ascend(function, torch.tensor([-1.0, 1.0]).double(), 5.0, 1e-12, 0.0)
-    np.testing.assert_allclose(top, 1, atol=1e-3)
-    assert len(path) < 80

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snapsde import InputError, Snapshots, read
-from snapsde.reading import to_table
+from snapsde.data.readers import to_table
 
 CLEAN = "time,a,b\n0,1.5,-2\n1,0.25,4\n0,7,0.5\n"
 SAME = {

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 import snapsde
 import timing
 from baselines import BATCH, CRITIC_STEPS, Libraries, Plain
-from snapsde.methods import adam
+from snapsde.optimize import adam
 from snapsde.problems import problem
 
 DRAWS = (torch.randn, torch.randint, torch.rand)
@@ -37,9 +37,9 @@ def first_step(name, dim, method, drift):
     found, truth = [], problem(name, dim)
 
     def once(step, rng, on_device):
-        trainer = step.func.__self__
-        trainer.variables.free.data.normal_(std=0.05, generator=rng)  # So that no two parameters are alike.
-        before = trainer.variables.theta(), getattr(trainer.objective.loss, "weights", torch.zeros(0)).clone()
+        trainer = step.__self__
+        trainer.free.data.normal_(std=0.05, generator=rng)  # So that no two parameters are alike.
+        before = trainer.theta, getattr(trainer.objective.loss, "weights", torch.zeros(0)).clone()
         with Tape() as tape:
             found.extend([trainer, *before, step(), tape.draws])
         raise timing.Enough
@@ -109,8 +109,8 @@ def reordered(draws, method):
 )
 def test_a_step_has_the_plain_recipes_loss_and_gradients(name, dim, method, drift):
     trainer, theta, critics, loss, draws = first_step(name, dim, method, drift)
-    task = trainer.task
-    plain = Plain(task.times, [cloud.T for cloud in task.clouds], method, drift, name == "coupled-wells")
+    series = trainer.objective.setting.series
+    plain = Plain(series.times, [z.T for z in series.points], method, drift, name == "coupled-wells")
     load(places(plain), theta)
     for critic, weights in zip(plain.critics, critics, strict=True):
         load(layout(critic), weights)
@@ -122,7 +122,7 @@ def test_a_step_has_the_plain_recipes_loss_and_gradients(name, dim, method, drif
     tolerance = 5e-3 if method == "wgan" else 1e-4
     assert float(loss) == pytest.approx(float(expected), rel=tolerance)
     for ours, theirs in zip(
-        *(g.tensor_split([task.dynamics.size]) for g in (trainer.variables.free.grad, gradient)), strict=True
+        *(g.tensor_split([trainer.objective.dynamics.size]) for g in (trainer.free.grad, gradient)), strict=True
     ):
         assert (ours - theirs).norm() < tolerance * theirs.norm()
 

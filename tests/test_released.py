@@ -15,7 +15,8 @@ from rich.console import Console
 import snapsde
 from conftest import ROOT
 from released.cases import CASES, measured, module
-from snapsde_dashboards import publishing, store
+from snapsde_dashboards import publishing
+from snapsde_dashboards.tracking import store
 from snapsde_sweeps import rerun, study, sweep
 
 RELEASED = ROOT / "tests" / "released"

@@ -12,13 +12,16 @@ from scipy import stats
 from scipy.linalg import expm
 
 from conftest import CPU, equation, user_environment
-from snapsde.model import jumps, schemes
-from snapsde.model.stepping import Grid, Stepper, generator
+from snapsde import Particles
+from snapsde.rng import generator
+from snapsde.simulation import jumps, schemes
+from snapsde.simulation.paths import Paths
+from snapsde.simulation.propagator import Grid
 
 
 def one_step(known, transition, x, h, t=0.0):
     """Where a step from x ends (d, nodes), with each node's probability."""
-    scheme, rows = schemes.select(transition, known.dynamics)
+    scheme, rows = schemes.select(known.dynamics, transition == "euler")
     nodes, weights = np.polynomial.hermite_e.hermegauss(8)
     index = np.array(list(product(range(8), repeat=rows))).T
     z = torch.tensor(x, dtype=torch.float64)[None, :, None].repeat(1, 1, index.shape[1])
@@ -93,7 +96,9 @@ def test_escaped_paths_are_nan_and_announced():
 def test_coupled_grids_share_their_brownian_paths():
     known = equation("0*x", "1")
     coarse, fine = (
-        next(Stepper(known.dynamics).march(known.theta[None], torch.zeros(1, 100), grid, generator(3, CPU)))
+        next(
+            Paths().march(known.dynamics, known.theta[None], [Particles(torch.zeros(1, 100))], grid, generator(3, CPU))
+        ).x
         for grid in Grid.over([0, 1], 0.25).coupled()
     )
     assert coarse.std() > 0.5
@@ -108,26 +113,28 @@ def test_gradients_match_finite_differences(drift, diffusion):
     z = torch.randn(2, 5, generator=generator(0, CPU), dtype=torch.float64) / 2
 
     def end(theta):
-        return next(Stepper(dynamics).march(theta[None], z, Grid.over([0, 0.3], 0.1), generator(1, CPU)))
+        return next(Paths().march(dynamics, theta[None], [Particles(z)], Grid.over([0, 0.3], 0.1), generator(1, CPU))).x
 
     assert torch.autograd.gradcheck(end, torch.linspace(-0.5, 0.7, dynamics.size, dtype=torch.float64).requires_grad_())
 
 
 COMPARE_COMPILED = """
 import torch
-from snapsde import SDE
-from snapsde.model.frame import Frame
+from snapsde import SDE, Particles
+from snapsde.data.frame import Frame
 from snapsde.model.network import Architecture
-from snapsde.model.stepping import Grid, Stepper, generator
+from snapsde.rng import generator
+from snapsde.simulation.paths import Paths
+from snapsde.simulation.propagator import Grid
 
 cpu = torch.device("cpu")
 for seed, n in enumerate((64, 48, 1000)):
-    stepper = Stepper(SDE("cubic").build(Frame.identity(("x", "y"), cpu), Architecture()), wall=1.5)
+    model, grid = SDE("cubic").build(Frame.identity(("x", "y"), cpu), Architecture()), Grid.over([0, 0.5], 0.1)
     theta = torch.tensor([[0, 1, 0, -1, 0.2, 0.5, seed, -2, 1, 0.7]], dtype=torch.float64, requires_grad=True)
     z, found = torch.randn(2, n, generator=generator(seed, cpu), requires_grad=True), []
     for fused in (0, 2):
-        (end,) = stepper.march(theta, z * 1, Grid.over([0, 0.5], 0.1), generator(seed, cpu), fused)
-        found.append([end, *torch.autograd.grad(end.square().mean(), [theta, z])])
+        (end,) = Paths(1.5, fused=fused).march(model, theta, [Particles(z * 1)], grid, generator(seed, cpu))
+        found.append([end.x, *torch.autograd.grad(end.x.square().mean(), [theta, z])])
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
 print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 """

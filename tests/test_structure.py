@@ -10,16 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snapsde
-from conftest import CPU
+from conftest import CPU, estimator
 from snapsde.losses.features import Room
-from snapsde.methods.ensemble import Ensemble
-from snapsde.methods.finite_differences import perturbed_means
-from snapsde.methods.geometry import Geometry
-from snapsde.methods.losses import feature_loss
-from snapsde.model.stepping import Grid, Stepper, generator
+from snapsde.objectives.ensemble import Ensemble, feature_loss
+from snapsde.objectives.finite_differences import perturbed_means
 from snapsde.problems import problem
 from snapsde.problems.double_well import CoupledWells
-from snapsde.request import Request
+from snapsde.rng import Seed, generator
+from snapsde.simulation.paths import Paths
+from snapsde.simulation.propagator import Grid
 
 MODELS = [
     ("cubic", "diagonal"),
@@ -33,74 +32,77 @@ MODELS = [
 ]
 
 
-def task_of(drift, diffusion, dim=4, n=1000, labelled=False, noise="brownian"):
-    """With parameters that are all different."""
-    data = problem("double-well", dim).observe(n, 0)
-    data = snapsde.Snapshots(data.times, data.clouds, labelled=labelled)
-    with patch.object(Request, "run", lambda self, method: self.task(method)):
-        task = snapsde.fit(data, snapsde.SDE(drift, diffusion, noise), method="moments", device="cpu")
-    return task, 0.1 + 0.3 * torch.rand(task.dynamics.size, generator=generator(0, CPU), dtype=torch.float64)
+def case(drift, diffusion, dim=4, rows="plain", noise="brownian"):
+    """An experiment and its space, with parameters that are all different."""
+    data = problem("double-well", dim).observe(1000, 0)
+    weights = [*np.random.default_rng(0).uniform(size=(3, 1000))] if rows == "weighted" else None
+    data = snapsde.Snapshots(data.times, data.clouds, labelled=rows == "labelled", weights=weights)
+    space = (found := estimator(data, snapsde.SDE(drift, diffusion, noise))).space
+    theta = 0.1 + 0.3 * torch.rand(space.dynamics.size, generator=generator(0, CPU), dtype=torch.float64)
+    return found.experiment().on(Grid.over(space.series.times, 0.2)), space, theta
 
 
-def both_ways(task, theta):
-    """The means after a nudge along each move, shared and plain; and the shared way's rows of θ."""
-    nudges = torch.cat([0 * theta[None], 0.05 * Geometry(task).basis(theta, gentle=True).moves.T])
-    ensemble, grid = Ensemble(task, feature_loss(task), task.origins(0), 2000, 5), Grid.over(task.times, 0.2)
-    with patch.object(Stepper, "march", side_effect=Stepper.march, autospec=True) as march:
-        shared = perturbed_means(ensemble, theta, nudges, grid, 5)
-    simulated = {tuple(row.tolist()) for call in march.call_args_list for row in call.args[1]}
-    return shared, ensemble.means(theta + nudges, grid, 5), len(simulated)
+def both_ways(experiment, space, theta):
+    """The means after a change along each direction, shared and plain; and the shared way's rows of θ."""
+    changes = torch.cat([0 * theta[None], 0.05 * space.basis(theta, within_curvature=True).directions.T])
+    ensemble = Ensemble.of(experiment, feature_loss(experiment, space.series, 6), 2000, Seed(5))
+    with patch.object(Paths, "march", side_effect=Paths.march, autospec=True) as march:
+        shared = perturbed_means(ensemble, space.sparsity, theta, changes, 5)
+    simulated = {tuple(row.tolist()) for call in march.call_args_list for row in call.args[2]}
+    return shared, ensemble.means(theta + changes, 5), len(simulated)
 
 
-@pytest.mark.parametrize("labelled", [False, True])
+def ends(experiment, thetas):
+    *_, last = experiment.simulate(thetas, experiment.pool(0).map(torch.Tensor.double), generator(0, CPU))
+    return last.x
+
+
+@pytest.mark.parametrize("rows", ["plain", "labelled", "weighted"])
 @pytest.mark.parametrize(("drift", "diffusion"), MODELS)
-def test_shared_simulations_give_each_nudges_own_means(drift, diffusion, labelled, monkeypatch):
-    monkeypatch.setattr("snapsde.methods.finite_differences.WORTH", 1)
-    task, theta = task_of(drift, diffusion, labelled=labelled)
-    shared, plain, simulated = both_ways(task, theta)
-    assert (plain - plain[0])[1:].abs().amax(1).min() > 2e-5, "each nudge must show far above the tolerance"
+def test_shared_simulations_give_each_changes_own_means(drift, diffusion, rows, monkeypatch):
+    monkeypatch.setattr("snapsde.objectives.finite_differences.WORTH", 1)
+    shared, plain, simulated = both_ways(*case(drift, diffusion, rows=rows))
+    assert (plain - plain[0])[1:].abs().amax(1).min() > 2e-5, "each change must show far above the tolerance"
     torch.testing.assert_close(shared, plain, atol=2e-6, rtol=0)
     assert (simulated == len(plain)) == (drift == "linear")
 
 
 def test_paths_do_not_jump_as_a_diagonal_entry_of_g_passes_zero():
-    task, theta = task_of("cubic", "bidiagonal")
-    theta[pivot := task.dynamics.names.index("sigma_x2")] = -1e-3
-    shared, plain, _ = both_ways(task, theta)
+    experiment, space, theta = case("cubic", "bidiagonal")
+    theta[pivot := space.dynamics.names.index("sigma_x2")] = -1e-3
+    shared, plain, _ = both_ways(experiment, space, theta)
     torch.testing.assert_close(shared, plain, atol=2e-6, rtol=0)
-    nudged = theta + 2e-3 * (torch.arange(len(theta)) == pivot)
-    grid, rng = Grid.over(task.times, 0.2), generator(0, CPU)
-    *_, (below, above) = task.stepper.march(torch.stack([theta, nudged]), task.clouds[0], grid, rng)
+    below, above = ends(experiment, torch.stack([theta, theta + 2e-3 * (torch.arange(len(theta)) == pivot)]))
     assert (above - below).abs().median(1).values.max() < 0.01
 
 
 @pytest.mark.parametrize(("diffusion", "simulations"), [("diagonal", 6), ("bidiagonal", 7)])
 @pytest.mark.parametrize("dim", [3, 30])
 def test_the_simulations_do_not_grow_with_the_dimension(diffusion, simulations, dim):
-    assert both_ways(*task_of("cubic", diffusion, dim))[2] == simulations
+    assert both_ways(*case("cubic", diffusion, dim))[2] == simulations
 
 
 @pytest.mark.parametrize(
     ("drift", "diffusion", "noise"), [*((*m, "brownian") for m in MODELS), (*MODELS[0], "levy:1.5")]
 )
 def test_a_parameter_reaches_just_the_coordinates_that_it_moves(drift, diffusion, noise):
-    task, theta = task_of(drift, diffusion, noise=noise)
+    experiment, space, theta = case(drift, diffusion, noise=noise)
     thetas = torch.cat([theta[None], theta + 0.1 * torch.eye(len(theta))])
-    *_, ends = task.stepper.march(thetas, task.clouds[0].double(), Grid.over(task.times, 0.2), generator(0, CPU))
-    assert ((ends[1:] - ends[0]).abs().amax(2) > 1e-10).equal(task.sparsity.reach)
+    last = ends(experiment, thetas)
+    assert ((last[1:] - last[0]).abs().amax(2) > 1e-10).equal(space.sparsity.reach)
 
 
 @pytest.mark.parametrize(("drift", "diffusion"), MODELS)
-def test_the_geometry_agrees_with_finite_differences(drift, diffusion):
-    task, theta = task_of(drift, diffusion)
-    geometry, steps = Geometry(task), 1e-6 * torch.eye(len(theta)).double()
-    slopes = torch.stack([geometry.fields(theta + step) - geometry.fields(theta - step) for step in steps], 1) / 2e-6
-    torch.testing.assert_close(geometry.jacobian(theta), slopes)
-    torch.testing.assert_close(geometry.metric(theta), slopes.T @ slopes)
+def test_the_metric_agrees_with_finite_differences(drift, diffusion):
+    _, space, theta = case(drift, diffusion)
+    steps = 1e-6 * torch.eye(len(theta)).double()
+    slopes = torch.stack([space.fields(theta + step) - space.fields(theta - step) for step in steps], 1) / 2e-6
+    torch.testing.assert_close(space.jacobian(theta), slopes)
+    torch.testing.assert_close(space.metric(theta), slopes.T @ slopes)
     for pinned in ((), (1, len(theta) - 1)):
-        moves = Geometry(replace(task, pinned=pinned)).basis(theta).moves
+        moves = replace(space, pinned=pinned).basis(theta).directions
         torch.testing.assert_close((slopes @ moves).T @ slopes @ moves, torch.eye(len(theta) - len(pinned)).double())
-        assert (task.dynamics.report_jacobian(theta)[list(pinned)] @ moves).norm() < 1e-9
+        assert (space.dynamics.report_jacobian(theta)[list(pinned)] @ moves).norm() < 1e-9
 
 
 @given(st.integers(1, 200), st.integers(2, 12), st.floats(1, 400), st.floats(1, 3))

@@ -12,11 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
 
-from snapsde_dashboards import publishing, results, store
+from snapsde_dashboards import publishing, results
 from snapsde_dashboards.records import Plan
-from snapsde_dashboards.tracking import Tracker, _metric_name
-from snapsde_dashboards.update import RunUpdate
-from snapsde_dashboards.writer import BackgroundWriter
+from snapsde_dashboards.tracking import store
+from snapsde_dashboards.tracking.tracker import Tracker, _metric_name
+from snapsde_dashboards.tracking.update import RunUpdate
+from snapsde_dashboards.tracking.writer import BackgroundWriter
 
 POINTS = [(step, 1e9 + step, {"loss": 1 / step, "drift_rel_ise": 2 / step}) for step in range(1, 501)]
 SCORES = {"drift_rel_ise": 0.001, "converged": True, "seconds": 3.0}

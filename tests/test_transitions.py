@@ -12,14 +12,14 @@ from conftest import CPU, equation
 from snapsde import SDE, InputError, Snapshots
 from snapsde.losses.sinkhorn import SinkhornLoss
 from snapsde.losses.wasserstein import WassersteinLoss
-from snapsde.model import flow, gaussian
-from snapsde.model.mesh import Mesh
 from snapsde.model.network import TimedNetwork
-from snapsde.model.stepping import Grid, generator
-from snapsde.model.transitions import Carrier
 from snapsde.problems import problem
 from snapsde.problems.matrices import matrix_scores
 from snapsde.problems.scores import pooled
+from snapsde.rng import generator
+from snapsde.simulation import flow, gaussian
+from snapsde.simulation.fokker_planck import FokkerPlanck
+from snapsde.simulation.propagator import Grid
 
 A, G = np.array([[1.0, 0.8], [-0.6, 1.5]]), np.array([[0.9, 0], [0.4, 0.7]])
 LINEAR = equation("-x - 0.8*y; 0.6*x - 1.5*y", str(G.tolist()), ("x", "y"))
@@ -48,9 +48,10 @@ def error(found, true):
 
 
 def carried(known, transition, gap, n=200_000):
-    mesh = Mesh.around(torch.tensor([[-3.0, 3], [-3, 3]]), 100, True) if transition == "fokker-planck" else None
+    mesh = FokkerPlanck.around(torch.tensor([[-3.0, 3], [-3, 3]]), 100, True, 1e9)
+    propagator = mesh if transition == "fokker-planck" else gaussian.GaussianMoments(1e9, transition == "refined")
     z, grid = torch.tensor(START).float()[None, :, None].expand(-1, -1, n), Grid((0, gap), (8,))
-    cloud = Carrier(known.dynamics, transition, 1e9, mesh).carry(known.theta, z, grid, generator(0, CPU))[0].numpy()
+    cloud = propagator.carry(known.dynamics, known.theta, z, grid, generator(0, CPU))[0].numpy()
     return cloud.mean(1), np.cov(cloud)
 
 
@@ -89,9 +90,9 @@ def test_the_transitions_agree_with_simulated_paths_as_far_as_they_should():
 
 def test_a_point_drawn_from_the_grid_has_the_gradient_of_its_law():
     """The variance after a time t is s² (1 - exp(-2t)) / 2."""
-    known, mesh = equation("-x", "s", theta=(0.8,)), Mesh.around(torch.tensor([[-3.0, 3]]), 100, False)
+    known, mesh = equation("-x", "s", theta=(0.8,)), FokkerPlanck.around(torch.tensor([[-3.0, 3]]), 100, False, 9)
     theta, z = known.theta.requires_grad_(), torch.zeros(1, 1, 100_000)
-    cloud = Carrier(known.dynamics, "fokker-planck", 9, mesh).carry(theta, z, Grid((0, 0.5), (1,)), generator(0, CPU))
+    cloud = mesh.carry(known.dynamics, theta, z, Grid((0, 0.5), (1,)), generator(0, CPU))
     assert torch.autograd.grad(cloud.var(), theta)[0].item() == pytest.approx(0.8 * -np.expm1(-1), rel=0.02)
 
 

@@ -29,9 +29,9 @@ def example(
     import numpy as np
 
     from snapsde import SDE, InputError, Snapshots, problems
+    from snapsde.data.readers import to_table
     from snapsde.errors import unknown, whole
     from snapsde.problems.problem import followed, missed_share
-    from snapsde.reading import to_table
 
     defaults = {"n": 10_000.0, "dim": problems.problem(problem).dim, "seed": 0.0, "missing": 0.0}
     values = defaults | assignments(settings or [])

@@ -13,6 +13,10 @@ NO_ANSWER = 3
 
 app = typer.Typer()
 
+Modules = Annotated[
+    list[Path] | None, typer.Option("--module", help="A Python file of your own, to run for the classes in it.")
+]
+
 
 @app.command("validate", help="Leave out each inner time in turn, and see how well a fit to the rest predicts it.")
 @app.command("fit", help="Fit an equation to snapshots.")
@@ -29,7 +33,7 @@ def fit(
         str,
         typer.Option(
             help="Formulas split by ';', linear, cubic, poly:K, potential:FORMULA, neural, "
-            "neural-time or neural-potential."
+            "neural-time, neural-potential, or your own module:Class."
         ),
     ] = "neural",
     diffusion: Annotated[
@@ -56,7 +60,7 @@ def fit(
         str,
         typer.Option(
             help="auto, moments, transport, pairings, assignment, flow, sliced, wgan, wgan-conditional, mmd, sinkhorn "
-            "or wasserstein."
+            "or wasserstein. Or your own loss, as module:Class."
         ),
     ] = "auto",
     same_particles: Annotated[
@@ -81,6 +85,10 @@ def fit(
         str | None,
         typer.Option(help="Where particles can be seen, as 'x1 < 0.5', or one for each snapshot, split by ';'."),
     ] = None,
+    observation: Annotated[
+        str | None, typer.Option(help="How particles are measured, as your own module:Class.")
+    ] = None,
+    modules: Modules = None,
     t0: Annotated[
         float | None, typer.Option(help="The time of a learned initial law. By default, the first snapshot's.")
     ] = None,
@@ -101,12 +109,13 @@ def fit(
 
     import snapsde
     from snapsde.errors import whole
-    from snapsde.folders import check_free
+    from snapsde.results.folders import check_free
 
+    _prepare(modules)
     validating = context.info_name == "validate"
     stem = data[0].resolve().stem if len(data) == 1 else "snapshots"
     check_free(folder := out.expanduser() if out else _unused(Path(f"{stem}-{'validation' if validating else 'fit'}")))
-    sde = snapsde.SDE(drift, diffusion, noise, measurement_noise, window)
+    sde = snapsde.SDE(drift, diffusion, noise, measurement_noise, window, observation)
     first, within = assignments(items(init or "")), limits(items(bounds or ""))
     snapshots = snapsde.read(
         data if data[1:] else data[0],
@@ -157,14 +166,16 @@ def predict(
     out: Annotated[Path, typer.Option(help="The table to write: CSV, or by its name TSV or Parquet.")],
     n: Annotated[float, typer.Option(help="Particles at each time.", metavar="N")] = 10_000,
     seed: int = 0,
+    modules: Modules = None,
 ) -> None:
     """Simulate the population at other times, with the parameters' uncertainty."""
     import pandas as pd
 
     import snapsde
     from snapsde.errors import whole
-    from snapsde.folders import inert, replacing
+    from snapsde.results.folders import inert, replacing
 
+    _prepare(modules)
     result, out = snapsde.load(folder), out.expanduser()
     parquet, delimiter = out.suffix.lower() == ".parquet", "\t" if out.suffix.lower() == ".tsv" else ","
     if out.is_dir() or (out.exists() and out.stat().st_size and not _is_prediction(out)):
@@ -194,6 +205,16 @@ def predict(
     print(f"Saved in {out}")
     if not result.converged or result.findings.undetermined:
         raise typer.Exit(NO_ANSWER)
+
+
+def _prepare(modules: list[Path] | None) -> None:
+    """This process, which is ours to change."""
+    from snapsde._accel.kernels import keep_freed_memory
+    from snapsde_sweeps.inputs import Kit
+
+    keep_freed_memory()
+    for path in modules or ():
+        Kit().module(str(path.expanduser().resolve()))
 
 
 def _is_prediction(path: Path) -> bool:

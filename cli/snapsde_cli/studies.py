@@ -62,7 +62,8 @@ def status(
     """Show what is done, running and failed, and the time left."""
     _collect_seldom()
     from snapsde import InputError
-    from snapsde_dashboards import results, store
+    from snapsde_dashboards import results
+    from snapsde_dashboards.tracking import store
 
     with store.explained():
         mlflow = store.client(_folder(out))
@@ -80,7 +81,8 @@ def status(
 def report(name: Annotated[str, typer.Argument(help="A study's name.")], out: Out = Path("runs")) -> None:
     """Write a study's page, OUT/NAME/report.html, from the MLflow store alone."""
     _collect_seldom()
-    from snapsde_dashboards import publishing, store
+    from snapsde_dashboards import publishing
+    from snapsde_dashboards.tracking import store
 
     with store.explained():
         path = _folder(out) / name / publishing.REPORT
@@ -95,7 +97,7 @@ def ui(
     browser: Annotated[bool, typer.Option(help="Open a browser on it.")] = True,
 ) -> None:
     """Serve the MLflow UI on the sweeps' runs, to this machine only."""
-    from snapsde_dashboards.ui import serve
+    from snapsde_dashboards.tracking.ui import serve
 
     serve(_folder(out), port, browser, lambda message: print(message, flush=True))
 

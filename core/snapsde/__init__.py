@@ -1,13 +1,17 @@
 """Learn a stochastic differential equation from snapshots of a population."""
 
+from snapsde.data.particles import Particles
+from snapsde.data.readers import read
+from snapsde.data.snapshots import Snapshots
 from snapsde.errors import InputError
-from snapsde.fitting import fit
-from snapsde.methods.presets import Method, preset
+from snapsde.estimators.method import Method
+from snapsde.estimators.presets import preset
+from snapsde.fitting import Progress, fit
+from snapsde.losses.loss import Loss
+from snapsde.model.observation import Observation
 from snapsde.model.sde import SDE
-from snapsde.reading import read
-from snapsde.request import Progress
-from snapsde.result import Fit, load
-from snapsde.snapshots import Snapshots
+from snapsde.model.term import Term
+from snapsde.results.fit import Fit, load
 from snapsde.validation import Validation, validate
 
 __version__ = "0.1.0"
@@ -15,9 +19,13 @@ __all__ = [
     "SDE",
     "Fit",
     "InputError",
+    "Loss",
     "Method",
+    "Observation",
+    "Particles",
     "Progress",
     "Snapshots",
+    "Term",
     "Validation",
     "fit",
     "load",

@@ -29,7 +29,7 @@ def own_class(name: str, base: type) -> Any:
     """The subclass of `base` that `module:Class` names. It imports nothing, because a name may come from a file."""
     module, _, wanted = name.partition(":")
     if module not in sys.modules:
-        raise InputError(f"{name} needs the module {module}. List its file under modules, or import it.")
+        raise InputError(f"{name} needs the module {module}. Import it, or give its file to --module or modules.")
     members = vars(sys.modules[module]).items()
     found = {key: kind for key, kind in members if isinstance(kind, type) and issubclass(kind, base) and kind != base}
     if wanted not in found:

@@ -1,32 +1,38 @@
-"""`fit`: from snapshots, a model and a method to a result; and the choice of method."""
+"""`fit`: from snapshots, a model and a method to a result."""
 
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
+from snapsde.data.readers import Source, read
+from snapsde.data.snapshots import Snapshots, numbers
 from snapsde.errors import InputError, unknown, whole
-from snapsde.methods.bounds import Limits
-from snapsde.methods.checkpoint import Checkpoint
-from snapsde.methods.likelihood.estimate import forgotten
-from snapsde.methods.likelihood.neighbours import recognisable
-from snapsde.methods.presets import METHODS, Method
-from snapsde.methods.starting import starts
-from snapsde.methods.stationarity import still
+from snapsde.estimators import auto
+from snapsde.estimators.assembly import MIN_POINTS, Options, assembled
+from snapsde.estimators.estimator import Estimator
+from snapsde.estimators.method import METHODS, SETTINGS, Method
 from snapsde.model import window
-from snapsde.model.sde import NETWORKS, SDE
-from snapsde.reading import Source, read
-from snapsde.request import MIN_POINTS, Progress, Request, find_device
-from snapsde.result import Fit
-from snapsde.snapshots import Snapshots, numbers
+from snapsde.model.sde import SDE
+from snapsde.objectives.bounds import Limits
+from snapsde.optimize.monitor import Checkpoint, Monitor
+from snapsde.results.equation import Equation
+from snapsde.results.fit import Fit
 
-ALWAYS_TRIED = 500
-"""Points in a snapshot. With more, a quick look at their neighbours decides whether to try pairing them."""
-MOST_ENTRIES = 2 * 10**7
-"""Points × coordinates², above which `moments` is much the faster."""
-FEW_COLUMNS = 3
-MISFIT = 0.05
-"""χ² beyond chance, for each point of a snapshot. With less, a network is close, however surely it is rejected."""
+DEVICES = ("auto", "cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The state after `step` of at most `steps` steps of the optimiser."""
+
+    step: int
+    steps: int
+    loss: float
+    equation: Equation
 
 
 def fit(
@@ -44,88 +50,67 @@ def fit(
     t0: float | None = None,
     init: Mapping[str, float] | None = None,
     bounds: Limits | None = None,
+    settings: Mapping[str, Any] | None = None,
     progress: Callable[[Progress], None] | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> Fit:
     """Learns `sde` (by default a neural drift with diagonal noise) from snapshots.
 
-    `method` is a name, or a `Method` with every setting. `t0` is the time of a learned initial law, and `init` has
-    starting values for named parameters, as `bounds` has (lowest, highest), with None for no limit. With
-    `same_particles`, every snapshot shows the same particles, unlabelled.
+    `method` is a name, or a `Method` with every setting; `settings` replace some of whichever runs. `t0` is the time of
+    a learned initial law, and `init` has starting values for named parameters, as `bounds` has (lowest, highest), with
+    None for no limit. With `same_particles`, every snapshot shows the same particles, unlabelled.
     A fit that runs out of `steps` returns with `converged` false. One by Adam goes on from its `checkpoint`.
     """
     data, sde = data if isinstance(data, Snapshots) else read(data), sde or SDE()
-    if not isinstance(method, Method) and method not in ("auto", *METHODS):
+    began, monitor = time.perf_counter(), Monitor(checkpoint=checkpoint)
+    if not isinstance(method, Method) and method not in ("auto", *METHODS) and ":" not in str(method):
         raise unknown("method", method, ("auto", *METHODS))
     if len(data.times) < 2:
         raise InputError(f"There is one snapshot, at t = {data.times[0]:g}. Learning dynamics needs at least two.")
     if (t0 := data.times[0] if t0 is None else float(numbers(t0, "t0"))) > data.times[0]:
         raise InputError(f"t0 = {t0:g} is after the first snapshot, at t = {data.times[0]:g}.")
-    each, given = window.windows(sde.window, data.columns, data.times), sum(data.counts)
-    data = window.restrict(data, each, MIN_POINTS) if each else data
-    outside = given - sum(data.counts)
-    notes = (f"{outside:,} of the {given:,} points lie outside the window, and were left out.",) * bool(outside)
-    if lone := [f"{t:.10g}" for t, own in zip(data.times, data.replicates, strict=False) if own.min() == own.max()]:
-        notes += (
-            f"There is one replicate at t = {', '.join(lone)}, so no variation between replicates is counted there.",
-        )
     asked = {"steps": steps, "transition": transition, "weights": snapshot_weights}
-    settings = {name: value for name, value in asked.items() if value is not None}
+    settings = {**(settings or {}), **{name: value for name, value in asked.items() if value is not None}}
+    for name in settings.keys() - {*SETTINGS}:
+        raise unknown("setting", name, SETTINGS)
+    data, notes = _usable(data, sde)
+    unseen_start = t0 < data.times[0] or not sde.outline(data.columns, data.times).size
     seed, where = whole("seed", seed, 0), find_device(device)
-    request = Request(
-        data,
-        sde,
-        each,
-        budget,
-        settings,
-        seed,
-        where,
-        same_particles,
-        t0,
-        init or {},
-        progress,
-        notes,
-        checkpoint,
-        bounds or {},
-    )
-    return _auto(request) if method == "auto" else request.run(method)
+    options = Options(budget, settings, seed, where, same_particles, t0, unseen_start, init or {}, bounds or {})
 
+    def assemble(method: str | Method) -> Estimator:
+        estimator = assembled(data, sde, method, options, monitor)
+        dynamics = estimator.space.dynamics
+        if tell := progress:
+            monitor.report = lambda k, most, loss, x: tell(
+                Progress(k, most, loss, Equation(dynamics, x[: dynamics.size]))
+            )
+        return estimator
 
-def _for_fresh(request: Request) -> Fit:
-    """docs/evidence.md has the evidence. Only `moments` learns what `transport` must take from the snapshots."""
-    data, sde = request.data, request.sde
-    network = not isinstance(sde.drift, str) or sde.drift in NETWORKS
-    plain = network and not (sde.distorted or request.unseen_start) and sde.noise == "brownian"
-    if plain and data.dim > FEW_COLUMNS:
-        return request.run("transport", f"it restrains a network best in more than {FEW_COLUMNS} dimensions")
-    found, task = request.solve(request.task("moments"))
-    if plain and (test := found.test) and test.rejected and test.chi2 - test.dof > MISFIT * np.mean(data.counts):
-        why = f"moments found no one equation that leads from the first snapshot to all the rest: {test}"
-        return request.run("transport", why)
-    return request.result(found, task, "it is the most accurate, and it tests the model")
-
-
-def _auto(request: Request) -> Fit:
-    """`pairings` where particles can be followed over a short gap, and otherwise `moments`."""
-    data, sde = request.data, request.sde
-    if not (request.same or data.labelled):
-        return _for_fresh(request)
-    if sde.distorted or sde.noise != "brownian" or request.unseen_start:
-        return request.run("moments", "pairings cannot model jumps, measurement noise, a window or an initial law")
-    either = min(data.counts) >= MIN_POINTS and len(set(data.counts)) == 1 and not data.ragged
-    if either and data.labelled and sum(data.counts) * data.dim**2 > MOST_ENTRIES:
-        return request.run("moments", "it is much faster than pairings on so many particles")
-
-    task = request.task("pairings")
-    quick_look = not (data.labelled or request.init) and min(data.counts) > ALWAYS_TRIED
-    if quick_look and not recognisable([cloud.T.double() for cloud in task.clouds]):
-        found = forgotten(task, starts(task, {})[0], 0)
+    if method == "auto":
+        estimator, found, why = auto.chosen(data, sde, options, assemble)
     else:
-        found = request.solve(task)[0]
-    # Unlabelled and at rest, a population shows its speed to nothing but a pairing.
-    if not (either and (found.refusal or found.strained)) or (not data.labelled and still(task).all()):
-        return request.result(found, task, "it learns the most from particles that are seen again")
-    if not found.refusal:
-        return request.run("moments", "the gaps are too long for the Gaussian transition of pairings")
-    why = "the gaps are too long to pair so dense a population. That its particles are the same is taken on trust"
-    return request.run("moments", why)
+        found, why = (estimator := assemble(method)).estimate(), ""
+    return Fit.of(found.warned(*notes), estimator, sde, data, options, why, time.perf_counter() - began)
+
+
+def find_device(name: str) -> torch.device:
+    """`auto` is CUDA where there is a GPU, and otherwise the CPU."""
+    if name not in DEVICES:
+        raise unknown("device", name, DEVICES)
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("The device cuda was asked for, and PyTorch finds no GPU here. Use auto or cpu.")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _usable(data: Snapshots, sde: SDE) -> tuple[Snapshots, list[str]]:
+    """The points inside any window, and what the user should know of them."""
+    each, given, notes = window.regions(sde.window, data.columns, data.times), sum(data.counts), []
+    data = window.restrict(data, each, MIN_POINTS) if each else data
+    if outside := given - sum(data.counts):
+        notes.append(f"{outside:,} of the {given:,} points lie outside the window, and were left out.")
+    if lone := [f"{t:.10g}" for t, own in zip(data.times, data.replicates, strict=False) if own.min() == own.max()]:
+        notes.append(
+            f"There is one replicate at t = {', '.join(lone)}, so no variation between replicates is counted there."
+        )
+    return data, notes

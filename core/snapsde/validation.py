@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from snapsde import folders
+from snapsde.data.readers import Source, read
+from snapsde.data.snapshots import Array, Snapshots, numbers
 from snapsde.errors import InputError
 from snapsde.fitting import fit
 from snapsde.model import window
 from snapsde.model.sde import SDE
-from snapsde.reading import Source, read
-from snapsde.snapshots import Array, Snapshots, numbers
+from snapsde.results import folders
 
 FORMAT = 1
 SCORES = ("w1", "w1_previous", "w1_transport")
@@ -84,7 +84,7 @@ def validate(
     data, sde, seed = data if isinstance(data, Snapshots) else read(data), sde or SDE(), options.get("seed", 0)
     if len(times := data.times) < 3:
         raise InputError(f"There are {len(times)} snapshot(s). Leaving out an inner time needs at least three.")
-    if each := window.windows(sde.window, data.columns, times):
+    if each := window.regions(sde.window, data.columns, times):
         data = window.restrict(data, each, 1)
     if (weights := options.pop("snapshot_weights", None)) is not None and np.size(weights) != len(times):
         raise InputError(f"There are {np.size(weights)} weights for {len(times)} snapshots. Give one for each.")
@@ -104,9 +104,10 @@ def validate(
         before, held, after = (_sample(data, j, seed) for j in (k - 1, k, k + 1))
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             if sde.distorted:
-                seen = replace(result, sde=sde, findings=replace(result.findings, times=times)).observe(
-                    times[k], len(before[0]), seed
-                )
+                whole = sde.build(
+                    result.dynamics.frame, result.findings.method.architecture, times
+                )  # With each window.
+                (seen,) = replace(result, dynamics=whole).population([times[k]], len(before[0]), seed, observed=True)
                 ahead = (seen, np.full(len(seen), 1 / len(seen))) if len(seen) else (np.nan * before[0], before[1])
             else:
                 ahead = result.simulate(before[0], times[k - 1 : k + 1], seed)[1], before[1]

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from snapsde import Fit
-from snapsde.snapshots import Array
+from snapsde.data.snapshots import Array
 from snapsde_dashboards.images import COLOURS, GREY, literal, spanned
 
 MODEL_POINTS = 8000

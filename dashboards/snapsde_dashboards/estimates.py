@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from snapsde.findings import Findings
+from snapsde.results.findings import Findings
 from snapsde_dashboards.images import COLOURS, GREY, literal
 
 MOST_ROWS = 40

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from scipy.spatial import KDTree
 
 from snapsde import Fit
-from snapsde.snapshots import Array
+from snapsde.data.snapshots import Array
 from snapsde_dashboards.images import COLOURS, GREY, literal, spanned
 
 POINTS = 10_000

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from snapsde.methods.presets import LIKELIHOODS
+from snapsde.data.snapshots import Array
+from snapsde.estimators.method import LIKELIHOODS
 from snapsde.problems.matrices import diffusivity, mean_jacobian
 from snapsde.problems.scores import pooled
-from snapsde.snapshots import Array
 from snapsde_dashboards.view import View, truth
 
 MOST_ROWS = 4

@@ -1,53 +1,33 @@
 """A study on one self-contained page."""
 
 from collections.abc import Mapping
-from html import escape
 
 import pandas as pd
 
-from snapsde import report
+from snapsde.results.report import templates
 from snapsde_dashboards.records import DATA, Plan, Record
-
-_STYLE = """<style>
-.wide { overflow: auto; max-height: 40rem; font-size: 0.85rem }
-table { border-collapse: collapse }
-th { cursor: pointer; position: sticky; top: 0; background: #f4f6f8 }
-th[aria-sort=ascending]::after { content: " ▲" }
-th[aria-sort=descending]::after { content: " ▼" }
-th, td { padding: 0.2rem 0.5rem; white-space: nowrap }
-tr:nth-child(even) { background: #fafbfc }
-</style>"""
-_SORTING = """<script>
-for (const head of document.querySelectorAll("th")) head.onclick = () => {
-  const body = head.closest("table").tBodies[0], sign = head.ariaSort === "ascending" ? -1 : 1;
-  for (const other of head.parentNode.cells) other.ariaSort = null;
-  head.ariaSort = sign > 0 ? "ascending" : "descending";
-  const text = row => row.cells[head.cellIndex].textContent;
-  body.append(...[...body.rows].sort((p, q) => {
-    const a = text(p), b = text(q);
-    return (a === "") - (b === "") || sign * (isNaN(a - b) ? a.localeCompare(b) : a - b);
-  }));
-};
-</script>"""
 
 
 def page(plan: Plan, records: Mapping[str, Record], figures: Mapping[str, bytes]) -> str:
     """`figures` are PNGs, by name."""
     table = plan.table(records)
-    parts = [f"<p>Trials: {counts(plan, records)}.</p>"]
-    parts += [f"<p><b>{escape(line)}</b></p>" for line in best(plan, table)]
-    if reused := sum(code not in ("", plan.code) for code in table.code):
-        parts += [f"<p><b>{reused} of these results are reused from other versions of the code.</b></p>"]
-    if len(failed := table[table.status == "failed"]):
-        parts += ["<h2>Failures</h2>", *(_failure(plan, key, records[key]) for key in failed.key)]
-    parts += [report.image(name.replace("-", " ").capitalize(), png) for name, png in figures.items()]
     shown = ["key", "status", *plan.axes, "converged", *plan.scores, "seconds"]
     shown += [name for name in table if name == "stopped_at" and table[name].count()]
     shown += [name for name in table.columns if name.startswith(("param/", "stderr/"))]
-    for heading, rows in (("Means over seeds", means(plan, table)), ("Every trial", table[shown].map(_cell))):
-        parts += [f'<h2>{heading}</h2><div class="wide">{rows.to_html(index=False, border=0)}</div>']
-    parts += [f"<p>Click a heading to sort by it. The kernel's code is version {escape(plan.code)}.</p>"]
-    return report.page(plan.title, "\n".join([_STYLE, *parts, _SORTING]))
+    return (
+        templates(__package__)
+        .get_template("study.html")
+        .render(
+            title=plan.title,
+            code=plan.code,
+            counts=counts(plan, records),
+            best=best(plan, table),
+            reused=sum(code not in ("", plan.code) for code in table.code),
+            failures={place(plan, key): records[key].tags for key in table.key[table.status == "failed"]},
+            figures={name.replace("-", " ").capitalize(): png for name, png in figures.items()},
+            tables={"Means over seeds": means(plan, table), "Every trial": table[shown].map(_cell)},
+        )
+    )
 
 
 def counts(plan: Plan, records: Mapping[str, Record]) -> str:
@@ -74,11 +54,6 @@ def best(plan: Plan, table: pd.DataFrame) -> list[str]:
 
 def place(plan: Plan, key: str) -> str:
     return " ".join([key, *(f"{axis}={plan.trials[key].get(axis)}" for axis in plan.axes)])
-
-
-def _failure(plan: Plan, key: str, record: Record) -> str:
-    error, trace = (escape(record.tags.get(name, "")) for name in ("error", "traceback"))
-    return f"<details><summary>{escape(place(plan, key))}: <b>{error}</b></summary><pre>{trace}</pre></details>"
 
 
 def _cell(value: object) -> str:

@@ -9,7 +9,7 @@ from snapsde_dashboards.figures import FIGURES, OVERVIEW
 from snapsde_dashboards.images import render
 from snapsde_dashboards.page import page
 from snapsde_dashboards.records import Plan, Record
-from snapsde_dashboards.store import Store
+from snapsde_dashboards.tracking.store import Store
 from snapsde_dashboards.view import View
 
 REPORT, TABLE = "report.html", "trials.csv"

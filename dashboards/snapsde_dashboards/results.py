@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from snapsde.folders import inert, replacing
+from snapsde.results.folders import inert, replacing
 from snapsde_dashboards import page
 from snapsde_dashboards.records import Plan, Pulse, Record
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import snapsde
 from snapsde import Fit
-from snapsde.methods.presets import PUBLISHED_STEPS
+from snapsde.estimators.presets import PUBLISHED_STEPS
 from snapsde.problems import OPTIONS, Problem, problem
 from snapsde_dashboards.images import literal
 

@@ -12,7 +12,7 @@ import safetensors.torch
 from pyarrow import ArrowException, fs
 
 from snapsde import InputError
-from snapsde.losses.loss import State
+from snapsde.optimize.optimizer import State
 
 FAILURES = (OSError, ArrowException)
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import pandas as pd
 import torch
 
-from snapsde.losses.loss import State
-from snapsde.methods.adam import REPORTS
-from snapsde.methods.checkpoint import Checkpoint
+from snapsde.optimize.adam import REPORTS
+from snapsde.optimize.monitor import Checkpoint
+from snapsde.optimize.optimizer import State
 
 MOST_VALUES = 10_000
 """In the curves that one trial reports as it runs. Its curves.csv has every point."""
@@ -42,6 +42,9 @@ class Curves:
         return time.perf_counter() - self.began
 
     def add(self, step: int, steps: int, values: dict[str, float], seconds: float | None = None) -> None:
+        """A fit that resumes may go over steps again, and those are left out."""
+        if self.rows and step <= self.rows[-1][0]:
+            return
         self.rows.append((step, steps, seconds := self.seconds if seconds is None else seconds, values))
         if len(self.rows) % (1 + self.long * len(values) * REPORTS // MOST_VALUES) == 0 or step == steps:
             self.report(Point(step, steps, time.time() - self.seconds + seconds, values))

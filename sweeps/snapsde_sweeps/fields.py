@@ -8,12 +8,13 @@ from typing import Any
 import snapsde
 from snapsde import SDE, Method
 from snapsde.errors import InputError, number, own_class, unknown, whole
+from snapsde.estimators import auto
+from snapsde.estimators.assembly import MIN_POINTS
+from snapsde.estimators.method import SETTINGS
+from snapsde.fitting import DEVICES
 from snapsde.losses.loss import Loss
-from snapsde.methods.presets import SETTINGS
-from snapsde.model.window import windows
 from snapsde.problems import OPTIONS, problem
 from snapsde.problems.problem import missed_share
-from snapsde.request import DEVICES, MIN_POINTS
 from snapsde_cluster.session import input_path
 from snapsde_sweeps.inputs import Kit, Module
 from snapsde_sweeps.trial import Trial
@@ -21,7 +22,7 @@ from snapsde_sweeps.trial import Trial
 PARTICLES = ("fresh", "same", "labelled")
 HOLDOUT = 0.2
 
-_MODEL = ("drift", "diffusion", "noise", "measurement_noise", "window")
+_MODEL = ("drift", "diffusion", "noise", "measurement_noise", "window", "observation")
 _READING = ("time", "columns", "id")
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("problem", "data", *_READING, "dim", "n", "particles", *OPTIONS, "init", "t0", "holdout", "arm")),
@@ -79,6 +80,7 @@ class Maker:
         share = HOLDOUT * (scored or fields["data"] is not None) if fields["holdout"] is None else fields["holdout"]
         if not number("holdout", share, 0, 0.5) and scored:
             raise InputError("A search and early stopping are scored on held-out data, so holdout cannot be 0.")
+        settings = tuple((name, getattr(method, name)) for name in SETTINGS if name in fields)
         return Trial(
             **data.own,
             **vars(sde),
@@ -92,7 +94,8 @@ class Maker:
             holdout=float(share),
             stop=self.stop,
             threads=self.threads,
-            modules=self.modules if ":" in f"{fields['problem']}{method.loss}" else (),
+            modules=self.modules if sde.classes or ":" in f"{fields['problem']}{method.loss}" else (),
+            auto=settings if fields["method"] == "auto" else None,
         )
 
     def _read(self, fields: Mapping[str, Any]) -> _Data:
@@ -133,21 +136,16 @@ def _generated(fields: dict[str, Any]) -> _Data:
 
 def _method(fields: Mapping[str, Any], data: _Data, sde: SDE, budget: str, earlier: bool) -> Method:
     name, particles = fields["method"], data.own["particles"]
-    if name == "auto" and particles != "fresh":
-        raise InputError(
-            "For the same particles, auto chooses as it runs, and a trial cannot. Name pairings or moments."
-        )
-    method = snapsde.preset(
-        "moments" if name == "auto" else name, sde.parametric, budget, data.own["n"], data.own["dim"]
-    )
-    # These refuse unsuitable formulas.
-    windows(sde.window, data.columns, data.times)
-    unknowns = sde.unknowns(data.columns, method.architecture)
+    model = sde.outline(data.columns, data.times)
+    unseen_start = earlier or not model.size
+    if name == "auto":
+        name = auto.first(sde, model, particles != "fresh", unseen_start)[0]
+    method = snapsde.preset(name, sde.parametric, budget, data.own["n"], data.own["dim"])
     # On their own problems, Yang et al.'s methods keep their learned start.
     afresh = particles == "same" and (method.start == "first" or "table" in data.own)
-    method = method.suited(sde, afresh, particles == "labelled", unseen_start=earlier or not unknowns)
+    method = method.suited(sde, afresh, particles == "labelled", unseen_start)
     method = replace(method, **{name: fields[name] for name in SETTINGS if name in fields})
-    method.check(sde, data.columns, len(data.times))
+    method.check(sde, data.columns, data.times)
     if ":" in method.loss:
         own_class(method.loss, Loss)
     return method

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snapsde import Fit, InputError, Snapshots
-from snapsde.equation import Equation
-from snapsde.snapshots import Array
+from snapsde.data.snapshots import Array
+from snapsde.results.equation import Equation
 from snapsde.validation import on_scale, pooled_scale
 
 POINTS = 2000

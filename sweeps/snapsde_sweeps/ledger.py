@@ -9,10 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from snapsde_dashboards import publishing, results, store
+from snapsde_dashboards import publishing, results
 from snapsde_dashboards.records import Plan, Pulse, Record
-from snapsde_dashboards.update import RunUpdate
-from snapsde_dashboards.writer import BackgroundWriter
+from snapsde_dashboards.tracking import store
+from snapsde_dashboards.tracking.update import RunUpdate
+from snapsde_dashboards.tracking.writer import BackgroundWriter
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.identity import CODE
 from snapsde_sweeps.progress import Display, say

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from snapsde.errors import InputError
-from snapsde_dashboards import store
 from snapsde_dashboards.records import Record
+from snapsde_dashboards.tracking import store
 from snapsde_sweeps import identity, trial
 from snapsde_sweeps.ledger import TRIAL
 from snapsde_sweeps.study import Study

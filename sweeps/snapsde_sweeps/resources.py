@@ -33,7 +33,7 @@ class Share:
     @classmethod
     def of(cls, trial: Trial, asked: Running, nodes: Sequence[Node]) -> Self:
         gib = _memory(trial) if asked.memory is None else asked.memory
-        able = trial.device != "cpu" and not trial.method.likelihood
+        able = trial.device != "cpu" and not trial.cpu_only
         wanted = able and (trial.device == "cuda" or any(node.get("GPU") for node in nodes))
         gpus = wanted * min(_memory(trial) / GIB_PER_GPU, 1) if asked.gpus is None else asked.gpus * able
         return cls(trial.threads, gpus, gib)
@@ -65,5 +65,5 @@ def _memory(trial: Trial) -> float:
     """In GiB, and a power of two, because Tune reuses a worker only for an equal request."""
     method, points = trial.method, trial.n * trial.times
     links = min(PER_LINKED_POINT * points, MOST_FOR_LINKS) if method.likelihood else 0
-    pairs = PER_PAIR * method.batch**2 * trial.times * (method.loss in ("mmd", "sinkhorn", "wasserstein"))
+    pairs = PER_PAIR * method.batch**2 * trial.times * method.pairwise
     return 2 ** math.ceil(math.log2((BASE + PER_VALUE * points * trial.dim + links + pairs) / GIB))

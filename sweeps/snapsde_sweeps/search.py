@@ -18,7 +18,7 @@ ATTEMPTS = 100
 _DEFAULTS: dict[str, Any] = {"method": "random", "trials": 20, "seed": 0, "space": {}}
 _WHOLE = {field.name for field in fields(Method) if field.type is int}
 _FIXED = ("problem", "data", "time", "columns", "id", "dim", "n", "particles", "missing", "snapshots", "gap", "speed")
-_FIXED_TOO = ("seed", "holdout", "measurement_noise", "window", "init", "weights")
+_FIXED_TOO = ("seed", "holdout", "measurement_noise", "window", "observation", "init", "weights")
 
 Point = dict[str, Any]
 

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from snapsde.errors import InputError, number, unknown, whole
-from snapsde.methods.presets import BUDGETS
+from snapsde.estimators.presets import BUDGETS
 from snapsde.problems.scores import OCCASIONAL, SCORES
 from snapsde_cluster.session import input_path, output_path
 from snapsde_sweeps.fields import FIELDS, Maker

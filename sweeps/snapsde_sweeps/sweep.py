@@ -11,12 +11,13 @@ from rich.console import Console
 
 from snapsde.errors import InputError, unknown
 from snapsde_cluster.session import connect, fleeting, output_path
-from snapsde_dashboards import results, store
+from snapsde_dashboards import results
 from snapsde_dashboards.figures import FIGURES, NEED_FITS
 from snapsde_dashboards.page import best, counts
 from snapsde_dashboards.records import Record
-from snapsde_dashboards.tracking import Tracker
-from snapsde_dashboards.writer import BackgroundWriter
+from snapsde_dashboards.tracking import store
+from snapsde_dashboards.tracking.tracker import Tracker
+from snapsde_dashboards.tracking.writer import BackgroundWriter
 from snapsde_sweeps import checkpoints, trial
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.identity import CODE

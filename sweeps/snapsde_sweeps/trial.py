@@ -8,18 +8,18 @@ from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 import snapsde
 from snapsde import Fit, Snapshots
-from snapsde.equation import Equation
-from snapsde.methods.checkpoint import Checkpoint
+from snapsde.optimize.monitor import Checkpoint
 from snapsde.problems import Problem, densities, problem
 from snapsde.problems.matrices import links_found
 from snapsde.problems.problem import followed
 from snapsde.problems.scores import final_scores, pooled, scores
+from snapsde.results.equation import Equation
 from snapsde_sweeps import holdout
 from snapsde_sweeps.cache import cached
 from snapsde_sweeps.curves import Curves, Point
@@ -36,7 +36,10 @@ RUNGS = (1, 3)
 
 @dataclass(frozen=True)
 class Trial:
-    """What decides a trial's numbers. It has a `problem` or a `table`. Neither model nor method changes the data."""
+    """What decides a trial's numbers. It has a `problem` or a `table`. Neither model nor method changes the data.
+
+    If `auto` chooses, it holds the settings that the study gave, and `method` is only the first that will be tried.
+    """
 
     problem: str | None
     dim: int
@@ -63,6 +66,8 @@ class Trial:
     threads: int = 1
     table: Table | None = None
     modules: tuple[Module, ...] = ()
+    observation: str | None = None
+    auto: tuple[tuple[str, Any], ...] | None = None
 
     @property
     def truth(self) -> Problem | None:
@@ -75,14 +80,24 @@ class Trial:
 
     @property
     def sde(self) -> snapsde.SDE:
-        return snapsde.SDE(self.drift, self.diffusion, self.noise, self.measurement_noise, self.window)
+        return snapsde.SDE(
+            self.drift, self.diffusion, self.noise, self.measurement_noise, self.window, self.observation
+        )
+
+    @property
+    def cpu_only(self) -> bool:
+        return self.method.likelihood and self.auto is None
 
     @cached_property
     def config(self) -> dict[str, object]:
         """Every field as text or a number, with the method's settings spelled out."""
-        own = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in ("table", "modules")}
+        apart = "table", "modules", "observation", "auto"
+        own = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in apart}
         settings = dict(vars(self.method))
+        if self.auto is not None:
+            settings = dict.fromkeys(settings) | {"name": "auto", **dict(self.auto)}
         own |= {"method": settings.pop("name"), **settings}
+        own |= {"observation": self.observation} if self.observation else {}  # Without one, a key is as it always was.
         own["init"] = ",".join(f"{name}={value!r}" for name, value in self.init) or None
         if table := self.table:
             own |= {"data": Path(table.path).name, "data_sha256": table.sha256, "time": table.time, "id": table.id}
@@ -126,6 +141,8 @@ class Trial:
         table = own["table"] and own["table"] | {"columns": own["table"]["columns"] and tuple(own["table"]["columns"])}
         own |= {"method": snapsde.Method(**own["method"]), "table": table and Table(**table)}
         own |= {"init": tuple(map(tuple, own["init"])), "modules": tuple(Module(**each) for each in own["modules"])}
+        if own.get("auto") is not None:
+            own["auto"] = tuple((name, getattr(own["method"], name)) for name, _ in own["auto"])
         return cls(**own)
 
 
@@ -184,7 +201,8 @@ def run(trial: Trial, bench: Bench | None = None) -> Outcome:
     fit = snapsde.fit(
         data,
         sde,
-        method=trial.method,
+        method=trial.method if trial.auto is None else "auto",
+        settings=dict(trial.auto or ()),
         budget=trial.budget,
         seed=trial.seed,
         device=trial.device,

@@ -13,7 +13,8 @@ import ray
 import torch
 from ray import tune
 
-from snapsde.request import find_device
+from snapsde._accel.kernels import keep_freed_memory
+from snapsde.fitting import find_device
 from snapsde_sweeps import identity
 from snapsde_sweeps.checkpoints import Keeper
 from snapsde_sweeps.curves import Point
@@ -58,6 +59,7 @@ class _StoppedError(Exception):
 class Worker(tune.Trainable):
     def setup(self, config: dict[str, Any], job: Job) -> None:  # type: ignore[override]
         self.job, self.thread, self.failed = job, None, False
+        keep_freed_memory()
         if not ray.get_gpu_ids():  # Ray hides GPUs only from those that it has given one.
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self.lock, self.ready, self.verdicts = threading.Lock(), threading.Event(), queue.SimpleQueue[bool]()
@@ -125,7 +127,7 @@ class Worker(tune.Trainable):
                     f"This worker has version {identity.CODE} of snapsde's code, and the sweep has {job.code}. Install "
                     "the same on every node, and do not change it during a sweep."
                 )
-            tags = identity.provenance(find_device("cpu" if trial.method.likelihood else trial.device))
+            tags = identity.provenance(find_device("cpu" if trial.cpu_only else trial.device))
             tags["node"] = ray.get_runtime_context().get_node_id()[:8]
             self._add(lambda news: news.tags.update(tags))
             with identity.threads(trial.threads):

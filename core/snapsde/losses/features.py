@@ -2,18 +2,19 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, zip_longest
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from snapsde.losses.covariance import Covariance, weighted_covariance, whitener
-from snapsde.losses.loss import Loss
-from snapsde.model.frame import location
-from snapsde.model.kernels import tanh
+from snapsde._accel.kernels import tanh
+from snapsde.data.frame import location
+from snapsde.data.particles import Particles
+from snapsde.data.series import Taper
+from snapsde.linalg import Covariance, whitener
 
 WIDTH = 1.3
 """Of the bounded map, in spreads. Wider, and the whitened features have heavy tails, which spoil the error bars and
@@ -26,7 +27,7 @@ MAX_FEATURES = 1500
 """Over four snapshots or more. The weight matrix is this size squared."""
 UTMOST_FEATURES = 2400
 """Over all snapshots, where that is what it takes to show the shape of each coordinate."""
-BLUNT = 0.03
+RIDGE = 0.03
 """Added to the features' variances, as a share of their mean. It mutes the tails, which mislead far from the answer."""
 COVARIANCE_POINTS = 200_000
 CHUNK = 2**14
@@ -67,16 +68,15 @@ class Room:
 class Features:
     """Chebyshev polynomials of u = tanh((z - centre) / (WIDTH spread)), and products of pairs of them.
 
-    If they are `weighted`, a cloud has one more row, which is each point's weight in the means.
+    In their means, a point counts by its own weight u, times the snapshot's `taper` f.
     """
 
-    def __init__(self, like: Tensor, room: Room, given: int = 0, weighted: bool = False) -> None:
+    def __init__(self, like: Tensor, room: Room, given: int = 0, taper: Taper | None = None) -> None:
         """They suit the snapshot `like` (d, n).
 
         None is of the first `given` coordinates alone, which no model can change.
         """
-        self.weighted, like = weighted, like[:-1] if weighted else like
-        d = len(like)
+        self.taper, d = taper, len(like)
         centre, spread = location(like[:, :COVARIANCE_POINTS]).to(like)[..., None]
         self.centre, self.gain = centre, 1 / (WIDTH * spread.clamp(min=0.01))
         self.order, self.joint, chosen = room.richest(d)
@@ -95,7 +95,7 @@ class Features:
         """(2, size): of each feature's two factors. They are the same for a polynomial alone."""
 
     def _singles(self, z: Tensor) -> Tensor:
-        u = tanh((z[..., : len(self.centre), :] - self.centre) * self.gain)
+        u = tanh((z - self.centre) * self.gain)
         twice = 2 * u
         terms = [u, twice * u - 1]
         while len(terms) < self.order:
@@ -103,92 +103,102 @@ class Features:
         return torch.cat(terms, -2)
 
     def __call__(self, z: Tensor) -> Tensor:
-        """(..., d, n) -> (..., size, n). With weights, values whose plain mean varies as the weighted mean does."""
+        """(..., d, n) -> (..., size, n)."""
         singles = self._singles(z)
-        values = torch.cat([singles[..., self.kept, :], singles[..., self.left, :] * singles[..., self.right, :]], -2)
-        if not self.weighted:
-            return values
-        weight = z[..., -1:, :] / z[..., -1:, :].mean(-1, keepdim=True).clamp(min=1e-12)
-        mean = (weight * values).mean(-1, keepdim=True)
-        return mean + weight * (values - mean)
+        return torch.cat([singles[..., self.kept, :], singles[..., self.left, :] * singles[..., self.right, :]], -2)
 
-    def sums(self, z: Tensor) -> Tensor:
-        """(..., d, n) -> (2, ..., size): the sum over points, and their weight. The products are never stored."""
-        total = z.new_zeros((), dtype=torch.float64)
-        for part in z.split(CHUNK if z.device.type == "cpu" else CHUNK * 16, -1):
+    def weight(self, cloud: Particles) -> Tensor | None:
+        """u f, as (..., 1, n), unless all points count alike."""
+        if self.taper:
+            return (cloud.weight * self.taper(cloud.x))[..., None, :]
+        return None if cloud.log_weight is None else cloud.weight[..., None, :]
+
+    def sums(self, cloud: Particles) -> Tensor:
+        """(..., d, n) -> (3, ..., size): Σ u f φ, Σ u f and Σ u. The products are never stored."""
+        z, weight = cloud.x, self.weight(cloud)
+        total, size = z.new_zeros((), dtype=torch.float64), CHUNK if z.device.type == "cpu" else CHUNK * 16
+        for k, part in enumerate(z.split(size, -1)):
             singles = self._singles(part)
-            counted = singles * part[..., -1:, :] if self.weighted else singles
+            counted = singles if weight is None else singles * weight[..., k * size : (k + 1) * size]
             products = (counted[..., : self.factors, :] @ singles[..., : self.factors, :].mT).flatten(-2)
             both = [counted.sum(-1).index_select(-1, self.kept), products.index_select(-1, self.products)]
             total = total + torch.cat(both, -1).double()
-        if self.weighted:
-            return torch.stack([total, z[..., -1:, :].sum(-1, dtype=torch.float64).expand_as(total)])
-        return torch.stack([total, torch.full_like(total, z.shape[-1])])
+        if weight is None:
+            return torch.stack([total, *[torch.full_like(total, cloud.count)] * 2])
+        totals = (each.sum(-1, dtype=torch.float64).expand_as(total) for each in (weight, cloud.weight[..., None, :]))
+        return torch.stack([total, *totals])
 
-    def crossed_sums(self, z: Tensor) -> Tensor:
-        """(B, d, n) -> (2, 2, B, size), unweighted. Entry (i, j, b) has its left factor from cloud i b, and its right
-        one from cloud j b. So the first cloud stands in for the others wherever an index is 0.
+    def crossed_sums(self, cloud: Particles) -> Tensor:
+        """Of clouds (B, d, n) with the same weights: Σ u φ, as (2, 2, B, size).
+
+        Entry (i, j, b) has its left factor from cloud i b, and its right one from cloud j b. So the first cloud stands
+        in for the others wherever an index is 0.
         """
-        singles = self._singles(z)
-        alone, factors = singles.sum(-1).index_select(1, self.kept), singles[:, : self.factors]
-        same, crossed = factors @ factors.mT, factors @ factors[0].T
+        singles = self._singles(cloud.x)
+        counted = singles if cloud.log_weight is None else singles * cloud.weight
+        alone, left, right = (
+            counted.sum(-1).index_select(1, self.kept),
+            *(x[:, : self.factors] for x in (counted, singles)),
+        )
+        same, crossed = left @ right.mT, left @ right[0].T
         parts = [(alone[:1], same[:1]), (alone, crossed.mT), (alone, crossed), (alone, same)]
-        sums = [torch.cat([a, b.flatten(1).index_select(1, self.products)], 1).expand(len(z), -1) for a, b in parts]
+        sums = [torch.cat([a, b.flatten(1).index_select(1, self.products)], 1).expand(len(alone), -1) for a, b in parts]
         return torch.stack(sums).double().unflatten(0, (2, 2))
+
+    def influences(self, cloud: Particles, averages: Tensor) -> tuple[Tensor, Tensor]:
+        """Each point's pull (size, n) on the weighted means, given the `sums` of a whole sample over its count.
+
+        The first's mean square is the variance that such a sample has, times its count. The second's is the variance
+        that a sample of equal points from the same law would have.
+        """
+        mean, scale = means(averages)[:, None].to(cloud.x), averages[1:, 0].to(cloud.x).clamp(min=1e-12)
+        deviations = (self(cloud.x) - mean) * ((self.taper(cloud.x) if self.taper else 1) / scale[0])
+        return deviations * cloud.weight, deviations * (cloud.weight * scale[1]).sqrt()
 
 
 def means(sums: Tensor) -> Tensor:
     return sums[0] / sums[1].clamp(min=1e-12)
 
 
-class FeatureLoss(Loss):
+class FeatureLoss:
     """The features of some snapshots, end to end, with the data's means and those means' covariance.
 
-    `given` and `weighted` are as for `Features`, `sample_weights` as for a task, and `linked` as for `Room`.
-    `counts` are of independent points.
+    `given` and each of the `tapers` are as for `Features`, and `linked` as for `Room`. `counts` are of equal points.
+    The snapshots may show the `same` particles.
     """
+
+    on_device = True
 
     def __init__(
         self,
-        data: Sequence[Tensor],
+        data: Sequence[Particles],
         order: int,
         given: int = 0,
-        weighted: bool = False,
-        sample_weights: Sequence[Tensor] = (),
+        tapers: Sequence[Taper] = (),
         linked: Pairs | None = None,
+        same: bool = False,
     ) -> None:
-        super().__init__(data)
-        self.counts = [1 / float(heft.mean()) for heft in sample_weights] or [cloud.shape[1] for cloud in data]
-        limits = MAX_FEATURES / max(len(data), 4), UTMOST_FEATURES / max(len(data), 2)
+        self.same, self.counts = same, [cloud.effective_count for cloud in data]
+        usually, utmost = MAX_FEATURES / max(len(data), 4), UTMOST_FEATURES / max(len(data), 2)
+        rooms = [
+            Room(order, min(usually, most := n / POINTS_PER_FEATURE), min(utmost, most), linked) for n in self.counts
+        ]
         self.features = [
-            Features(
-                cloud,
-                Room(order, min(limits[0], most := n / POINTS_PER_FEATURE), min(limits[1], most), linked),
-                given,
-                weighted,
-            )
-            for cloud, n in zip(data, self.counts, strict=True)
+            Features(cloud.resampled, room, given, taper) for cloud, room, taper in zip_longest(data, rooms, tapers)
         ]
+        self.sizes, self.unit = [phi.size for phi in self.features], sum(self.counts) / len(data)
         self.target = means(self.sums(data))
-        self.snapshot = torch.cat(
-            [torch.full((phi.size,), k, device=data[0].device) for k, phi in enumerate(self.features)]
-        )
-        spreads = [
-            Covariance(map(phi, cloud[:, :COVARIANCE_POINTS].split(CHUNK, 1))).value
-            for phi, cloud in zip(self.features, data, strict=True)
-        ]
-        self.data_covariance = self.sampling_covariance(torch.block_diag(*spreads))
+        self.snapshot = torch.cat([torch.full((n,), k, device=self.target.device) for k, n in enumerate(self.sizes)])
+        actual, equal = zip(*map(_covariances, self.features, data), strict=True)
+        self.data_covariance = self.sampling_covariance(torch.block_diag(*equal))
         self.uneven: Tensor | None = None
         """Turns the covariance of so many equal points into that of the weighted ones, wherever those are heavy."""
-        if sample_weights:
-            each = zip(self.features, data, sample_weights, strict=True)
-            actual = torch.block_diag(*(weighted_covariance(phi(z[:, : 8 * CHUNK]), heft) for phi, z, heft in each))
-            white = whitener(self.data_covariance)
-            shares, axes = torch.linalg.eigh(white @ actual @ white.T)
-            self.uneven = self.data_covariance @ white.T @ (axes * shares.clamp(min=0).sqrt()) @ axes.T @ white
-            self.data_covariance = actual
+        if any(cloud.log_weight is not None for cloud in data):
+            equal_part, white = self.data_covariance, whitener(self.data_covariance)
+            self.data_covariance = torch.block_diag(*actual)
+            shares, axes = torch.linalg.eigh(white @ self.data_covariance @ white.T)
+            self.uneven = equal_part @ white.T @ (axes * shares.clamp(min=0).sqrt()) @ axes.T @ white
         self.white = whitener(self.data_covariance)
-        self.unit = sum(self.counts) / len(data)
 
     def shifted(self, change: Tensor) -> Self:
         """The loss for a simulation whose means fall short by `change`."""
@@ -196,34 +206,55 @@ class FeatureLoss(Loss):
         loss.target = self.target - change
         return loss
 
-    def blunted(self, paths: float) -> Self:
+    def regularised(self, paths: float) -> Self:
         """The loss for a first, rough search on so many simulated paths."""
         loss, count = copy.copy(self), self.target.new_tensor(self.counts)[self.snapshot]
         spread = self.data_covariance * count
-        spread = spread + BLUNT * spread.diag().mean() * torch.eye(len(spread)).to(spread)
+        spread = spread + RIDGE * spread.diag().mean() * torch.eye(len(spread)).to(spread)
         loss.white = whitener(spread * (1 / count + 1 / paths))
         return loss
 
-    def sampling_covariance(self, spread: Tensor, visible: Tensor | float = 1, joint: bool = False) -> Tensor:
-        """The covariance of the snapshots' means, if one particle's features have covariance `spread`.
-
-        Each snapshot shows the share `visible` of some particles. If `joint`, they all have the same ones.
-        """
-        scale = (visible / spread.new_tensor(self.counts)).sqrt()[self.snapshot]
+    def sampling_covariance(self, spread: Tensor, joint: bool = False) -> Tensor:
+        """Of the means, if one particle's features have covariance `spread`. If `joint`, the particles are shared."""
+        scale = spread.new_tensor(self.counts).rsqrt()[self.snapshot]
         return spread * scale.outer(scale) * (joint or self.snapshot == self.snapshot[:, None])
 
-    def values(self, clouds: Iterable[Tensor]) -> Tensor:
-        return torch.cat([phi(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -2)
+    def weighs(self, clouds: Iterable[Particles]) -> bool:
+        return any(phi.taper or cloud.log_weight is not None for phi, cloud in zip(self.features, clouds, strict=True))
 
-    def sums(self, clouds: Iterable[Tensor]) -> Tensor:
+    def values(self, clouds: Sequence[Particles]) -> Tensor:
+        """(size, n), whose plain mean varies as the weighted mean does."""
+        if not self.weighs(clouds):
+            return torch.cat([phi(cloud.x) for phi, cloud in zip(self.features, clouds, strict=True)])
+        sums = self.sums(clouds)
+        return means(sums).float()[:, None] + self.influences(clouds, sums / clouds[0].count)[0]
+
+    def influences(self, clouds: Iterable[Particles], averages: Tensor) -> list[Tensor]:
+        each = map(Features.influences, self.features, clouds, averages.split(self.sizes, 1))
+        return [*map(torch.cat, zip(*each, strict=True))]
+
+    def sums(self, clouds: Iterable[Particles]) -> Tensor:
         return torch.cat([phi.sums(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -1)
 
-    def crossed_sums(self, clouds: Iterable[Tensor]) -> Tensor:
+    def crossed_sums(self, clouds: Iterable[Particles]) -> Tensor:
         return torch.cat([phi.crossed_sums(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -1)
 
-    def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
+    def between(self, simulate: Callable[[int], list[Particles]], rng: torch.Generator) -> Tensor:
         """χ² under the data's covariance. The product of two independent halves is unbiased, unlike a square."""
-        half = clouds[0].shape[1] // 2
-        sums = self.sums(cloud[:, : 2 * half].unflatten(1, (2, half)).transpose(0, 1) for cloud in clouds)
-        first, second = (means(sums) - self.target) @ self.white.T
+        half = (clouds := simulate(1))[0].count // 2
+        halves = (cloud.map(lambda x: x[..., : 2 * half].unflatten(-1, (2, half)).movedim(-2, 0)) for cloud in clouds)
+        first, second = (means(self.sums(halves)) - self.target) @ self.white.T
         return first @ second
+
+
+def _covariances(phi: Features, cloud: Particles) -> tuple[Tensor, Tensor]:
+    """Of a snapshot's means; and of one point's features, under the law that it stands for."""
+    some = cloud[:COVARIANCE_POINTS]
+    if not phi.taper and cloud.log_weight is None:
+        spread = Covariance(phi(part.x) for part in some.split(CHUNK)).value
+        return spread / cloud.count, spread
+    actual, equal, averages = Covariance(), Covariance(), phi.sums(some) / some.count
+    for part in some.split(CHUNK):
+        for total, values in zip((actual, equal), phi.influences(part, averages), strict=True):
+            total.add(values)
+    return actual.value / cloud.count, equal.products / (some.count - 1)

@@ -22,6 +22,8 @@ def mmd(x: Tensor, y: Tensor, widths: Tensor) -> Tensor:
 
 
 class MMDLoss(Loss):
+    pairwise = debiased = True
+
     def __init__(self, data: Sequence[Tensor]) -> None:
         super().__init__(data)
         radii = torch.stack([cloud.var(1).sum().sqrt() for cloud in data]).clamp(min=0.01)

@@ -40,6 +40,8 @@ def sinkhorn_divergence(x: Tensor, y: Tensor, epsilon: Tensor, rounds: int = ROU
 
 
 class SinkhornLoss(WeightedLoss):
+    debiased = True
+
     def __init__(self, data: Sequence[Tensor], weights: Sequence[float] | None = None) -> None:
         super().__init__(data, weights)
         self.epsilon = BLUR * torch.stack([cloud.var(1).sum() for cloud in data]).clamp(min=1e-3)

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from snapsde.losses.loss import Loss, batch
-from snapsde.model import kernels
-from snapsde.model.threads import shared
+from snapsde._accel import kernels
+from snapsde._accel.threads import shared
+from snapsde.losses.loss import Loss
 
 BLOCK = 2**18
 """Projected points that a CPU takes at once, so that they stay in its cache."""
@@ -43,6 +43,8 @@ def sliced_wasserstein(x: Tensor, y: Tensor, directions: Tensor) -> Tensor:
 class SlicedLoss(Loss):
     """On a fresh batch of data and fresh directions at each call."""
 
+    settings = ("projections",)
+
     def __init__(self, data: Sequence[Tensor], projections: int) -> None:
         super().__init__(data)
         self.projections = projections if len(data[0]) > 1 else 1  # In 1D, every direction gives the same value.
@@ -50,6 +52,6 @@ class SlicedLoss(Loss):
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
         x = torch.stack(list(clouds))
         normal = partial(torch.randn, self.projections, x.shape[1], generator=rng, device=x.device, dtype=x.dtype)
-        y, directions = zip(*((batch(seen, x.shape[2], rng), normal()) for seen in self.data), strict=True)
+        y, directions = zip(*((self.batch(k, x.shape[2], rng), normal()) for k in range(len(x))), strict=True)
         units = torch.nn.functional.normalize(torch.stack(directions), dim=2)
         return len(x) * sliced_wasserstein(x, torch.stack(y), units)

@@ -12,7 +12,7 @@ from snapsde.losses.wasserstein import wasserstein
 class TransportLoss(Loss):
     """Salimans et al. (2018), with exact transport. The distance to the data alone would favour too small a cloud."""
 
-    on_device = False
+    on_device, pairwise = False, True
 
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
         half = clouds[0].shape[1] // 2

@@ -6,13 +6,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from snapsde.losses.loss import Loss, State, adam_state, restore_adam
-from snapsde.model import kernels
-from snapsde.model.kernels import product
+from snapsde._accel import kernels
+from snapsde._accel.kernels import product
+from snapsde.losses.loss import Loss
 from snapsde.model.network import LEAK, Architecture, Perceptron
+from snapsde.optimize.adam import adam_state, restore_adam
+from snapsde.optimize.optimizer import State
 
 PENALTY = 0.1
 BETAS = (0.5, 0.9)
+RESIDUAL_ABOVE = 2
+"""In more dimensions a critic has residual connections, as in the authors' code."""
 CACHED = 2**16
 """Points × the width."""
 
@@ -20,29 +24,33 @@ CACHED = 2**16
 class CriticLoss(Loss):
     """A critic for each snapshot or, given the snapshots' `times`, one critic that is told the time."""
 
+    settings: tuple[str, ...] = ("critic_width", "depth", "critic_steps", "critic_rate", "seed")
+
     def __init__(
         self,
         data: Sequence[Tensor],
-        times: Sequence[float] | None,
-        architecture: Architecture,
-        steps: int,
-        learning_rate: float,
+        critic_width: int,
+        depth: int,
+        critic_steps: int,
+        critic_rate: float,
         seed: int,
+        times: Sequence[float] | None = None,
     ) -> None:
         super().__init__(data)
-        self.times, self.steps = None if times is None else data[0].new_tensor(times)[:, None, None], steps
-        self.network = Perceptron(len(data[0]) + (times is not None), architecture, outputs=1)
+        self.times = None if times is None else data[0].new_tensor(times[-len(data) :])[:, None, None]
+        shape = Architecture(critic_width, depth, "leaky-relu", True, len(data[0]) > RESIDUAL_ABOVE)
+        self.network, self.steps = Perceptron(len(data[0]) + (times is not None), shape, outputs=1), critic_steps
         rng = torch.Generator().manual_seed(seed)
         weights = [self.network.start(rng) for _ in range(len(data) if times is None else 1)]
         self.weights = torch.stack(weights).to(data[0])
-        self.optimiser = torch.optim.Adam([self.weights], learning_rate, BETAS, fused=True, capturable=data[0].is_cuda)
+        self.optimiser = torch.optim.Adam([self.weights], critic_rate, BETAS, fused=True, capturable=data[0].is_cuda)
 
     def _inputs(self, z: Tensor) -> Tensor:
         return z if self.times is None else torch.cat([z, self.times.expand(-1, 1, z.shape[-1])], 1)
 
     def score(self, weights: Tensor, z: Tensor) -> Tensor:
         """Clouds (snapshots, d, n) -> (snapshots, n)."""
-        return self.network.bind(weights.expand(len(z), -1), z.dtype)(self._inputs(z), z.new_zeros(()))[:, 0]
+        return self.network.bind(weights.expand(len(z), -1), {})(self._inputs(z), z.new_zeros(()))[:, 0]
 
     def gradient(self, made: Tensor, seen: Tensor, between: Tensor) -> Tensor:
         """Of eq. 8 by the weights, from clouds (snapshots, d, n). A CPU's cache holds one snapshot's at a time."""
@@ -102,6 +110,10 @@ class CriticLoss(Loss):
     def __call__(self, clouds: Sequence[Tensor], rng: torch.Generator) -> Tensor:
         seen, made = self.batches(clouds[0].shape[1], rng), torch.stack(list(clouds))
         return (self.score(self.weights, seen) - self.score(self.weights, made)).mean(1).sum()
+
+
+class ConditionalCriticLoss(CriticLoss):
+    settings = (*CriticLoss.settings, "times")
 
 
 def _gate(values: Tensor, output: Tensor) -> Tensor:

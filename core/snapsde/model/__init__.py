@@ -1,1 +1,1 @@
-"""The equation: its terms, its initial laws and how it is stepped."""
+"""What the user states: the terms of the equation, and how its particles are observed."""

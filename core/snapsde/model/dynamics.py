@@ -1,75 +1,122 @@
-"""A drift, a diffusion and any measurement noise in one frame, over one vector of parameters."""
+"""A model's terms in one frame, over one vector of parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import combinations
 
 import torch
 from torch import Tensor
 
+from snapsde.data.frame import Frame
+from snapsde.data.particles import Particles
 from snapsde.errors import InputError
-from snapsde.model.formula import Formulas
-from snapsde.model.frame import Frame
-from snapsde.model.term import Field, Term
+from snapsde.model.observation import Observation
+from snapsde.model.term import Covariates, Field, Term
+from snapsde.rng import generator
 
 MAX_PARAMETERS = 2000
+TRIAL_POINTS = 24
+ROUNDING = 1e-4
+"""As a share of a field. In single precision, a product's rounding depends a little on the number of points."""
 
 
 class Dynamics:
-    """θ holds the named parameters first, then any weights. Formulas that use one name share that parameter.
+    """θ holds the named parameters first, then any weights. Terms in the data's units that use one name share it.
 
-    Anything after those `size` numbers is ignored. `blur` is the standard deviation of each measured coordinate.
+    Anything after those `size` numbers is ignored. `terms` has each term with its slots in θ.
     """
 
-    def __init__(self, frame: Frame, drift: Term, diffusion: Term, blur: Term | None = None) -> None:
-        self.frame, self.drift, self.diffusion, self.blur = frame, drift, diffusion, blur
-        terms = [drift, diffusion, *([blur] if blur else [])]
+    def __init__(
+        self,
+        frame: Frame,
+        drift: Term,
+        diffusion: Term,
+        observations: Sequence[Observation] = (),
+        covariates: Covariates | None = None,
+    ) -> None:
+        self.frame, self.drift, self.diffusion, self.observations = frame, drift, diffusion, observations
+        self.covariates, terms = covariates or {}, [drift, diffusion, *observations]
         for a, b in combinations(terms, 2):
-            if (shared := {*a.names} & {*b.names}) and not (isinstance(a, Formulas) and isinstance(b, Formulas)):
+            if (shared := {*a.names} & {*b.names}) and (a.scaled or b.scaled):
                 raise InputError(f"The name {shared.pop()!r} belongs to a built-in term. Rename it in the formula.")
         self.names = tuple(dict.fromkeys(name for term in terms for name in term.names))
         self.size = len(self.names)
         if self.size > MAX_PARAMETERS:
             raise InputError(f"The model has {self.size:,} named parameters and the limit is {MAX_PARAMETERS:,}.")
-        self.terms: list[tuple[Term, Tensor]] = []
+        self.terms: dict[Term, Tensor] = {}
         for term in terms:
             slots = [self.names.index(name) for name in term.names] or list(range(self.size, self.size + term.size))
             self.size += term.size - len(term.names)
-            self.terms.append((term, torch.tensor(slots, dtype=torch.long, device=frame.device)))
-
-    @property
-    def has_weights(self) -> bool:
-        return self.size > len(self.names)
+            self.terms[term] = torch.tensor(slots, dtype=torch.long, device=frame.device)
+        self.slots = self.terms[drift], self.terms[diffusion]
+        self.named = {term: slots for term, slots in self.terms.items() if term.names}
+        self.networks = {term: slots for term, slots in self.terms.items() if term.size > len(term.names)}
+        for term in (term for term in terms if term.interacts is None):
+            term.interacts = True  # So that the trial gives it a population.
+            term.interacts = self._interacts(term)
+        self.interacts = any(term.interacts for term in terms)
 
     def start(self, rng: torch.Generator) -> Tensor:
         theta = torch.zeros(self.size, dtype=torch.float64, device=self.frame.device)
-        for term, slots in self.terms:
-            theta[slots] = term.start(rng).to(theta.device)
+        for term, slots in self.terms.items():
+            theta[slots] = term.start(rng).to(theta)
         return theta
 
     def bind(self, theta: Tensor, dtype: torch.dtype) -> tuple[Field, Field]:
-        """The drift and the diffusion at parameters `theta`, (B, size)."""
-        f, g = (term.bind(theta.index_select(1, slots), dtype) for term, slots in self.terms[:2])
-        return f, g
+        """The drift and the diffusion in the frame, at parameters `theta`, (B, size)."""
+        f, g = (theta.index_select(1, slots) for slots in self.slots)
+        return self.field(self.drift, f, dtype), self.field(self.diffusion, g, dtype)
 
-    def measured(self, theta: Tensor, z: Tensor, t: float, rng: torch.Generator) -> Tensor:
-        """Clouds (B, d, n) with the measurement noise added: Yang et al., eq. 11."""
-        for blur, slots in self.terms[2:]:
-            noise = torch.randn(z.shape[1:], generator=rng, device=z.device, dtype=torch.float32)
-            z = z + blur.bind(theta.index_select(1, slots), z.dtype)(z, z.new_full((), t)) * noise
-        return z
+    def field(self, term: Term, own: Tensor, dtype: torch.dtype) -> Field:
+        """One term's, in the frame, at its `own` parameters (B, term.size)."""
+        if term.scaled:
+            return term.bind(own.to(dtype), self.covariates)
+        frame, inner, unit = self.frame, term.bind(own, self.covariates), self.frame.unit(term.role)
+
+        def field(z: Tensor, t: Tensor, population: Particles | None = None) -> Tensor:
+            if term.constant and not term.interacts:
+                value = inner(z[..., :1], t, Particles(z[..., :1]))
+            else:
+                x, when = frame.centre + frame.scale * z, frame.origin + frame.span * torch.atleast_2d(t).double()
+                others = population.moved(frame.centre + frame.scale * population.x) if population else Particles(x)
+                value = inner(x, when[:, None], others)
+            return (value / (unit[..., None] if value.ndim == 4 else unit)).to(dtype)
+
+        return field
+
+    def observe(self, theta: Tensor, cloud: Particles, t: float, rng: torch.Generator) -> Particles:
+        """True particles (B, d, n) in the frame -> measured ones, through each observation in turn."""
+        if not self.observations:
+            return cloud
+        frame = self.frame
+        seen = cloud.moved(frame.centre + frame.scale * cloud.x)
+        for each in self.observations:
+            seen = each.observe(theta.index_select(1, self.terms[each]), seen, frame.date(t), rng)
+        return seen.moved((seen.x - frame.centre) / frame.scale).map(lambda values: values.to(cloud.x.dtype))
+
+    @torch.no_grad()
+    def _interacts(self, term: Term) -> bool:
+        """Whether some points' field changes among others, at parameters that are not special. It checks the shape."""
+        d, rng, like = self.frame.dim, generator(0, torch.device("cpu")), self.frame.scale
+        own, z = term.start(rng).to(like), torch.randn(1, d, TRIAL_POINTS, generator=rng).to(like)
+        own = own + 0.3 * (own.abs() + 0.3) * torch.randn(len(own), generator=rng).to(like)
+        field, t = self.field(term, own[None], z.dtype), z.new_full((), 0.5)
+        alone, among = field(z, t), field(torch.cat([z, z + 0.01, z + 1], 2), t)[..., :TRIAL_POINTS]
+        term.matrix, shape = alone.ndim == 4, tuple(alone.shape)
+        if shape[:-1] not in [(1, d), (1, d, d)][: 1 + (term.role == "diffusion")] or shape[-1] not in (1, z.shape[2]):
+            raise InputError(f"{term.label} turned points of shape {tuple(z.shape)} into shape {shape}.")
+        return bool((alone - among).nan_to_num().abs().max() > ROUNDING * alone.nan_to_num().abs().max())
 
     def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
-        """Each term's `whitening`, over all the weights."""
-        networks = [(term, slots) for term, slots in self.terms if term.size > len(term.names)]
-        maps, sizes = [term.whitening(theta[slots], z) for term, slots in networks], [len(s) for _, s in networks]
+        """Each network's `whitening`, over all the weights."""
+        maps = [term.whitening(theta[slots], z) for term, slots in self.networks.items()]
+        sizes = [term.size for term in self.networks]
         return lambda change: torch.cat([to(part) for to, part in zip(maps, change.split(sizes), strict=True)])
 
     def report(self, theta: Tensor) -> Tensor:
         """The named parameters in the data's units."""
         values = theta.new_zeros(len(self.names))
-        for term, slots in self.terms:
-            if term.names:
-                values = values.index_copy(0, slots, term.report(theta[slots]))
+        for term, slots in self.named.items():
+            values = values.index_copy(0, slots, term.report(theta[slots]))
         return values
 
     def report_jacobian(self, theta: Tensor) -> Tensor:
@@ -85,8 +132,3 @@ class Dynamics:
             change = torch.linalg.solve_ex(self.report_jacobian(theta), values - self.report(theta)).result
             theta[: len(values)] += change.nan_to_num(0, 0, 0)
         return theta
-
-
-def as_matrix(g: Tensor) -> Tensor:
-    """A diffusion field's value as all of G, (B, d, d, n)."""
-    return g if g.ndim == 4 else torch.diag_embed(g.mT, dim1=1, dim2=2)

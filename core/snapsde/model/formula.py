@@ -7,35 +7,35 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from snapsde.data.frame import Frame
 from snapsde.errors import InputError
 from snapsde.model import naming, syntax
-from snapsde.model.frame import Frame
-from snapsde.model.term import Field, Row, Term, plus
+from snapsde.model.term import Covariates, Field, Row, Term, plus
 
 
 class Formulas(Term):
     """A column's name is that coordinate, `t` is time, `pi` is known, and any other name is a parameter.
 
-    Formulas are evaluated in double precision, because the data's units may have a large offset.
+    They are evaluated in double precision, because the data's units may have a large offset.
     """
 
-    def __init__(self, text: str, frame: Frame, role: str) -> None:
-        self.frame, self.role = frame, role
-        self.unit = {"drift": frame.drift_unit, "diffusion": frame.noise_unit, "measurement noise": frame.scale}[role]
+    interacts, capturable = False, True
+
+    def __init__(self, text: str, frame: Frame, role: str | None = None) -> None:
+        super().__init__(frame, role)
         self.columns = [*map(naming.identifier, frame.columns)]
         self.rows = [[naming.resolved(entry, frame.columns) for entry in row] for row in syntax.parse(text)]
         used = list(dict.fromkeys(name for row in self.rows for entry in row for name in syntax.names(entry)))
         self.names = tuple(name for name in used if name not in (*self.columns, "t", "pi"))
-        self.size = len(self.names)
         self.constant = not {*self.columns, "t"} & {*used}
-        if role != "drift" and self.constant and [len(row) for row in self.rows] == [1]:
+        if self.role != "drift" and self.constant and [len(row) for row in self.rows] == [1]:
             self.rows *= frame.dim  # One noise level serves every coordinate.
         self.matrix = any(len(row) != 1 for row in self.rows)
         self._check(used)
         self.entries = [syntax.build(entry) for row in self.rows for entry in row]
-        self.sparsity = [*map(self._wired, self.rows)]
+        self.sparsity = [*map(self._sparsity, self.rows)]
 
-    def _wired(self, row: list[ast.expr]) -> Row:
+    def _sparsity(self, row: list[ast.expr]) -> Row:
         used = {name for entry in row for name in syntax.names(entry)}
         uses, reads = ([i for i, name in enumerate(among) if name in used] for among in (self.names, self.columns))
         return Row(uses, reads, [j for j, entry in enumerate(row) if self.matrix and syntax.literal(entry) != 0])
@@ -52,21 +52,16 @@ class Formulas(Term):
         for name in self.names:
             naming.check_parameter(name, self.frame.columns, unused, role)
 
-    def start(self, rng: torch.Generator) -> Tensor:
-        return torch.ones(self.size, dtype=torch.float64)
-
-    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        frame, unit = self.frame, self.unit
+    def bind(self, theta: Tensor, covariates: Covariates) -> Field:
         one = theta.new_ones(len(theta), 1)
         known = {"1": one, "pi": one * math.pi, **dict(zip(self.names, theta[..., None].unbind(1), strict=True))}
 
-        def field(z: Tensor, t: Tensor) -> Tensor:
+        def field(x: Tensor, t: Tensor, population: object = None) -> Tensor:
             values = known
             if not self.constant:
-                x = dict(zip(self.columns, (frame.centre + frame.scale * z).unbind(1), strict=True))
-                values = {**known, "t": frame.origin + frame.span * t * one, **x}
+                values = {**known, "t": t[:, 0] * one, **dict(zip(self.columns, x.unbind(1), strict=True))}
             out = torch.stack(torch.broadcast_tensors(*(entry(values) for entry in self.entries)), 1)
-            return (out.unflatten(1, (frame.dim, -1)) / unit[..., None] if self.matrix else out / unit).to(dtype)
+            return out.unflatten(1, (self.frame.dim, -1)) if self.matrix else out
 
         return field
 
@@ -85,8 +80,8 @@ class Formulas(Term):
         ]
 
     def sign_groups(self) -> list[list[str]]:
-        """Parameters whose joint sign may not matter: each alone, and each column of a matrix, diagonal first."""
-        groups = [[name] for name in self.names]
+        """Each alone, and each column of a matrix, diagonal first."""
+        groups = super().sign_groups()
         for j in range(self.frame.dim if self.matrix else 0):
             column = [
                 name for row in self.rows[j:] + self.rows[:j] for name in syntax.names(row[j]) if name in self.names

@@ -8,9 +8,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from snapsde.model.frame import Frame
-from snapsde.model.kernels import product, tanh
-from snapsde.model.term import Field, Term
+from snapsde._accel.kernels import product, tanh
+from snapsde.data.frame import Frame
+from snapsde.linalg import whitener
+from snapsde.model.term import Covariates, Field, ScaledTerm
 
 LEAK = 0.2
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -42,7 +43,7 @@ class Architecture:
     residual: bool = False
 
 
-class Perceptron(Term):
+class Perceptron(ScaledTerm):
     """A map from ℝᵈ to ℝᵈ, or to `outputs` numbers. Unless published, it starts as zero: the simplest field."""
 
     circulates = True
@@ -52,7 +53,7 @@ class Perceptron(Term):
         widths = [dim, *[architecture.width] * architecture.depth, outputs or dim]
         self.shapes = [(rows, inputs + 1) for inputs, rows in pairwise(widths)]
         self.sizes = [rows * columns for rows, columns in self.shapes]
-        self.size = sum(self.sizes)
+        self.weights = sum(self.sizes)
 
     def start(self, rng: torch.Generator) -> Tensor:
         layers = [torch.randn(shape, generator=rng, dtype=torch.float64) for shape in self.shapes]
@@ -70,11 +71,11 @@ class Perceptron(Term):
         blocks = [part.unflatten(1, shape) for part, shape in zip(theta.split(self.sizes, 1), self.shapes, strict=True)]
         return [(block[..., :1], block[..., 1:].contiguous()) for block in blocks]
 
-    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        *hidden, last = self.layers(theta.to(dtype))
+    def bind(self, theta: Tensor, covariates: Covariates) -> Field:
+        *hidden, last = self.layers(theta)
         activation = ACTIVATIONS[self.architecture.activation]
 
-        def field(z: Tensor, t: Tensor) -> Tensor:
+        def field(z: Tensor, t: Tensor, population: object = None) -> Tensor:
             for layer, (bias, weight) in enumerate(hidden):
                 change = activation(product(weight, z, bias))
                 z = z + change if layer and self.architecture.residual else change
@@ -103,9 +104,11 @@ class TimedNetwork(Perceptron):
     def __init__(self, dim: int, architecture: Architecture) -> None:
         super().__init__(dim + 1, architecture, outputs=dim)
 
-    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        network = super().bind(theta, dtype)
-        return lambda z, t: network(torch.cat([z, torch.atleast_2d(t)[:, None].expand_as(z[:, :1])], 1), t)
+    def bind(self, theta: Tensor, covariates: Covariates) -> Field:
+        network = super().bind(theta, covariates)
+        return lambda z, t, population=None: network(
+            torch.cat([z, torch.atleast_2d(t)[:, None].expand_as(z[:, :1])], 1), t
+        )
 
     def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
         return super().whitening(theta, torch.cat([z, torch.linspace(0, 1, z.shape[1]).to(z)[None]]))
@@ -123,14 +126,14 @@ class PotentialNetwork(Perceptron):
         super().__init__(frame.dim, architecture, outputs=1)
         self.metric = (frame.scale.log().mean().exp() / frame.scale) ** 2
 
-    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
+    def bind(self, theta: Tensor, covariates: Covariates) -> Field:
         """Back-propagates by hand, so that training differentiates only once."""
-        first, *hidden, (_, last) = self.layers(theta.to(dtype))
+        first, *hidden, (_, last) = self.layers(theta)
         activation = SLOPED[self.architecture.activation]
-        back = [-self.metric.to(dtype) * first[1].mT, *(weight.mT for _, weight in hidden)]
+        back = [-self.metric.to(theta) * first[1].mT, *(weight.mT for _, weight in hidden)]
         back[-1] = back[-1] * last
 
-        def field(z: Tensor, t: Tensor) -> Tensor:
+        def field(z: Tensor, t: Tensor, population: object = None) -> Tensor:
             slopes = []
             for bias, weight in (first, *hidden):
                 z, slope = activation(torch.baddbmm(bias, weight, z))
@@ -149,15 +152,18 @@ class PotentialNetwork(Perceptron):
 class NoiseNetwork(Perceptron):
     """G's diagonal, as the softplus of a network."""
 
-    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        network = super().bind(theta, dtype)
-        return lambda z, t: torch.nn.functional.softplus(network(z, t))
+    role = "diffusion"
+
+    def bind(self, theta: Tensor, covariates: Covariates) -> Field:
+        network = super().bind(theta, covariates)
+        return lambda z, t, population=None: torch.nn.functional.softplus(network(z, t))
 
     def text(self, values: Sequence[str]) -> list[str]:
         return [f"noise{i + 1}(x) dB{i + 1}" for i in range(self.dim)]
 
 
 def decorrelation(inputs: Tensor) -> Tensor:
-    """The inverse root of the second moments of a layer's inputs (k, n), over √k so that wide layers move no faster."""
-    squares, axes = torch.linalg.eigh(inputs @ inputs.T / inputs.shape[1])
-    return axes / (squares + RIDGE * squares.mean()).sqrt() @ axes.T / len(inputs) ** 0.5
+    """The symmetric whitener of a layer's inputs (k, n), over √k so that wide layers move no faster."""
+    moments = inputs @ inputs.T / inputs.shape[1]
+    white = whitener(moments + RIDGE * moments.diagonal().mean() * torch.eye(len(moments)).to(moments), 0)
+    return torch.nn.functional.normalize(white, eps=0).T @ white / len(inputs) ** 0.5

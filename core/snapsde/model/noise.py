@@ -5,23 +5,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from snapsde.model.frame import Frame
-from snapsde.model.term import START_NOISE, Field, Row, Term, plus
+from snapsde.data.frame import Frame
+from snapsde.model.term import START_NOISE, Covariates, Field, Row, ScaledTerm, plus
 
 
-class Diagonal(Term):
+class Diagonal(ScaledTerm):
     """G = diag(σ): a level for each coordinate or, if `shared`, one level in the data's units for all.
 
     σ is the parameter itself, whose sign cannot matter, or its softplus as in Yang et al. (eq. 15).
     """
 
-    constant = True
+    role, constant = "diffusion", True
 
     def __init__(self, frame: Frame, shared: bool, softplus: bool) -> None:
         self.names = ("sigma",) if shared else tuple(f"sigma_{column}" for column in frame.columns)
-        self.size, self.dim, self.softplus = len(self.names), frame.dim, softplus
-        self.unit = frame.noise_unit.amin(0, keepdim=True) if shared else frame.noise_unit
-        self.into_frame = self.unit / frame.noise_unit
+        self.dim, self.softplus, unit = frame.dim, softplus, frame.unit(self.role)
+        self.unit = unit.amin(0, keepdim=True) if shared else unit
+        self.into_frame = self.unit / unit
         self.sparsity = [Row([i % self.size]) for i in range(frame.dim)]
 
     def start(self, rng: torch.Generator) -> Tensor:
@@ -30,9 +30,9 @@ class Diagonal(Term):
     def _level(self, theta: Tensor) -> Tensor:
         return torch.nn.functional.softplus(theta) if self.softplus else theta.abs()
 
-    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        diagonal = (self._level(theta)[..., None] * self.into_frame).to(dtype)
-        return lambda z, t: diagonal
+    def bind(self, theta: Tensor, covariates: Covariates) -> Field:
+        diagonal = (self._level(theta)[..., None] * self.into_frame).to(theta.dtype)
+        return lambda z, t, population=None: diagonal
 
     def report(self, theta: Tensor) -> Tensor:
         return self._level(theta) * self.unit[:, 0]
@@ -47,19 +47,18 @@ def band_entries(columns: Sequence[str], band: int) -> dict[str, tuple[int, int]
     return {f"sigma_{columns[i]}" + f"[{columns[j]}]" * (i != j): (i, j) for i, j in entries}
 
 
-class Triangular(Term):
+class Triangular(ScaledTerm):
     """A lower triangular G, with `band` diagonals below the main one. Every G Gᵀ has one root of the full kind.
 
     A column's sign cannot matter, so each is reported with a positive diagonal entry. The field itself turns no
     column over, because that would make a path jump as the entry passes zero.
     """
 
-    constant = matrix = True
+    role, constant, matrix = "diffusion", True, True
 
     def __init__(self, frame: Frame, band: int, softplus: bool) -> None:
         self.frame, self.softplus, named = frame, softplus, band_entries(frame.columns, band)
         self.names, self.entries = tuple(named), list(named.values())
-        self.size = len(self.names)
         self.rows, self.columns = torch.tensor(self.entries, device=frame.device).T
         self.pivots = (self.rows == self.columns).nonzero()[self.columns, 0]
         uses = [[k for k, (row, _) in enumerate(self.entries) if row == i] for i in range(frame.dim)]
@@ -68,7 +67,7 @@ class Triangular(Term):
     def start(self, rng: torch.Generator) -> Tensor:
         return (self.rows == self.columns).cpu().double() * (0 if self.softplus else START_NOISE)
 
-    def upright(self, theta: Tensor) -> Tensor:
+    def canonical(self, theta: Tensor) -> Tensor:
         return theta if self.softplus else torch.where(theta[self.pivots] < 0, -theta, theta)
 
     def _matrix(self, theta: Tensor) -> Tensor:
@@ -82,12 +81,12 @@ class Triangular(Term):
             .unflatten(-1, (d, d))
         )
 
-    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        matrix = self._matrix(theta)[..., None].to(dtype)
-        return lambda z, t: matrix
+    def bind(self, theta: Tensor, covariates: Covariates) -> Field:
+        matrix = self._matrix(theta)[..., None]
+        return lambda z, t, population=None: matrix
 
     def report(self, theta: Tensor) -> Tensor:
-        return (self._matrix(self.upright(theta)) * self.frame.noise_unit)[self.rows, self.columns]
+        return (self._matrix(self.canonical(theta)) * self.frame.unit(self.role))[self.rows, self.columns]
 
     def text(self, values: Sequence[str]) -> list[str]:
         kicks = [(i, f"{value} dB{j + 1}") for (i, j), value in zip(self.entries, values, strict=True)]

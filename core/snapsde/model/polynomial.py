@@ -8,26 +8,26 @@ from itertools import chain, combinations_with_replacement
 import torch
 from torch import Tensor
 
-from snapsde.model.frame import Frame
+from snapsde.data.frame import Frame
 from snapsde.model.naming import written
-from snapsde.model.term import Field, Row, Term, plus
+from snapsde.model.term import Covariates, Field, Row, ScaledTerm, plus
 
 Monomial = tuple[int, ...]
 """Its coordinates, sorted and with repeats: (0, 0, 1) is x1² x2."""
 
 
-class _Monomials(Term):
+class _Monomials(ScaledTerm):
     """Coordinate i's drift is a combination of the monomials in `rows[i]`, which hold all their divisors."""
 
     def __init__(self, frame: Frame, rows: list[list[Monomial]], names: Sequence[str]) -> None:
-        self.frame, self.rows, self.names, self.size = frame, rows, tuple(names), len(names)
+        self.frame, self.rows, self.names = frame, rows, tuple(names)
         self.sparsity = [Row(range(i * len(row), (i + 1) * len(row)), {*chain(*row)}) for i, row in enumerate(rows)]
 
     def start(self, rng: torch.Generator) -> Tensor:
         return torch.zeros(self.size, dtype=torch.float64)
 
     def report(self, theta: Tensor) -> Tensor:
-        parts = theta.view(self.frame.dim, -1) * self.frame.drift_unit
+        parts = theta.view(self.frame.dim, -1) * self.frame.unit(self.role)
         return (parts[:, None] @ self._expansion).flatten()
 
     @cached_property
@@ -57,9 +57,9 @@ class Cubic(_Monomials):
     def start(self, rng: torch.Generator) -> Tensor:
         return super().start(rng) + self.first
 
-    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        a0, a1, a2, a3 = theta.to(dtype).view(len(theta), -1, 1, 4).unbind(-1)
-        return lambda z, t: a0.addcmul(a1.addcmul((a3 * z).add_(a2), z), z)
+    def bind(self, theta: Tensor, covariates: Covariates) -> Field:
+        a0, a1, a2, a3 = theta.view(len(theta), -1, 1, 4).unbind(-1)
+        return lambda z, t, population=None: a0.addcmul(a1.addcmul((a3 * z).add_(a2), z), z)
 
 
 class Polynomial(_Monomials):
@@ -72,10 +72,10 @@ class Polynomial(_Monomials):
         self.affine = degree == 1
         self.factors = [(row.index(m[:-1]), m[-1]) for m in row[1:]]
 
-    def bind(self, theta: Tensor, dtype: torch.dtype) -> Field:
-        coefficients = theta.to(dtype).view(len(theta), self.frame.dim, -1)
+    def bind(self, theta: Tensor, covariates: Covariates) -> Field:
+        coefficients = theta.view(len(theta), self.frame.dim, -1)
 
-        def field(z: Tensor, t: Tensor) -> Tensor:
+        def field(z: Tensor, t: Tensor, population: object = None) -> Tensor:
             x = z.unbind(1)
             monomials = [torch.ones_like(x[0])]
             for earlier, i in self.factors:

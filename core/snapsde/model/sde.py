@@ -2,31 +2,53 @@
 
 import math
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from typing import Any
 
 import torch
 
-from snapsde.errors import InputError, unknown
+from snapsde.data.frame import Frame
+from snapsde.errors import InputError, own_class, unknown
 from snapsde.model import syntax
 from snapsde.model.dynamics import MAX_PARAMETERS, Dynamics
 from snapsde.model.formula import Formulas
-from snapsde.model.frame import Frame
-from snapsde.model.gradient import force
 from snapsde.model.module import UserModule
 from snapsde.model.network import Architecture, NoiseNetwork, Perceptron, PotentialNetwork, TimedNetwork
 from snapsde.model.noise import Diagonal, Triangular
+from snapsde.model.observation import MeasurementNoise, Observation
 from snapsde.model.polynomial import Cubic, Polynomial
+from snapsde.model.symbolic import force
 from snapsde.model.term import Term
+from snapsde.model.window import Window
 
-NETWORKS = ("neural", "neural-time", "neural-potential")
-DRIFTS = ("neural", "linear", "cubic", "poly:K", "potential:FORMULA", "neural-time", "neural-potential")
-DIFFUSIONS = ("diagonal", "scalar", "bidiagonal", "full", "neural")
+Kinds = dict[str, Callable[[Frame, Architecture], Term]]
+_NETWORKS: Kinds = {
+    "neural": lambda frame, shape: Perceptron(frame.dim, shape),
+    "neural-time": lambda frame, shape: TimedNetwork(frame.dim, shape),
+    "neural-potential": PotentialNetwork,
+}
+_KINDS: dict[str, Kinds] = {
+    "drift": {
+        **_NETWORKS,
+        "linear": lambda frame, shape: _polynomial(frame, 1),
+        "cubic": lambda frame, shape: Cubic(frame, first=-0.5 if shape.published and frame.dim > 1 else 0.0),
+    },
+    "diffusion": {
+        "diagonal": lambda frame, shape: Diagonal(frame, shared=False, softplus=shape.published),
+        "scalar": lambda frame, shape: Diagonal(frame, shared=True, softplus=shape.published),
+        "bidiagonal": lambda frame, shape: Triangular(frame, 1, shape.published),
+        "full": lambda frame, shape: Triangular(frame, frame.dim, shape.published),
+        "neural": lambda frame, shape: NoiseNetwork(frame.dim, shape),
+    },
+}
 MAX_DEGREE = 12
 MISTYPED = 0.8
 """A word that is this like a kind of term was meant as that, and not as a constant."""
 
 _POTENTIAL = "potential:"
+_CLASS = re.compile(r"(?!poly:|potential:)[\w.]+:\w+")
 _KEYWORD = re.compile(r"(neural.*|(bi)?diagonal|scalar|full|linear|cubic|quadratic|poly.*|potential.*)", re.IGNORECASE)
 """Words that can only be meant as a kind of term. Read as a formula, each would be a constant with an odd name."""
 
@@ -41,86 +63,118 @@ class SDE:
 
     `measurement_noise` is the standard deviation of each measured coordinate: a number, a name to learn, or formulas.
     `window` is where measured positions can be seen, as in "x1 < 0.5", or a window for each snapshot, split by `;`.
+    Before those two, particles pass through any `observation` of your own. That, and a `Term` of your own, is given
+    as its class, or as "module:Class".
 
     >>> SDE(drift="a*x - b*x^3", diffusion="s").parametric
     True
     """
 
-    drift: str | torch.nn.Module = "neural"
-    diffusion: str | torch.nn.Module = "diagonal"
+    drift: Any = "neural"
+    diffusion: Any = "diagonal"
     noise: str = "brownian"
     measurement_noise: str | float | None = None
     window: str | None = None
+    observation: Any = None
 
     def __post_init__(self) -> None:
         _alpha(self.noise)
         object.__setattr__(self, "measurement_noise", _level(self.measurement_noise))
         if self.window is not None and not isinstance(self.window, str):
             raise InputError(f"The window must be text, as in 'x1 < 0.5', not {self.window!r}.")
-        for role, spec, kinds in (("drift", self.drift, DRIFTS), ("diffusion", self.diffusion, DIFFUSIONS)):
-            if not isinstance(spec, str | torch.nn.Module):
-                raise InputError(f"The {role} must be text or a torch.nn.Module, not {spec!r}.")
-            if not isinstance(spec, str) or (spec in kinds and ":" not in spec) or (role == "drift" and _degree(spec)):
-                continue
-            if role == "drift" and spec.startswith(_POTENTIAL):
-                spec = spec.removeprefix(_POTENTIAL)
-            elif (_KEYWORD.fullmatch(spec.strip()) and not re.search(r"^\w+\s*[*/+;]", spec)) or (
-                spec.isalpha() and get_close_matches(spec, kinds, cutoff=MISTYPED)
-            ):
-                raise unknown(role, spec, kinds)
-            syntax.parse(spec)
+        for role, base in (("drift", Term), ("diffusion", Term), ("observation", Observation)):
+            if isinstance(spec := getattr(self, role), type) and issubclass(spec, base):
+                object.__setattr__(self, role, name := f"{spec.__module__}:{spec.__name__}")
+                if spec.__qualname__ != spec.__name__ or own_class(name, base) is not spec:
+                    raise InputError(f"Define {spec.__name__} at the top of its module, where a saved fit can find it.")
+        if self.observation is not None and not _CLASS.fullmatch(str(self.observation)):
+            raise InputError(
+                f"The observation must be an Observation's class or module:Class, not {self.observation!r}."
+            )
+        _check(self.drift, "drift", [*_KINDS["drift"], "poly:K", "potential:FORMULA"])
+        _check(self.diffusion, "diffusion", [*_KINDS["diffusion"]])
+
+    @property
+    def neural(self) -> bool:
+        """Whether the drift is a network."""
+        return not isinstance(self.drift, str) or self.drift in _NETWORKS
 
     @property
     def parametric(self) -> bool:
         """Whether every unknown is a named parameter, with no network."""
-        return all(isinstance(spec, str) and spec not in NETWORKS for spec in (self.drift, self.diffusion))
+        return not self.neural and isinstance(self.diffusion, str) and self.diffusion not in _NETWORKS
+
+    @property
+    def jumps(self) -> bool:
+        return _alpha(self.noise) < 2
 
     @property
     def distorted(self) -> bool:
         """Whether a snapshot differs from the population, so that particles cannot start from it."""
-        return self.measurement_noise is not None or self.window is not None
+        return (self.measurement_noise, self.window, self.observation) != (None, None, None)
 
-    def unknowns(self, columns: tuple[str, ...], architecture: Architecture) -> int:
-        """How many numbers there are to learn. It refuses formulas that do not suit the columns."""
-        return self.build(Frame.identity(columns, torch.device("cpu")), architecture).size
+    @property
+    def classes(self) -> list[str]:
+        """The user's own that it names."""
+        specs = self.drift, self.diffusion, self.observation
+        return [spec for spec in specs if isinstance(spec, str) and _CLASS.fullmatch(spec)]
 
-    def build(self, frame: Frame, architecture: Architecture) -> Dynamics:
-        frame = replace(frame, alpha=_alpha(self.noise))
-        level = self.measurement_noise
-        blur = None if level is None else Formulas(str(level), frame, "measurement noise")
-        return Dynamics(frame, self._drift(frame, architecture), self._diffusion(frame, architecture), blur)
+    def outline(self, columns: tuple[str, ...], times: Sequence[float]) -> Dynamics:
+        """In the data's own units, to see what it holds. It refuses formulas that do not suit the columns."""
+        return self.build(Frame.identity(columns, torch.device("cpu")), Architecture(), times)
 
-    def _drift(self, frame: Frame, architecture: Architecture) -> Term:
-        if not isinstance(self.drift, str):
-            return UserModule(self.drift, frame, noise=False)
-        if self.drift == "neural":
-            return Perceptron(frame.dim, architecture)
-        if self.drift == "neural-time":
-            return TimedNetwork(frame.dim, architecture)
-        if self.drift == "neural-potential":
-            return PotentialNetwork(frame, architecture)
-        if self.drift.startswith(_POTENTIAL):
-            return Formulas(force(self.drift.removeprefix(_POTENTIAL), frame.columns), frame, "drift")
-        if self.drift == "cubic":
-            return Cubic(frame, first=-0.5 if architecture.published and frame.dim > 1 else 0.0)
-        if degree := _degree(self.drift):
-            if (size := frame.dim * math.comb(frame.dim + degree, degree)) > MAX_PARAMETERS:
-                raise InputError(
-                    f"{self.drift} in {frame.dim}D has {size:,} coefficients and the limit is {MAX_PARAMETERS:,}."
-                )
-            return Polynomial(frame, degree)
-        return Formulas(self.drift, frame, "drift")
+    def build(self, frame: Frame, architecture: Architecture, times: Sequence[float] = ()) -> Dynamics:
+        """A window needs the snapshots' `times`."""
+        frame, observations = replace(frame, alpha=_alpha(self.noise)), list[Observation]()
+        if self.observation is not None:
+            observations.append(own_class(self.observation, Observation)(frame))
+        if self.measurement_noise is not None:
+            observations.append(MeasurementNoise(str(self.measurement_noise), frame))
+        if self.window is not None:
+            observations.append(Window(self.window, frame, times))
+        drift, diffusion = (_term(getattr(self, role), role, frame, architecture) for role in _KINDS)
+        return Dynamics(frame, drift, diffusion, observations)
 
-    def _diffusion(self, frame: Frame, architecture: Architecture) -> Term:
-        if not isinstance(self.diffusion, str):
-            return UserModule(self.diffusion, frame, noise=True)
-        if self.diffusion == "neural":
-            return NoiseNetwork(frame.dim, architecture)
-        if self.diffusion in ("bidiagonal", "full"):
-            return Triangular(frame, frame.dim if self.diffusion == "full" else 1, architecture.published)
-        if self.diffusion in DIFFUSIONS:
-            return Diagonal(frame, shared=self.diffusion == "scalar", softplus=architecture.published)
-        return Formulas(self.diffusion, frame, "diffusion")
+
+def _check(spec: object, role: str, kinds: list[str]) -> None:
+    if not isinstance(spec, str | torch.nn.Module):
+        raise InputError(f"The {role} must be text, a torch.nn.Module or a Term's class, not {spec!r}.")
+    if (
+        not isinstance(spec, str)
+        or spec in _KINDS[role]
+        or _CLASS.fullmatch(spec)
+        or (role == "drift" and _degree(spec))
+    ):
+        return
+    if role == "drift" and spec.startswith(_POTENTIAL):
+        spec = spec.removeprefix(_POTENTIAL)
+    elif (_KEYWORD.fullmatch(spec.strip()) and not re.search(r"^\w+\s*[*/+;]", spec)) or (
+        spec.isalpha() and get_close_matches(spec, kinds, cutoff=MISTYPED)
+    ):
+        raise unknown(role, spec, kinds)
+    syntax.parse(spec)
+
+
+def _term(spec: str | torch.nn.Module, role: str, frame: Frame, architecture: Architecture) -> Term:
+    if not isinstance(spec, str):
+        return UserModule(spec, frame, role)
+    if spec in _KINDS[role]:
+        return _KINDS[role][spec](frame, architecture)
+    if _CLASS.fullmatch(spec):
+        return own_class(spec, Term)(frame, role)
+    if degree := _degree(spec):
+        return _polynomial(frame, degree)
+    return Formulas(
+        force(spec.removeprefix(_POTENTIAL), frame.columns) if spec.startswith(_POTENTIAL) else spec, frame, role
+    )
+
+
+def _polynomial(frame: Frame, degree: int) -> Term:
+    if (size := frame.dim * math.comb(frame.dim + degree, degree)) > MAX_PARAMETERS:
+        raise InputError(
+            f"poly:{degree} in {frame.dim}D has {size:,} coefficients and the limit is {MAX_PARAMETERS:,}."
+        )
+    return Polynomial(frame, degree)
 
 
 def _alpha(noise: str) -> float:
@@ -148,4 +202,4 @@ def _degree(spec: str) -> int | None:
                 f"In {spec[:80]!r}, the degree must be a whole number from 1 to {MAX_DEGREE}, as in 'poly:2'."
             )
         return int(spec[5:])
-    return 1 if spec == "linear" else None
+    return None

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from snapsde.linalg import closure
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.term import Row
 
@@ -24,7 +25,7 @@ class Sparsity:
     def of(cls, dynamics: Dynamics) -> Self:
         d = dynamics.frame.dim
         enters, acts, kicks = torch.zeros(len(dynamics.names), d), torch.eye(d), torch.zeros(d, d)
-        for term, slots in dynamics.terms:
+        for term, slots in dynamics.terms.items():
             places = slots.tolist()
             for i, row in enumerate(term.sparsity or [Row(range(len(term.names)), range(d))] * d):
                 enters[[places[k] for k in row.uses], i] = acts[list(row.reads), i] = kicks[list(row.kicks), i] = 1
@@ -33,10 +34,3 @@ class Sparsity:
         return cls(
             *((each > 0).to(dynamics.frame.device) for each in (enters @ onward, acts + acts.T + kicks.T @ kicks))
         )
-
-
-def closure(links: Tensor) -> Tensor:
-    """Whether any chain of the `links` (n, n) leads from i to j. Each must be linked to itself."""
-    while not (further := links.float() @ links.float() > 0).equal(links):
-        links = further
-    return links

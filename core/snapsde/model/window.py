@@ -9,22 +9,22 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from snapsde.data.frame import Frame, location
+from snapsde.data.particles import Particles
+from snapsde.data.series import Taper
+from snapsde.data.snapshots import Array, Snapshots
 from snapsde.errors import InputError, unknown
 from snapsde.model import naming, syntax
-from snapsde.model.frame import Frame, location
-from snapsde.snapshots import Array, Snapshots
+from snapsde.model.observation import Observation
+from snapsde.model.term import Row
 
-FADE = 0.25
+TAPER = 0.25
 """The depth, in spreads of the snapshot, over which a point's weight rises from 0 at the edge to 1."""
 
-Weight = Callable[[Tensor], Tensor]
-"""Points (..., d, n) in the frame -> (..., n)."""
 
-
-class Window:
+class Region:
     """One snapshot's window: inequalities between formulas of the columns and `t`, joined by `and` and `or`."""
 
     def __init__(self, condition: ast.expr, columns: Sequence[str], time: float) -> None:
@@ -59,14 +59,14 @@ class Window:
         )
         return [gap(values).expand_as(x[..., 0, :]) for gap in self.gaps]
 
-    def holds(self, cloud: Array) -> NDArray[np.bool_]:
-        """Whether each of the points (n, d) is inside, or on the edge."""
-        return (self._join(self._depths(torch.from_numpy(cloud.T.astype(np.float64)))) >= 0).numpy()
+    def holds(self, x: Tensor) -> Tensor:
+        """Whether each of the points (..., d, n) is inside, or on the edge."""
+        return self._join(self._depths(x)) >= 0
 
-    def fading(self, cloud: Array, frame: Frame) -> Weight:
-        """A weight that falls smoothly to zero at the edge, where a mask would have no gradient."""
+    def taper(self, cloud: Array, frame: Frame) -> Taper:
+        """For a snapshot (n, d): a weight that falls smoothly to zero at the edge, where a mask has no gradient."""
         depths = self._depths(torch.from_numpy(cloud.T.astype(np.float64)))
-        widths = (FADE * location(depths)[1]).clamp(min=1e-300).tolist()
+        widths = (TAPER * location(depths)[1]).clamp(min=1e-300).tolist()
 
         def weight(z: Tensor) -> Tensor:
             x = frame.centre + frame.scale * z
@@ -77,27 +77,43 @@ class Window:
         return weight
 
 
+class Window(Observation):
+    """Only particles inside the region of the nearest snapshot are seen."""
+
+    capturable = True
+
+    def __init__(self, text: str, frame: Frame, times: Sequence[float]) -> None:
+        super().__init__(frame)
+        self.regions, self.sparsity = regions(text, frame.columns, times), [Row(())] * frame.dim
+
+    def observe(self, theta: Tensor, cloud: Particles, t: float, rng: torch.Generator) -> Particles:
+        return cloud.weighted(min(self.regions, key=lambda region: abs(region.time - t)).holds(cloud.x).float())
+
+    def text(self, values: Sequence[str]) -> list[str]:
+        return []
+
+
 def conditions(text: str) -> list[ast.expr]:
     """One for all snapshots, or one for each, split by ';'. The word `all` is a window that hides nothing."""
     text = re.sub(r"\|\|?", " or ", re.sub(r"&&?", " and ", naming.unquoted(text)))
     return syntax.trees(re.sub(r"(?<![^;])\s*all\s*(?![^;])", "0 < 1", text))
 
 
-def windows(text: str | None, columns: Sequence[str], times: Sequence[float]) -> list[Window]:
+def regions(text: str | None, columns: Sequence[str], times: Sequence[float]) -> list[Region]:
     """The window at each time, or none at all."""
     if text is None:
         return []
     found = conditions(text)
     if len(found) not in (1, len(times)):
         raise InputError(f"There are {len(found)} windows for {len(times)} snapshots. Give one, or one for each.")
-    return [Window(found[k % len(found)], columns, t) for k, t in enumerate(times)]
+    return [Region(found[k % len(found)], columns, t) for k, t in enumerate(times)]
 
 
-def restrict(data: Snapshots, each: Sequence[Window], least: int) -> Snapshots:
+def restrict(data: Snapshots, each: Sequence[Region], least: int) -> Snapshots:
     """The points that lie inside their snapshot's window."""
     if data.labelled:
         raise InputError("A window breaks tracks, so it cannot be used with --id. Use --same-particles.")
-    inside = [window.holds(cloud) for window, cloud in zip(each, data.clouds, strict=True)]
+    inside = [own.holds(torch.tensor(x.T.astype(float))).numpy() for own, x in zip(each, data.clouds, strict=True)]
     for t, kept, count in zip(data.times, inside, data.counts, strict=True):
         if kept.sum() < min(least, count):
             raise InputError(

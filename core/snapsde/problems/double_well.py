@@ -4,10 +4,10 @@ from functools import cache
 
 import numpy as np
 
+from snapsde.data.snapshots import Array
 from snapsde.model.sde import SDE
 from snapsde.problems.fokker_planck import distributions
 from snapsde.problems.problem import Problem
-from snapsde.snapshots import Array
 
 TIMES = (0.2, 0.5, 1.0)
 COEFFICIENTS = (0.0, 1.0, 0.0, -1.0)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
-from snapsde.snapshots import Array
+from snapsde.data.snapshots import Array
 
 DECAYED = 50.0
 """A mode that has decayed by this many e-folds at the first time is left out."""

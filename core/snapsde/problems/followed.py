@@ -8,10 +8,10 @@ from numbers import Real
 import numpy as np
 from scipy.linalg import expm, solve_continuous_lyapunov
 
+from snapsde.data.snapshots import MAX_SNAPSHOTS, Array
 from snapsde.errors import InputError, whole
 from snapsde.model.sde import SDE
 from snapsde.problems.problem import Problem
-from snapsde.snapshots import MAX_SNAPSHOTS, Array
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from snapsde.data.snapshots import Array
 from snapsde.model.sde import SDE
 from snapsde.problems.problem import Problem
-from snapsde.snapshots import Array
 
 
 class DriftingBrownian(Problem):

@@ -5,18 +5,18 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from snapsde.model import flow
+from snapsde.data.snapshots import Array, Snapshots
 from snapsde.problems.followed import CirculatingOU, Followed
-from snapsde.result import Fit
-from snapsde.snapshots import Array, Snapshots
+from snapsde.results.fit import Fit
+from snapsde.simulation import flow
 
-NUDGE = 0.01
+DIFFERENCE = 0.01
 
 
 def mean_jacobian(field: Callable[[Array], Array], points: Array) -> Array:
     """(d, d), over the points: what the paper compares with a linear drift's matrix."""
-    nudges = NUDGE * np.eye(points.shape[1])
-    return np.stack([(field(points + nudge) - field(points - nudge)).mean(0) for nudge in nudges], 1) / (2 * NUDGE)
+    steps = DIFFERENCE * np.eye(points.shape[1])
+    return np.stack([(field(points + step) - field(points - step)).mean(0) for step in steps], 1) / (2 * DIFFERENCE)
 
 
 def diffusivity(g: Array) -> Array:
@@ -54,7 +54,7 @@ def _expected_velocity(fit: Fit, x: Array) -> Array:
         return fit.drift(x)
     frame = fit.dynamics.frame
     field = flow.velocity(fit.dynamics, fit.theta, fit.score, torch.float64)
-    return (field(frame.inward(x)[None], frame.scale.new_tensor(0.5))[0] * frame.drift_unit).T.numpy()
+    return (field(frame.inward(x)[None], frame.scale.new_tensor(0.5))[0] * frame.unit("drift")).T.numpy()
 
 
 def links_found(fit: Fit, labelled: Snapshots) -> float:

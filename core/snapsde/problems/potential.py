@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from snapsde.data.snapshots import Array
 from snapsde.model.sde import SDE
 from snapsde.problems.problem import Problem
-from snapsde.snapshots import Array
 
 
 class Potential(Problem):

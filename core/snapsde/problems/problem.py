@@ -10,10 +10,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from snapsde.data.snapshots import MAX_DIMENSION, Array, Snapshots, unnamed
 from snapsde.errors import InputError
 from snapsde.model.noise import band_entries
 from snapsde.model.sde import SDE
-from snapsde.snapshots import MAX_DIMENSION, Array, Snapshots, unnamed
 
 MAX_VALUES = 10**9
 """Points × coordinates in one snapshot."""

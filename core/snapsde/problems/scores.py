@@ -5,12 +5,12 @@ from functools import cache
 import numpy as np
 from torch.quasirandom import SobolEngine
 
-from snapsde.equation import Equation
+from snapsde.data.snapshots import Array, Snapshots
 from snapsde.problems.followed import Followed
 from snapsde.problems.matrices import matrix_scores
 from snapsde.problems.problem import Problem
-from snapsde.result import Fit
-from snapsde.snapshots import Array, Snapshots
+from snapsde.results.equation import Equation
+from snapsde.results.fit import Fit
 
 SCORES = (
     "drift_rel_ise",
@@ -79,10 +79,14 @@ def final_scores(fit: Fit, truth: Problem, points: Array) -> dict[str, float]:
     if isinstance(truth, Followed):
         found |= matrix_scores(fit, truth, points)
     values, true = truth.relabel(fit.values), truth.parameters(fit.sde)
-    names = ("drift_parameters_rel_rms", "diffusion_rel_rms", "measurement_noise_rel")
-    for score, (term, _) in zip(names, fit.dynamics.terms, strict=False):
+    scored = {
+        "drift": "drift_parameters_rel_rms",
+        "diffusion": "diffusion_rel_rms",
+        "measurement noise": "measurement_noise_rel",
+    }
+    for term in (term for term in fit.dynamics.named if term.role in scored):
         if errors := [values[name] / true[name] - 1 for name in term.names if true.get(name)]:
-            found[score] = float(np.sqrt(np.mean(np.square(errors))))
+            found[scored[term.role]] = float(np.sqrt(np.mean(np.square(errors))))
             if term is fit.dynamics.drift:
                 found["drift_parameters_bias"] = float(np.mean(errors))
     return found

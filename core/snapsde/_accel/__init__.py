@@ -1,0 +1,1 @@
+"""The tuned operations. Each equals a plain one that a test compares it with."""

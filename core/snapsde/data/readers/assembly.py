@@ -1,0 +1,194 @@
+"""`read`: from sheets to snapshots."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from snapsde.data.preparation import Preparation
+from snapsde.data.readers import clock, coordinates, formats
+from snapsde.data.readers.sheet import Sheet, check_size, find, fold
+from snapsde.data.snapshots import MAX_DIMENSION, MAX_SNAPSHOTS, Array, Snapshots
+from snapsde.errors import InputError, whole
+
+Source = Any
+"""A path, a DataFrame or an AnnData; or a list of those, or a folder of files, with one for each snapshot."""
+MAX_COLUMNS = 100_000
+"""Before principal components are taken."""
+TIME_ADVICE = "Name the time column with --time (in Python, time=)."
+
+
+def read(
+    source: Source,
+    time: str = "time",
+    columns: Sequence[str] | None = None,
+    id: str | None = None,
+    *,
+    times: Sequence[float | str] | None = None,
+    part: str | None = None,
+    weight: str | None = None,
+    replicate: str | None = None,
+    log1p: bool = False,
+    pca: int | None = None,
+    standardize: bool = False,
+) -> Snapshots:
+    """Reads delimited text, Parquet, xlsx, npz or h5ad. By default every column of numbers is a coordinate.
+
+    `times` are those of files with no time column, if their names do not tell. `part` is a workbook's sheet, or a key
+    of an AnnData's `obsm` or `layers`. `id`, `weight` and `replicate` name columns.
+    """
+    pca = None if pca is None else whole("pca", pca, 1, MAX_DIMENSION)
+    roles = _Roles(time, [columns] if isinstance(columns, str) else columns, id, weight, replicate, pca)
+    wanted = formats.Wanted(time, part, roles.columns, bool(pca), roles.chosen)
+    sheets = [sheet for each in _sources(source) for sheet in formats.sheets(each, wanted)]
+    if not sheets or all(not len(sheet.cells) for sheet in sheets):
+        raise InputError("The table has no rows of data.")
+    when, unit = _times(sheets, time, times)
+    names, points, notes = _points(sheets, roles)
+    if columns is None and sheets[0].matrix is None:
+        coordinates.check(names, points, when)
+    preparation = Preparation(names, time, unit, sheets[0].key, log1p, standardize, notes)
+    preparation = preparation.reduced(points, pca) if pca else preparation
+
+    codes, moments = pd.factorize(when, sort=True)
+    order, cuts = codes.astype(np.int16).argsort(kind="stable"), np.bincount(codes).cumsum()[:-1]  # In linear time.
+
+    def each(name: str | None, convert: Callable[[Sheet, pd.Series], np.ndarray]) -> list[np.ndarray] | None:
+        if name is None:
+            return None
+        values = [convert(sheet, sheet.column(name)) for sheet in sheets]
+        return np.split(np.concatenate(values)[order], cuts)
+
+    clouds = np.split(preparation.apply(points)[order], cuts)
+    return Snapshots(
+        moments,
+        clouds,
+        preparation.coordinates,
+        ids=each(id, Sheet.labels),
+        weights=each(weight, _weights),
+        replicates=each(replicate, Sheet.labels),
+        preparation=preparation,
+    )
+
+
+def _weights(sheet: Sheet, values: pd.Series) -> Array:
+    sheet.check(values, (found := sheet.numbers(values)) >= 0, "is negative")
+    return found
+
+
+def to_table(data: Snapshots) -> pd.DataFrame:
+    """The table that `read` turns into `data`."""
+    table = pd.DataFrame(np.concatenate(data.clouds), columns=list(data.columns))
+    table.insert(0, "time", np.repeat(data.times, data.counts))
+    for name, values in (("id", data.ids), ("replicate", data.replicates), ("weight", data.weights)):
+        if values:
+            table.insert(1, name, np.concatenate(values))
+    return table
+
+
+def prepared(source: Source, preparation: Preparation) -> tuple[Array, Array | None]:
+    """Each row of one table in a fit's coordinates, in the table's order; and its time, if the table has those."""
+    wanted = formats.Wanted(preparation.time, preparation.part, preparation.columns, True, lambda sheet: None)
+    sheet = formats.sheets(source, wanted)[0]
+    roles = _Roles(preparation.time, preparation.columns, None, None, None, pca=1)
+    when = (
+        clock.converted(*_times([sheet], preparation.time, None), preparation.time_unit)
+        if sheet.has(preparation.time)
+        else None
+    )
+    return preparation.apply(_points([sheet], roles)[1]), when
+
+
+@dataclass(frozen=True)
+class _Roles:
+    time: str
+    columns: Sequence[str] | None
+    id: str | None
+    weight: str | None
+    replicate: str | None
+    pca: int | None
+
+    def chosen(self, sheet: Sheet) -> tuple[list[int], list[str]]:
+        """The places of the coordinates among the sheet's columns, or its matrix's; and notes on those left out."""
+        named = (self.time if sheet.has(self.time) else None, self.id, self.weight, self.replicate)
+        others, notes = [find(name, sheet.names) for name in named if name is not None], list(sheet.notes)
+        names, others = (sheet.names, others) if sheet.matrix is None else (list(sheet.variables), [])
+        if self.columns is not None and tuple(self.columns) != tuple(names):
+            chosen = [find(name, names) for name in self.columns]
+        elif self.columns is None and sheet.matrix is None and len(names) <= MAX_COLUMNS:
+            chosen, notes = coordinates.candidates(sheet, others)
+        else:
+            chosen = list(range(len(names)))
+        if len(chosen) > (limit := MAX_COLUMNS if self.pca else MAX_DIMENSION):
+            advice = "Choose some with --columns" + ", or reduce them with --pca" * (not self.pca)
+            raise InputError(f"There are {len(chosen):,} coordinates and the limit is {limit:,}. {advice}.")
+        if {*chosen} & {*others}:
+            raise InputError("A column of times, ids, weights or replicates cannot also be a coordinate.")
+        return chosen, notes
+
+
+def _sources(source: Source) -> list[Source]:
+    if isinstance(source, str | Path) and Path(source).expanduser().is_dir():
+        source = sorted(path for path in Path(source).expanduser().glob("[!.~]*") if path.is_file())
+    sources = list(source) if isinstance(source, list | tuple) else [source]
+    if len(sources) > 20 * MAX_SNAPSHOTS:
+        raise InputError(f"There are {len(sources):,} files and the limit is {20 * MAX_SNAPSHOTS:,}.")
+    return sources
+
+
+def _times(sheets: list[Sheet], time: str, given: Sequence[float | str] | None) -> tuple[Array, str]:
+    """Each row's time. Sheets are read together, so that they share a unit and a first date."""
+    timed = [sheet.has(time) for sheet in sheets]
+    if given is not None and (len(given) != len(sheets) or any(timed)):
+        cause = f"a column {time!r}" if any(timed) else f"{len(sheets)} file(s) or sheet(s)"
+        raise InputError(f"--times gives {len(given)} time(s), one for each file, and the data have {cause}.")
+    if given is None and (any(timed) or len(sheets) == 1):
+        parts = [sheet.column(time, TIME_ADVICE) for sheet in sheets]
+        return clock.times(sheets[0], pd.concat(parts) if parts[1:] else parts[0])
+    names = [sheet.name for sheet in sheets]
+    labels = pd.Series(clock.in_names(names) if given is None else list(given), names, name=time)
+    when, unit = clock.times(replace(sheets[0], row="from the name", decimal="."), labels)
+    return np.repeat(when, [len(sheet.cells) for sheet in sheets]), unit
+
+
+def _points(sheets: list[Sheet], roles: _Roles) -> tuple[tuple[str, ...], Any, tuple[str, ...]]:
+    """The coordinates' names, all their rows, dense or sparse, and notes. Later sheets follow the first one's order."""
+    first: list[str] = []
+    parts, notes = [], []
+    for sheet in sheets:
+        try:
+            chosen, more = roles.chosen(sheet)
+            every = sheet.names if sheet.matrix is None else sheet.variables
+            if not (names := [every[i] for i in chosen]) or not len(sheet.cells):
+                raise InputError(f"There are no rows with coordinates. The columns are: {', '.join(every)}.")
+            if not roles.pca:
+                names = [names[find(name, names)] for name in names]  # It refuses names that repeat.
+            if names != (first := first or names):
+                if sorted(map(fold, names)) != sorted(map(fold, first)):
+                    raise InputError(f"Its coordinates are {', '.join(names)}, and the first one's {', '.join(first)}.")
+                chosen = [chosen[find(name, names)] for name in first]
+            parts.append(_values(sheet, chosen))
+        except InputError as error:
+            if len(sheets) == 1:
+                raise
+            raise InputError(f"In {sheet.name or 'one of the tables'}: {error}") from error
+        notes += more
+    if len(parts) > 1 and any(hasattr(part, "toarray") for part in parts):
+        from scipy.sparse import csr_array, vstack
+
+        parts = [vstack([*map(csr_array, parts)]).tocsr()]
+    return tuple(first), np.concatenate(parts) if parts[1:] else parts[0], tuple(dict.fromkeys(notes))
+
+
+def _values(sheet: Sheet, chosen: list[int]) -> Any:
+    if sheet.matrix is None:
+        check_size(len(sheet.cells) * len(chosen))
+        return np.column_stack([sheet.numbers(sheet.at(i)) for i in chosen])
+    matrix = sheet.matrix[:, chosen].astype(np.float64)
+    for j in np.flatnonzero(~np.isfinite(np.asarray(matrix.sum(0)).ravel()))[:1]:
+        values = matrix[:, [j]].toarray() if hasattr(matrix, "toarray") else matrix[:, j]
+        sheet.numbers(pd.Series(values.ravel(), sheet.cells.index, name=sheet.variables[chosen[j]]))
+    return matrix

@@ -1,0 +1,116 @@
+"""Times as people write them: 3, `day 3`, `24h`, `1:30:00`, or dates."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+
+import numpy as np
+import pandas as pd
+
+from snapsde.data.readers.sheet import Sheet, fold
+from snapsde.data.snapshots import MAX_SNAPSHOTS, Array
+from snapsde.errors import InputError
+
+SECONDS = {"milliseconds": 1e-3, "seconds": 1, "minutes": 60, "hours": 3600, "days": 86_400, "weeks": 604_800}
+SINCE = "days since "
+_SPELLINGS = ("ms msec", "s sec secs second", "min mins minute", "h hr hrs hour", "d day", "w wk wks week")
+_UNITS = {word: unit for unit, words in zip(SECONDS, _SPELLINGS, strict=True) for word in (unit, *words.split())}
+_LABEL = re.compile(
+    r"(?:([^\W\d_][^\d=:_-]*?)[ _=:-]?? *)??((?<![^\W\d])[-+]|)(\d+[.,]?\d*(?:e[-+]?\d+)?|\.\d+)[ _-]?([^\W\d_]*)\.?"
+)
+_SPAN = re.compile(r"(\d+ days?,? )?\d+:\d\d:\d\d(\.\d+)?")
+_DATE = re.compile(r"\d+([-/.])\w+\1\d+|\b(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]*\b")
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)?")
+
+
+def times(sheet: Sheet, values: pd.Series) -> tuple[Array, str]:
+    """Each row's time, and the unit of those, if the column names one."""
+    codes, known = pd.factorize(values)
+    sheet.check(values, codes >= 0, "is no time")
+    if len(known) > 4 * MAX_SNAPSHOTS or (pd.api.types.is_numeric_dtype(known) and len(known) > MAX_SNAPSHOTS):
+        raise InputError(f"Column {values.name!r} has {len(known):,} different times and the limit is {MAX_SNAPSHOTS}.")
+    found, unit = sheet.parsed(pd.Series(known)), ""
+    if known.dtype.kind in "mM" or not np.isfinite(found).all():
+        found, unit = _read([fold(str(label)).replace("−", "-") for label in known], f"Column {values.name!r}")
+    sheet.check(
+        values,
+        np.isfinite(found)[codes],
+        "is not a time such as 3, 'day 3', '24h' or 2024-03-01, in the style of the rest",
+    )
+    return found[codes], unit
+
+
+def converted(when: Array, unit: str, wanted: str) -> Array:
+    """Between two of the units that `times` gives. A time with no unit stays as it is."""
+    if unit in SECONDS and wanted in SECONDS:
+        return when * SECONDS[unit] / SECONDS[wanted]
+    if unit.startswith(SINCE) and wanted.startswith(SINCE):
+        ours, theirs = (pd.Timestamp(each.removeprefix(SINCE)) for each in (unit, wanted))
+        return when + (ours - theirs) / pd.Timedelta(days=1)
+    return when
+
+
+def in_names(names: Sequence[str]) -> list[str]:
+    """The times in the names of files or sheets: what is left without the words that they share."""
+    words = [re.split(r"[ _]+|(?<=[^\W\d])-|-(?=[^\W\d])", name) for name in names]
+    first, last = (
+        len([*takewhile(lambda alike: len({*alike}) == 1, zip(*(each[::way] for each in words), strict=False))])
+        for way in (1, -1)
+    )
+    own = [each[first : len(each) - last] for each in words]
+    if not all(map(_NUMBER.search, labels := [" ".join(each) for each in own])):
+        raise InputError(
+            f"There is no time column, and the names {', '.join(names)} do not tell the times. Give --times."
+        )
+    return labels
+
+
+def _read(labels: list[str], where: str) -> tuple[Array, str]:
+    """NaN for a label that is no time."""
+    if any(map(_DATE.search, labels)):
+        moments = _dates(labels, where)
+        first = str(moments.min().tz_localize(None)).removesuffix(" 00:00:00")
+        return ((moments - moments.min()) / pd.Timedelta(days=1)).to_numpy(), SINCE + first
+    if any(map(_SPAN.fullmatch, labels)):
+        spans = pd.to_timedelta([label if _SPAN.fullmatch(label) else "" for label in labels], errors="coerce")
+        seconds = spans.total_seconds().to_numpy()
+        unit = next((unit for unit in ("days", "hours", "minutes") if not (seconds % SECONDS[unit]).any()), "seconds")
+        return seconds / SECONDS[unit], unit
+    matches = [_LABEL.fullmatch(label) for label in labels]
+    values = np.array([float(found[2] + found[3].replace(",", ".")) if found else np.nan for found in matches])
+    words = [[word.strip() for word in (found[1], found[4]) if word] if found else [] for found in matches]
+    styles = [next((_UNITS[word] for word in each[::-1] if word in _UNITS), " ".join(each)) for each in words]
+    used = {style for style, value in zip(styles, values, strict=True) if np.isfinite(value) and (style or value)}
+    if len(used) <= 1:
+        return values, "".join(used & SECONDS.keys())
+    if not used <= SECONDS.keys():
+        shown = ", ".join(repr(labels[styles.index(style)]) for style in sorted(used))
+        raise InputError(f"{where} mixes times such as {shown}. Write them all in one way.")
+    unit = max(
+        used, key=lambda unit: (len({v for v, s in zip(values, styles, strict=True) if s == unit}), SECONDS[unit])
+    )
+    return values * [SECONDS.get(style, 0) for style in styles] / SECONDS[unit], unit
+
+
+def _dates(labels: list[str], where: str) -> pd.DatetimeIndex:
+    """Day and month may come in either order, if only one order suits them all."""
+    labels, readings = [label.upper() for label in labels], []
+    numeric = [re.match(r"(\d\d?)([-/.])(\d\d?)\2\d+", label) for label in labels]
+    fields = [(int(found[1]), int(found[3])) for found in numeric if found]
+    for day_first in (False, True) if fields else (False,):
+        if all(pair[day_first] <= 12 for pair in fields):
+            with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+                dated = [label if _DATE.search(label.lower()) else "" for label in labels]
+                moments = [
+                    pd.to_datetime(label, dayfirst=day_first and bool(own), errors="coerce", utc=True)
+                    for label, own in zip(dated, numeric, strict=True)
+                ]
+                readings.append(pd.DatetimeIndex(moments))
+    if not readings or not readings[0].equals(readings[-1]):
+        shown = next((label for label, own in zip(labels, numeric, strict=True) if own and own[1] != own[3]), labels[0])
+        raise InputError(
+            f"{where} has dates such as {shown}, whose day may come first or second. Write them as 2024-03-01."
+        )
+    return readings[0]

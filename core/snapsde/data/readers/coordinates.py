@@ -1,0 +1,67 @@
+"""Which columns are coordinates, where the user did not say. Labels and row numbers must never become some."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from snapsde.data.readers.sheet import Sheet
+from snapsde.data.snapshots import Array
+from snapsde.errors import InputError
+
+FEW = 30
+"""Whole numbers with at most this many values, beside measurements with fractions, may be codes."""
+_INDEX = re.compile(r"|Unnamed: \d+|\.\.\.\d+|__index_level_\d+__")
+_LABEL = re.compile(
+    r"(.*[ _.])?(id|index|idx|row|barcode|label|cluster|batch|rep|replicate|plate|well|sample|donor|condition|leiden|"
+    r"louvain|cellid|track|particle)s?|cell([ _.]?(type|number|no))?|#|no\.?",
+    re.IGNORECASE,
+)
+_QUANTITY = re.compile(r"[^\w\s]?\s*[-+−]?\d[\d.,' ]*([eE][-+]?\d+)?\s*\D{0,5}")
+
+
+def candidates(sheet: Sheet, others: Sequence[int]) -> tuple[list[int], list[str]]:
+    """The columns that hold numbers, and a note on each of the rest."""
+    chosen, notes = [], []
+    for i in (i for i in range(len(sheet.names)) if i not in others):
+        values = sheet.at(i)
+        if _INDEX.fullmatch(sheet.names[i]):
+            notes += ["A column with no name was left out, as an index."] * bool(values.notna().any())
+        elif _holds_numbers(values):
+            chosen.append(i)
+        else:
+            notes.append(f"The column {sheet.names[i]!r} was left out, as it holds no numbers.")
+    return chosen, notes
+
+
+def _holds_numbers(values: pd.Series) -> bool:
+    """Even if some cells are wrong: those get their own error."""
+    if values.dtype.kind in "bmM" or not values.notna().any():
+        return False
+    if pd.api.types.is_numeric_dtype(values):
+        return True
+    some = values.dropna().head(1000).astype(str).str.strip()
+    return bool(some.str.fullmatch(_QUANTITY.pattern).mean() >= 0.2)
+
+
+def check(names: Sequence[str], points: Array, when: Array) -> None:
+    """Refuses a column that may be something other than a measurement."""
+    points, when = points[:100_000], when[:100_000]
+    whole = (points == points.round()).all(0)
+    for name, values, integral in zip(names, points.T, whole, strict=True):
+        pairs, kinds = len(pd.DataFrame({"t": when, "x": values}).drop_duplicates()), len(pd.unique(values))
+        many = len(values) >= 4 * len(pd.unique(when)) + 2
+        counting = many and (np.diff(values) == 1).mean() > 0.8
+        unique = len(values) > FEW and pairs == len(values) and (np.ptp(values) < 2 * kinds or not whole.all())
+        if re.fullmatch(r"(?i)weights?", name):
+            doubt = "weights. Name it with --weight, or choose"
+        elif _LABEL.fullmatch(name) or (integral and (counting or unique)):
+            doubt = "labels or row numbers. Choose"
+        elif integral and not whole.all() and 1 < kinds <= min(FEW, len(values) / 4):
+            doubt = f"labels: it has only {kinds} whole numbers. Choose"
+        elif many and len(names) > 1 and 1 < kinds <= pairs == len(pd.unique(when)):
+            doubt = "another time, or a condition: it has one value in each snapshot. Choose"
+        else:
+            continue
+        raise InputError(f"Column {name!r} seems to hold {doubt} the coordinates with --columns (in Python, columns=).")

@@ -1,0 +1,116 @@
+"""A table of any format, before it is known which columns mean what."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from snapsde.data.snapshots import Array
+from snapsde.errors import InputError, unknown
+
+HEAD_LINES = 50
+"""The header must be among the first this many lines."""
+MAX_VALUES = 2 * 10**9
+"""Rows × columns, or the stored entries of a sparse matrix."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """`cells` are indexed as a user would find them, by the `row` of that number. Columns' names may repeat.
+
+    If there is a `matrix`, dense or sparse, it holds the coordinates, and `variables` name its columns. `name` is the
+    file's or the sheet's, which may tell its time. `key` is the part of an AnnData that the matrix is.
+    """
+
+    cells: pd.DataFrame
+    name: str = ""
+    row: str = "row"
+    decimal: str = "."
+    matrix: Any = None
+    variables: tuple[str, ...] = ()
+    key: str | None = None
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [str(name).strip() for name in self.cells.columns]
+
+    def has(self, name: str) -> bool:
+        return fold(name) in map(fold, self.names)
+
+    def column(self, name: str, advice: str = "") -> pd.Series:
+        return self.at(find(name, self.names, advice))
+
+    def at(self, i: int) -> pd.Series:
+        return self.cells.iloc[:, i].rename(self.names[i])
+
+    def parsed(self, values: pd.Series) -> Array:
+        """NaN where a cell is no number."""
+        if not pd.api.types.is_numeric_dtype(values):  # Beside decimal commas a point is ambiguous, so it must fail.
+            marks = "-?." if self.decimal == "," else "-.,"
+            values = values.astype(str).str.strip().str.translate(str.maketrans("−.,", marks))
+        return pd.to_numeric(values, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+
+    def numbers(self, values: pd.Series) -> Array:
+        if values.dtype.kind in "mMc":
+            raise InputError(f"Column {values.name!r} holds {values.dtype} values. Convert them to real numbers.")
+        self.check(values, np.isfinite(found := self.parsed(values)), "is not a finite number")
+        return found
+
+    def labels(self, values: pd.Series) -> np.ndarray:
+        codes, known = pd.factorize(values)
+        text = np.array([*(str(label).strip().removesuffix(".0") for label in known), ""], object)[codes]
+        self.check(values, text != "", "is no label")
+        return text
+
+    def check(self, values: pd.Series, good: np.ndarray, fault: str) -> None:
+        if len(bad := np.flatnonzero(~good)):
+            cell = values.iloc[bad[0]]
+            what = "has no value" if pd.isna(cell) else f"has {str(cell)[:40]!r}, which {fault}"
+            more = f" ({len(bad):,} such cells)" * (len(bad) > 1)
+            raise InputError(f"Column {values.name!r}, {self.row} {values.index[bad[0]]}, {what}{more}.")
+
+
+def fold(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def find(name: str, names: Sequence[str], advice: str = "") -> int:
+    """Letter case and spaces count only where they tell two columns apart."""
+    found = [i for i, other in enumerate(names) if other == name]
+    found = found or [i for i, other in enumerate(names) if fold(other) == fold(name)]
+    if len(found) > 1:
+        raise InputError(f"{len(found)} columns are named {name!r}. Give them different names.")
+    if not found:
+        raise InputError(f"{unknown('column', name, names)} {advice}".strip())
+    return found[0]
+
+
+def header_row(rows: Sequence[Sequence[str]], time: str) -> int:
+    """The last row with words before the numbers begin, unless an earlier one as wide names the time column."""
+    filled = [[cell.strip() for cell in row if cell.strip()] for row in rows]
+    numeric = [
+        pd.to_numeric(pd.Series(row, dtype=str).str.replace(",", "."), errors="coerce").notna() for row in filled
+    ]
+    usual = np.median([len(row) for row in filled if row] or [0])
+    wide = [i for i, row in enumerate(filled) if len(row) > usual / 2 and not row[0].startswith("# ")]
+    for i, row in enumerate(filled):
+        if (
+            len(row) > 1
+            and fold(time) in map(fold, row)
+            and len(row) >= usual - 1
+            and not (len(row) < usual and any(cell[0].isdigit() for cell in row))
+        ):
+            return i
+    data = next((i for i in wide if numeric[i].any()), len(rows))
+    if not (above := [i for i in wide if i < data]):
+        raise InputError("The file is not a table with a header. Its first row must name the columns.")
+    return above[-1]
+
+
+def check_size(values: int) -> None:
+    if values > MAX_VALUES:
+        raise InputError(f"The data have {values:,} values and the limit is {MAX_VALUES:,}.")

@@ -1,0 +1,106 @@
+"""Delimited text."""
+
+import csv
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+
+from snapsde.data.readers.sheet import HEAD_LINES, Sheet, header_row
+from snapsde.errors import InputError
+
+DELIMITERS = "\t;|,"
+"""In order of preference: a comma that splits the rows as well as another mark does is a decimal one."""
+ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "utf_16_le", "cp1252"]
+"""Among more, a table's few letters cannot decide."""
+PREVIEW = 200
+WORD = r"[^\W\d_eE]|^[eE]"
+"""A letter that is no exponent's."""
+
+
+def sheet(path: Path, time: str, vet: Callable[[Sheet], object]) -> Sheet:
+    """`vet` sees the first rows, so that it can refuse a large file at once."""
+    from charset_normalizer import from_path
+
+    if not (text := from_path(path, cp_isolation=ENCODINGS, threshold=10, preemptive_behaviour=False).best()):
+        raise InputError(f"{path} is not a table in UTF-8, UTF-16 or Windows text. Save it as CSV UTF-8.")
+    encoding, text = text.encoding, None
+    try:
+        with path.open(encoding=encoding) as file:
+            head = [line.lstrip("\ufeff") for line in islice(file, HEAD_LINES + PREVIEW)]
+        delimiter = _delimiter(head)
+        rows = [_cells(line, delimiter) for line in head]
+        skip = header_row(rows[: 2 * HEAD_LINES], time)
+        header, body = rows[skip], [row for row in rows[skip + 1 :] if any(row)]
+        decimal = _decimal_mark([cell for row in body for cell in row])
+        if body and all(len(row) == len(header) + 1 for row in body):
+            if not any(row[-1].strip() for row in body):
+                header = [*header, ""]
+            elif delimiter != ",":  # R leaves row names without a heading. A comma more may be a decimal one.
+                header = ["", *header]
+
+        def rows_of(count: int | None) -> Sheet:
+            with path.open(encoding=encoding) as file, warnings.catch_warnings(action="ignore"):
+                warnings.simplefilter("error", pd.errors.ParserWarning)
+                for _ in range(skip + 1):
+                    next(file)
+                options = {"index_col": False, "skip_blank_lines": False, "skipinitialspace": True}
+                table = pd.read_csv(
+                    file,
+                    sep=delimiter,
+                    decimal=decimal,
+                    names=range(len(header)),
+                    nrows=count,
+                    low_memory=False,
+                    keep_default_na=False,
+                    na_values=["", "NA", "NaN", "nan", "#N/A"],
+                    **options,
+                )  # type: ignore[call-overload]
+            table = table.set_axis(header, axis=1).set_axis(table.index + skip + 2)
+            return Sheet(table.dropna(how="all"), path.stem, "line", decimal)
+
+        vet(rows_of(PREVIEW))
+        return rows_of(None)
+    except (pd.errors.ParserError, pd.errors.ParserWarning, csv.Error) as error:
+        cause = re.sub(r"(?<=in line )\d+", lambda line: str(int(line[0]) + skip + 1), str(error).strip())
+        raise InputError(f"The rows of {path} do not match its header: {cause}") from error
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(
+            csv.reader([line.strip(" \n")], delimiter=delimiter if len(delimiter) == 1 else " ", skipinitialspace=True),
+            [],
+        )
+    except csv.Error as error:
+        raise InputError(f"The file is not a table: {error}.") from error
+
+
+def _delimiter(lines: list[str]) -> str:
+    """One that splits both the rows and some line of words. Failing that spaces do, or there is one column."""
+    lines = [line for line in lines if line.strip()]
+    for delimiter in DELIMITERS:
+        rows = [_cells(line, delimiter) for line in lines]
+        widths = Counter(len(row) > 1 for row in rows)
+        if widths[True] >= max(widths[False], 1) and any(
+            len(row) > 1 and re.search(WORD, "".join(row)) for row in rows
+        ):
+            return delimiter
+    if lines and not re.search(WORD, "".join(lines)):
+        raise InputError("The table has no header. Its first row must name the columns.")
+    return r"\s+" if lines and len(lines[-1].split()) > 1 else "\t"
+
+
+def _decimal_mark(cells: list[str]) -> str:
+    commas = [
+        found[1]
+        for cell in cells
+        if (found := re.fullmatch(r"[-+−]?([\d.]*\d,[\d.,]*\d)([eE][-+]?\d+)?", cell.strip()))
+    ]
+    if commas and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", number) for number in commas):
+        raise InputError(f"{commas[0]} may have a decimal comma or a thousands comma. Save it with decimal points.")
+    return "," if any(re.fullmatch(r"[\d.]+,\d+", number) for number in commas) else "."

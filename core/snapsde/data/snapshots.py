@@ -1,0 +1,159 @@
+"""The data: one cloud of points for each time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+
+from snapsde.data.preparation import Preparation
+from snapsde.errors import InputError
+
+Array = NDArray[np.floating]
+
+MAX_DIMENSION = 200
+MAX_SNAPSHOTS = 500
+FRESH_ONLY = "Weights and replicates are for fresh particles, so they cannot be used with --id or --same-particles."
+
+
+class Snapshots:
+    """Clouds of shape (n_k, d) at distinct times, kept in time order. A flat array is one coordinate.
+
+    If they are `labelled`, row i of every cloud is the same particle. Where particles come and go, `ids` has each
+    cloud's labels instead. Rows are then kept in the order of those. Fresh particles may have relative `weights`, and
+    labels of the `replicates` that they come from.
+
+    >>> Snapshots([1, 0], [[2.0, 3.0], [0.0, 1.0, 0.5]])
+    Snapshots of x1 at t = 0 (3 points), 1 (2 points)
+    """
+
+    def __init__(
+        self,
+        times: ArrayLike,
+        arrays: Sequence[ArrayLike],
+        columns: Sequence[str] | None = None,
+        labelled: bool = False,
+        ids: Sequence[ArrayLike] | None = None,
+        weights: Sequence[ArrayLike] | None = None,
+        replicates: Sequence[ArrayLike] | None = None,
+        preparation: Preparation | None = None,
+    ) -> None:
+        when = numbers(times, "The times")
+        if when.ndim != 1 or len(when) != len(arrays) or not len(when):
+            raise InputError(f"There are {when.size} times and {len(arrays)} arrays: give one array for each time.")
+        if len(when) > MAX_SNAPSHOTS:
+            raise InputError(
+                f"There are {len(when):,} times and the limit is {MAX_SNAPSHOTS}. Is the time column right?"
+            )
+        if len(np.unique(when)) < len(when):
+            raise InputError("A time appears twice. Join its arrays into one snapshot.")
+        order = np.argsort(when)
+        self.times = tuple(float(when[k]) for k in order)
+        self.clouds = tuple(_cloud(arrays[k], when[k]) for k in order)
+        widths = sorted({cloud.shape[1] for cloud in self.clouds})
+        if len(widths) > 1:
+            raise InputError(f"The snapshots differ in their number of coordinates: {widths}.")
+        self.dim: int = widths[0]
+        if self.dim > MAX_DIMENSION:
+            raise InputError(
+                f"There are {self.dim:,} coordinates and the limit is {MAX_DIMENSION}. Choose some columns."
+            )
+        self.columns = unnamed(self.dim) if columns is None else tuple(map(str, columns))
+        if len(self.columns) != self.dim or len(set(self.columns)) != self.dim:
+            raise InputError(f"{self.dim} coordinates need {self.dim} different names, not {list(self.columns)}.")
+        self.preparation = preparation or Preparation(self.columns)
+
+        def by_row(values: Sequence[ArrayLike], what: str) -> list[NDArray[np.generic]]:
+            if [np.size(each) for each in values] != [self.counts[k] for k in order.argsort()]:
+                raise InputError(f"The {what} must be an array for each snapshot, with a value for each of its rows.")
+            return [np.ravel(values[k]) for k in order]
+
+        self.ids: tuple[NDArray[np.intp], ...] = ()
+        if ids is not None:
+            self._label(by_row(ids, "ids"))
+        elif labelled:
+            if len(set(self.counts)) > 1:
+                raise InputError(f"Snapshots of {list(self.counts)} rows cannot be labelled by row. Give ids.")
+            self.ids = (np.arange(self.counts[0]),) * len(self.clouds)
+        if self.ids and not (weights is None and replicates is None):
+            raise InputError(FRESH_ONLY)
+        self.weights = (
+            () if weights is None else tuple(numbers(each, "The weights") for each in by_row(weights, "weights"))
+        )
+        for t, each in zip(self.times, self.weights, strict=False):
+            if each.min() < 0 or not each.any():
+                raise InputError(f"The weights at t = {t:g} must not be negative, nor all zero.")
+        self.replicates = () if replicates is None else self._codes(by_row(replicates, "replicates"), "replicate")[0]
+
+    def _codes(self, labels: list[NDArray[np.generic]], what: str) -> tuple[tuple[NDArray[np.intp], ...], Any]:
+        """Each label's place among them all, and those."""
+        codes, known = pd.factorize(np.concatenate(labels), sort=True)
+        if (codes < 0).any():
+            raise InputError(f"One {what} has no value.")
+        return tuple(np.split(codes, np.cumsum(self.counts)[:-1])), known
+
+    def _label(self, labels: list[NDArray[np.generic]]) -> None:
+        each, known = self._codes(labels, "id")
+        for t, own in zip(self.times, each, strict=True):
+            if (seen := np.bincount(own)).max() > 1:
+                raise InputError(f"Particle {str(known[seen.argmax()])!r} has {seen.max()} rows at t = {t:g}.")
+        self.clouds = tuple(cloud[own.argsort()] for cloud, own in zip(self.clouds, each, strict=True))
+        self.ids = tuple(map(np.sort, each))
+
+    def rows(self, chosen: Sequence[NDArray[np.bool_]]) -> "Snapshots":
+        """Those marked in each cloud. A snapshot with none is left out."""
+        kept = [k for k, marks in enumerate(chosen) if marks.any()]
+
+        def some(values: Sequence[NDArray[Any]]) -> list[NDArray[Any]] | None:
+            return [values[k][chosen[k]] for k in kept] if values else None
+
+        extras = some(self.ids), some(self.weights), some(self.replicates), self.preparation
+        return Snapshots([self.times[k] for k in kept], some(self.clouds) or [], self.columns, False, *extras)
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.ids)
+
+    @property
+    def ragged(self) -> bool:
+        """Whether some labelled particle is missing from some snapshot."""
+        return any(not np.array_equal(own, self.ids[0]) for own in self.ids)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(len(cloud) for cloud in self.clouds)
+
+    def __repr__(self) -> str:
+        return f"Snapshots of {describe(self.columns, self.times, self.counts)}"
+
+
+def unnamed(dim: int) -> tuple[str, ...]:
+    return tuple(f"x{i + 1}" for i in range(dim))
+
+
+def describe(columns: Sequence[str], times: Sequence[float], counts: Sequence[int]) -> str:
+    """Which columns, times and counts some data have, in one line."""
+    return f"{', '.join(columns)} at t = " + ", ".join(
+        f"{t:.10g} ({n:,} points)" for t, n in zip(times, counts, strict=True)
+    )
+
+
+def numbers(values: ArrayLike, what: str) -> Array:
+    """`values` as finite floats. Single precision is kept, so that large data are not copied."""
+    try:
+        array = np.asarray(values)
+        if array.dtype != np.float32:
+            array = array.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be numbers: {error}") from error
+    if not np.isfinite(array).all():
+        raise InputError(f"{what} must be finite, and {(~np.isfinite(array)).sum():,} of the values are not.")
+    return array
+
+
+def _cloud(values: ArrayLike, time: float) -> Array:
+    cloud = numbers(values, f"The points at t = {time:g}")
+    if cloud.ndim not in (1, 2) or not cloud.size:
+        raise InputError(f"The snapshot at t = {time:g} has shape {cloud.shape}; it must be (points, coordinates).")
+    return cloud.reshape(len(cloud), -1)

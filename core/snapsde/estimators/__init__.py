@@ -1,0 +1,1 @@
+"""Which objective, optimiser and start each method takes. Nothing below this reads a `Method`."""

@@ -1,0 +1,102 @@
+"""From snapshots, a model, a method and `fit`'s options to an estimator. What does not go together is refused."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from snapsde.data.frame import Frame
+from snapsde.data.series import Series
+from snapsde.data.snapshots import FRESH_ONLY, Snapshots
+from snapsde.errors import InputError
+from snapsde.estimators.estimator import Estimator
+from snapsde.estimators.likelihood import Likelihood
+from snapsde.estimators.method import CARRIED, Method
+from snapsde.estimators.moments import Moments
+from snapsde.estimators.presets import preset
+from snapsde.estimators.regression import EnsembleRegression
+from snapsde.model.sde import SDE
+from snapsde.model.window import regions
+from snapsde.objectives.bounds import Bounds, Limits
+from snapsde.objectives.space import ParameterSpace
+from snapsde.optimize.monitor import Monitor
+from snapsde.rng import Seed
+
+MIN_POINTS = 10
+PACE = 20
+"""A likelihood's unit of time is at most this many gaps, so that a long record's fields are of about unit size."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """As for `fit`. `settings` replace those of whichever method runs.
+
+    `unseen_start` says that the initial law is what is sought, or lies before the snapshots.
+    """
+
+    budget: str
+    settings: Mapping[str, Any]
+    seed: int
+    device: torch.device
+    same: bool
+    t0: float
+    unseen_start: bool
+    init: Mapping[str, float]
+    bounds: Limits
+
+
+def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options, monitor: Monitor) -> Estimator:
+    """`data` lie within any window."""
+    if isinstance(method, str):
+        method = preset(method, sde.parametric, options.budget, sum(data.counts) / len(data.counts), data.dim)
+        method = method.suited(sde, options.same, data.labelled, options.unseen_start)
+    elif options.same and (method.start == "first" or options.settings.get("transition") in CARRIED):
+        method = replace(method, start="previous")
+    method = replace(method, **options.settings)
+    either = method.transition == "flow" or method.loss == "transport"
+    same = options.same or method.pairs or (method.start == "previous" and not either)
+    _check(data, sde, method, same, options.t0)
+
+    where = torch.device("cpu") if method.likelihood else options.device  # Searches for neighbours run there.
+    frame = Frame.identity(data.columns, where) if method.published else Frame.around(data, where)
+    if method.likelihood and sde.drift != "neural-time":
+        frame = replace(frame, span=min(frame.span, PACE * float(np.median(np.diff(data.times)))))
+    dynamics = sde.build(frame, method.architecture, data.times)
+    if not dynamics.size and method.start != "learned":
+        raise InputError("The equation has no unknowns. Name a parameter in it, or use start=learned.")
+    windows = regions(sde.window, data.columns, data.times)
+    tapers = [region.taper(cloud, frame) for region, cloud in zip(windows, data.clouds, strict=False)]
+    series = Series.of(data, frame, options.seed, same, method.pairs, tapers)
+    for t, cloud in zip(data.times, series.clouds, strict=True):
+        if data.weights and (worth := cloud.effective_count) < MIN_POINTS - 1e-6:
+            raise InputError(f"At t = {t:g}, the weights leave {worth:.1f} points of the {MIN_POINTS} needed.")
+    space = ParameterSpace(dynamics, series, Bounds.of(dynamics, options.bounds) if options.bounds else None)
+    kind = Likelihood if method.likelihood else EnsembleRegression if method.optimiser == "adam" else Moments
+    return kind(method, space, monitor, Seed(options.seed), frame.time(options.t0), options.init)
+
+
+def _check(data: Snapshots, sde: SDE, method: Method, same: bool, t0: float) -> None:
+    method.check(sde, data.columns, data.times)
+    if same and (data.weights or data.replicates):
+        raise InputError(FRESH_ONLY)
+    for t, count in zip(data.times, data.counts, strict=True):
+        if count < MIN_POINTS and not method.likelihood:
+            raise InputError(f"The snapshot at t = {t:g} has {count} point(s), and each needs at least {MIN_POINTS}.")
+    if t0 < data.times[0] and method.start != "learned":
+        raise InputError("These settings start from the snapshots. For an earlier t0, use start=learned.")
+    if method.pairs and not data.labelled:
+        raise InputError("Matching pairs needs labelled particles. Name their column with --id (in Python, id=).")
+    if method.pairs and data.ragged and not method.likelihood:
+        raise InputError(f"With ids, {method.name} needs every particle at every time. pairings does not.")
+    if (
+        same
+        and method.loss == "features"
+        and sde.window is None
+        and sde.observation is None
+        and len({*data.counts}) > 1
+    ):
+        raise InputError(
+            f"For moments these cannot be the same particles: the snapshots' sizes differ, {[*data.counts]}."
+        )

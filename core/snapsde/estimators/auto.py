@@ -1,0 +1,71 @@
+"""The choice of method. docs/evidence.md has the evidence."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from snapsde.data.snapshots import Snapshots
+from snapsde.estimators.assembly import MIN_POINTS, Options
+from snapsde.estimators.estimator import Estimator
+from snapsde.estimators.likelihood import Likelihood
+from snapsde.inference.estimate import Estimate
+from snapsde.inference.stationarity import stationary
+from snapsde.model.dynamics import Dynamics
+from snapsde.model.sde import SDE
+from snapsde.objectives.neighbours import recognisable
+
+ALWAYS_TRIED = 500
+"""Points in a snapshot. With more, a quick look at their neighbours decides whether to try pairing them."""
+MOST_ENTRIES = 2 * 10**7
+"""Points × coordinates², above which `moments` is much the faster."""
+FEW_COLUMNS = 3
+MISFIT = 0.05
+"""χ² beyond chance, for each point of a snapshot. With less, a network is close, however surely it is rejected."""
+
+Choice = tuple[Estimator, Estimate, str]
+"""With the reason for it."""
+
+
+def first(sde: SDE, model: Dynamics, seen_again: bool, unseen_start: bool) -> tuple[str, str]:
+    """The method to try first, and why. Only `moments` learns what the others must take from the snapshots."""
+    plain = not (sde.distorted or sde.jumps or unseen_start)
+    if not seen_again and plain and sde.neural and model.frame.dim > FEW_COLUMNS:
+        return "transport", f"it restrains a network best in more than {FEW_COLUMNS} dimensions"
+    if not seen_again:
+        return "moments", "it is the most accurate, and it tests the model"
+    if not plain:
+        return "moments", "pairings cannot model jumps, measurement noise, a window or an initial law"
+    if model.interacts:
+        return "moments", "pairings cannot model particles that interact"
+    return "pairings", "it learns the most from particles that are seen again"
+
+
+def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str], Estimator]) -> Choice:
+    def run(name: str, why: str) -> Choice:
+        return (estimator := assemble(name)), estimator.estimate(), why
+
+    name, why = first(sde, sde.outline(data.columns, data.times), options.same or data.labelled, options.unseen_start)
+    if name != "pairings":
+        choice = estimator, found, _ = run(name, why)
+        network = sde.neural and not sde.jumps and estimator.method.start == "first"
+        if network and (test := found.test) and test.rejected and test.chi2 - test.dof > MISFIT * np.mean(data.counts):
+            why = f"moments found no one equation that leads from the first snapshot to all the rest: {test}"
+            return run("transport", why)
+        return choice
+
+    either = min(data.counts) >= MIN_POINTS and len(set(data.counts)) == 1 and not data.ragged
+    if either and data.labelled and sum(data.counts) * data.dim**2 > MOST_ENTRIES:
+        return run("moments", "it is much faster than pairings on so many particles")
+    pairings = assemble("pairings")
+    series, quick_look = pairings.space.series, not (data.labelled or options.init) and min(data.counts) > ALWAYS_TRIED
+    if quick_look and isinstance(pairings, Likelihood) and not recognisable([z.T.double() for z in series.points]):
+        found = pairings.forgotten(pairings.starts[0])
+    else:
+        found = pairings.estimate()
+    # Unlabelled and at rest, a population shows its speed to nothing but a pairing.
+    if not (either and (found.refusal or found.biased)) or (not data.labelled and stationary(series).all()):
+        return pairings, found, why
+    if not found.refusal:
+        return run("moments", "the gaps are too long for the Gaussian transition of pairings")
+    why = "the gaps are too long to pair so dense a population. That its particles are the same is taken on trust"
+    return run("moments", why)

@@ -1,0 +1,195 @@
+"""`pairings` and `assignment`: from a first guess to an estimate, or to the finding that no pairing can be seen."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snapsde.errors import InputError
+from snapsde.estimators.estimator import Estimator
+from snapsde.estimators.matching import UNRESOLVED
+from snapsde.estimators.maximisation import ExpectedLikelihood, Maximisation
+from snapsde.inference.estimate import Estimate
+from snapsde.inference.information import Information
+from snapsde.losses.pairings import bethe
+from snapsde.objectives.likelihood import Known, Unknown, UnpairableError, labelled, lost, turnover_for
+from snapsde.objectives.transition_density import MOST_SUBSTEPS, TransitionDensity
+from snapsde.optimize.monitor import Monitor
+from snapsde.optimize.stopping import EarlyStopping
+from snapsde.rng import Stream
+from snapsde.simulation.gaussian import GaussianMoments
+from snapsde.simulation.propagator import Grid
+
+FEWEST_TRANSITIONS = 20
+FIRST_TURNOVER = math.asin(0.05**0.5)
+OPENING_TRANSITIONS, OPENING_STEPS = 1024, 60
+ROUGH = 30
+"""The slack of a search, which need only tell whether there is anything to refine."""
+STAGE, PATIENCE, DECAY = 25, 3, 0.7
+"""Adam's steps between sums over the pairings, and its early stopping."""
+LAST_STEPS = 50
+"""Of a network's steps, these are kept for BFGS. Stopping early leaves its field too weak, which that mends."""
+MEMORY = 15
+"""The least log likelihood ratio that counts as memory, beside a quarter for each unknown that could feign it."""
+TURNOVER = 10
+"""Snapshots of one size lose no particle, unless that would gain this much log likelihood, beyond its noise."""
+EXACT_DIMENSIONS = 4
+"""In more, short loops are rare, and belief propagation's own error is below the Markov chain's noise."""
+ROUGH_DRAWS, DRAWS, GAP_DRAWS = 32, 100, 2000
+"""For a first step; and for the last, in which the gaps together have at least `GAP_DRAWS`, to measure a variance."""
+NEAR = 4
+"""In standard errors, along any one direction: the longest step that Newton's method is trusted to end on."""
+MOST_ROUNDS = 6
+BIASED = 2
+"""In squared standard errors."""
+TOO_NEAR = "The best pairing alone makes the diffusion too small wherever particles can be confused. pairings does not."
+FORGOTTEN = (
+    "No memory between snapshots was found, so the particles cannot be paired and no parameter is given. Either they "
+    "are fresh particles each time, or the gaps are too long for so dense a population. If they are fresh, leave out "
+    "--same-particles. Otherwise measure more often, or fewer particles at once."
+)
+
+
+class Likelihood(Estimator):
+    @property
+    def summed(self) -> bool:
+        """Whether the likelihood is of all pairings, or of the best."""
+        return self.method.loss == "pairings"
+
+    def minimise(self, first: Sequence[Tensor]) -> Estimate:
+        series, networks, pairing = self.space.series, self.space.dynamics.networks, self._pairing(first[0])
+        x = max((self._opening(pairing, theta) for theta in first), key=lambda found: found[0])[1]
+        turnover, trained = self.summed and isinstance(pairing, Unknown), True
+        x[-1] = FIRST_TURNOVER * turnover
+        fit = Maximisation(pairing, self._density(pairing), self.space, self.monitor, x)
+        try:
+            if networks:
+                adam, setting = self.training(max(self.method.steps - LAST_STEPS, 1), STAGE)
+                best = self.monitor.run(
+                    EarlyStopping(adam, PATIENCE, DECAY), ExpectedLikelihood(fit, setting, turnover), x[:-1]
+                )
+                fit.x, trained = torch.cat([best.theta, fit.x[-1:]]), best.since == PATIENCE
+            fit.ascend(turnover, ROUGH)
+            if isinstance(pairing, Unknown) and not _remembers(fit, pairing):
+                return self.forgotten(fit.x)
+            if turnover and len({cloud.count for cloud in series.clouds}) == 1:
+                turnover = _needs_turnover(fit)
+            fit.ascend(turnover, 1 + ROUGH / 3 * bool(networks))
+        except UnpairableError:
+            return self.forgotten(fit.x)
+        return (
+            self.forgotten(fit.x)
+            if isinstance(pairing, Unknown) and pairing.crowded
+            else self._finished(fit, turnover, trained)
+        )
+
+    def forgotten(self, x: Tensor) -> Estimate:
+        return replace(Estimate.at(self.experiment(), x), refusal=FORGOTTEN)
+
+    def _pairing(self, theta: Tensor) -> Known:
+        """If θ comes from the user, its drift says where to look for partners."""
+        series, informed = self.space.series, self.init or self.space.pinned
+        if series.ids:
+            pairing = labelled(series)
+        else:
+            ahead = (lambda some: self._density(Known(some)).at(theta, some).mean) if informed else None
+            pairing = Unknown(series, self.summed, ahead)
+        if (count := len(pairing.transitions)) < FEWEST_TRANSITIONS:
+            raise InputError(
+                f"These data hold {count} move(s) from one snapshot to a later one. A fit needs {FEWEST_TRANSITIONS}."
+            )
+        return pairing
+
+    def _density(self, pairing: Known) -> TransitionDensity:
+        """Before step control."""
+        dynamics, step, gaussian = self.space.dynamics, self.method.step, self.propagator
+        assert isinstance(gaussian, GaussianMoments)
+        gap, fixed = float(pairing.transitions.gap.max()), bool(step) or not gaussian.refined
+        step = max(step / dynamics.frame.span, gap / MOST_SUBSTEPS) if step and gaussian.refined else gap
+        return TransitionDensity(dynamics, gaussian, Grid.over([0, gap], step, fixed))
+
+    def _opening(self, pairing: Known, theta: Tensor) -> tuple[float, Tensor]:
+        """The named parameters that suit a sample of the first transitions, after their likelihood."""
+        some, x = Known(pairing.transitions.thinned(OPENING_TRANSITIONS)), torch.nn.functional.pad(theta, (0, 1))
+        (fit := Maximisation(some, self._density(pairing), self.space, Monitor(OPENING_STEPS), x)).ascend(slack=ROUGH)
+        return fit.value if math.isfinite(fit.value) else -math.inf, fit.x
+
+    def _finished(self, fit: Maximisation, turnover: bool, trained: bool) -> Estimate:
+        pairing, density, dynamics, n = fit.pairing, fit.density, self.space.dynamics, len(fit.pairing.transitions)
+        warnings = (UNRESOLVED,) * (not fit.settled and not self.monitor.exhausted)
+        warnings += (TOO_NEAR,) * (not self.summed and isinstance(pairing, Unknown) and bool(dynamics.diffusion.size))
+        fit.x, summed = self.space.with_positive_signs(fit.x), self.summed and math.isfinite(fit.value)
+        basis, information, tracks = self.space.basis(fit.x), None, None
+        if isinstance(pairing, Unknown):
+            if summed and fit.settled and dynamics.frame.dim <= EXACT_DIMENSIONS:
+                information = self._exactly(
+                    fit, pairing, fit.directions(True) if dynamics.networks else basis.directions, turnover
+                )
+            else:
+                pairing.expect(density, fit.x)
+            tracks = pairing.tracks()
+        found = Estimate.at(self.experiment(), fit.x, fit.settled and trained, density.grid.longest).warned(*warnings)
+        found = replace(found, undetermined=frozenset(compress(dynamics.names, basis.redundant)), tracks=tracks)
+        if not summed:
+            return found
+        if dynamics.networks:  # The probes stand in for the weights, whose own error hides a small bias.
+            information = Information.of(
+                Known(pairing.transitions), density, fit.x, basis.directions[:, :0], False, self.seed
+            )
+            return replace(found, biased=information.bias_size(len(information.bias)) > BIASED + len(information.bias))
+        information = information or Information.of(pairing, density, fit.x, basis.directions, turnover, self.seed)
+        test, biased = information.test(q := basis.directions.shape[1], n), information.bias_size(q) > BIASED
+        uncertainty = information.uncertainty(basis.directions, n).widened(test.misfit**0.5)
+        errors, determined = uncertainty.of(dynamics.report_jacobian(fit.x))
+        undetermined = found.undetermined | {*compress(dynamics.names, ~determined)}
+        return replace(
+            found, errors=errors, test=test, undetermined=undetermined, biased=biased, uncertainty=uncertainty
+        )
+
+    def _exactly(self, fit: Maximisation, pairing: Unknown, basis: Tensor, turnover: bool) -> Information:
+        """From the maximum of Bethe's sum to that of the exact one: Newton's method, on pairings from a Markov chain.
+
+        It moves x along `basis`, and returns the information from just before its last step.
+        """
+        rng, q, count = np.random.default_rng(int(self.seed.of(Stream.PAIRINGS))), basis.shape[1], ROUGH_DRAWS
+        for turn in range(MOST_ROUNDS):
+            pairing.draw(fit.density, fit.x, count, rng)
+            information = Information.of(pairing, fit.density, fit.x, basis, turnover, self.seed)
+            step, length = information.newton(q)
+            share = lost(fit.x[-1]) * step[q].clamp(-1, 1).exp()
+            fit.x = fit.x + torch.nn.functional.pad(basis @ step[:q], (0, len(fit.x) - len(basis)))
+            fit.x[-1] = turnover_for(share) * turnover
+            if count > ROUGH_DRAWS and length < NEAR**2 + q:
+                return information
+            if length < (3 * NEAR) ** 2 + q or turn > 1:
+                count = max(DRAWS, math.ceil(GAP_DRAWS / max(len(self.space.series.times) - 1, 4)))
+        fit.settled = False
+        return information
+
+
+def _remembers(fit: Maximisation, pairing: Unknown) -> bool:
+    """The best pairing alone is no evidence, since any two clouds have one. So this sums over them all."""
+    if not math.isfinite(pairing.expect(fit.density, fit.x)):
+        return False
+    memory, dynamics = (
+        sum(block.memory(fit.x[-1], bethe(block.links, block.log_odds)) for block in pairing.blocks),
+        fit.space.dynamics,
+    )
+    affine = dynamics.frame.dim * (dynamics.frame.dim + 1) * bool(dynamics.networks)  # Held-out data restrain the rest.
+    return memory > MEMORY + (len(dynamics.names) + affine) / 4
+
+
+def _needs_turnover(fit: Maximisation) -> bool:
+    """If the data do not, it is taken away."""
+    closed, enough = replace(fit, x=torch.cat([fit.x[:-1], fit.x.new_zeros(1)])), TURNOVER + 2 * fit.pairing.noise
+    loss = fit.value - fit.pairing(fit.density, closed.x)[0]
+    if enough < loss < 4 * enough:  # Refitting may win it back.
+        closed.ascend(slack=ROUGH)
+        loss = fit.value - closed.value
+    if loss <= enough:
+        fit.x = closed.x
+    return not loss <= enough

@@ -1,0 +1,123 @@
+"""Gauss-Newton on the whitened residual of the features, for one experiment.
+
+The optimiser only ever runs the low-fidelity model: few paths on a coarse grid. A large, step-controlled forecast at
+one point says how far off that is, and the offset barely changes nearby. So the cost is a few forecasts, whatever the
+number of parameters and iterations.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from snapsde.inference.error_bars import WRONG, Minimum
+from snapsde.inference.estimate import Estimate
+from snapsde.inference.goodness import GoodnessOfFit
+from snapsde.losses.features import FeatureLoss
+from snapsde.objectives.ensemble import Ensemble
+from snapsde.objectives.low_fidelity import TOGETHER, LowFidelity
+from snapsde.objectives.space import ParameterSpace
+from snapsde.optimize.gauss_newton import GaussNewton
+from snapsde.optimize.monitor import Monitor
+from snapsde.rng import Seed, Stream
+from snapsde.simulation.experiment import Experiment
+
+SEARCH_PATHS = 2**13
+SEARCH_STEPS = 40
+SCREEN_PATHS = 2**10
+RESTARTS = 5
+KEPT_STEPS = 100
+"""Restarts leave these for refining."""
+JACOBIAN_PATHS = (2**14, 2**16)
+JACOBIAN_WORK = 2**22
+"""Paths × coordinates × parameters in one Jacobian, as far as `JACOBIAN_PATHS` allows."""
+FEWEST_PATHS = 2**18
+GROWTH = 8
+"""Each forecast has this many times the paths of the last, so that the largest starts close to the answer."""
+HELD = 1e3
+"""The residual for changing a held field by 1."""
+MOST_ROUNDS = 12
+UNRESOLVED = "The shortest time step tried still changes the answer: the equation may be stiff or explosive."
+
+
+@dataclass(frozen=True, eq=False)
+class Matching:
+    """The last forecast has so many `paths` for each point of the first snapshot."""
+
+    experiment: Experiment
+    loss: FeatureLoss
+    space: ParameterSpace
+    monitor: Monitor
+    seed: Seed
+    paths: int
+
+    def search(self, theta: Tensor, precision: Tensor | None = None) -> tuple[float, Tensor]:
+        """A rough minimum near θ, after its χ² per feature. The search is repeated if the step must shrink."""
+        loss, steps = self.loss, 0
+        white = loss.regularised(min(SEARCH_PATHS, self.space.series.clouds[0].effective_count)).white
+        while (stepped := self.experiment.resolved(theta)).grid.steps > steps:
+            model, steps = LowFidelity(stepped, loss, self.space, theta, SEARCH_PATHS, self.seed), stepped.grid.steps
+            objective = model.least_squares(loss.target, white, theta, precision)
+            theta = self.monitor.run(
+                GaussNewton(lambda chi2: 0.05 + 0.005 * chi2), objective, theta, SEARCH_STEPS
+            ).theta
+        return float((white @ (model(theta) - loss.target)).square().mean()), theta
+
+    def search_drift_first(self, theta: Tensor) -> tuple[float, Tensor]:
+        """While the drift is far off, the noise can fall to zero, where it has no slope to climb back by."""
+        noise, precision = self.space.dynamics.slots[1], torch.zeros_like(theta)
+        precision[noise] = HELD * self.space.effects(theta)[noise]
+        return self.search(self.search(theta, precision)[1])
+
+    def restarts(self, guesses: Tensor) -> Iterator[tuple[float, Tensor]]:
+        """Searches from the most promising of some guesses (B, size), as far as the steps allow."""
+        guesses, loss = torch.stack([*map(self.experiment.start.after, guesses)]), self.loss
+        fine = self.experiment.on(self.experiment.resolved(guesses[0]).grid.halved().halved())
+        ahead = Ensemble.of(fine, loss, SCREEN_PATHS, self.seed.of(Stream.SCREENING)).means(guesses, TOGETHER)
+        misfits = ((ahead - loss.target) @ loss.regularised(SCREEN_PATHS).white.T).norm(dim=1).nan_to_num(math.inf)
+        for guess in guesses[misfits.argsort()[:RESTARTS]]:
+            if self.monitor.steps < self.monitor.budget - KEPT_STEPS:
+                yield self.search(guess)
+
+    def refine(self, theta: Tensor, misfit: float, precision: Tensor | None = None) -> Minimum:
+        """From a rough minimum θ, whose χ² per feature is `misfit`. A prior's `precision` rules out error bars."""
+        loss, p, first = self.loss, len(theta), self.space.series.clouds[0]
+        paths = [most := max(FEWEST_PATHS, self.paths * first.count)]
+        while paths[0] > FEWEST_PATHS * 2:
+            paths.insert(0, paths[0] // GROWTH)
+        few, slight = SEARCH_PATHS, 0.3 * p
+        if precision is None:  # Error bars come from the low-fidelity Jacobian, and they make smaller gains matter.
+            few = min(max(JACOBIAN_WORK // ((p + 1) * len(first.x)), JACOBIAN_PATHS[0]), JACOBIAN_PATHS[1])
+            slight = 0.01 * p
+        optimizer, model, wrong = GaussNewton(lambda chi2: slight * max(1, chi2 / len(loss.target))), None, False
+        for turn in range(MOST_ROUNDS):
+            wrong, stepped, count = (
+                wrong or misfit > WRONG,
+                self.experiment.resolved(theta),
+                paths[min(turn, len(paths) - 1)],
+            )
+            finer = stepped.on(stepped.grid.halved())  # A Jacobian needs a finer grid than a search.
+            if model is None or finer.grid.steps > model.experiment.grid.steps:
+                model = LowFidelity(finer, loss, self.space, theta, few, self.seed)
+            ensemble = Ensemble.of(stepped, loss, count, self.seed.of(Stream.FORECAST))
+            ahead = ensemble.forecast(theta, max(misfit, WRONG) if wrong else None)
+            white, target = ahead.white, loss.target + model(theta) - ahead.means
+            if precision is None:
+                model.smooth_if_rough(theta, white)
+            theta = self.monitor.run(optimizer, model.least_squares(target, white, theta, precision), theta).theta
+            chi2 = float((white @ (model(theta) - target)).square().sum())
+            misfit = chi2 / max(len(white) - p, 1)
+            # The offset holds, to a small share of a standard error, over a move of three in each direction.
+            near = ahead.chi2(loss) - chi2 < 9 * p * max(1, misfit)
+            settled = near and count == most and (wrong or misfit <= WRONG)
+            if settled or self.monitor.exhausted:
+                break
+        assert model
+        resolved = ahead.correction.resolved
+        found = Estimate.at(
+            self.experiment, theta, settled and resolved and not self.monitor.exhausted, ahead.correction.grid.longest
+        )
+        found = replace(found, test=GoodnessOfFit(chi2, len(white)), warnings=() if resolved else (UNRESOLVED,))
+        return Minimum(found, theta, model, target, ensemble, ahead)

@@ -1,0 +1,95 @@
+"""First guesses at an initial law that must be learned."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from snapsde.data.series import Series
+from snapsde.errors import InputError
+from snapsde.model.dynamics import MAX_PARAMETERS
+from snapsde.simulation.initial import Mixture
+
+POINTS = 20_000
+NODES = 4096
+"""Quasi-random points of each Gaussian, for its share inside the window."""
+MOST_GAUSSIANS = 8
+MOST_WEIGHTS = 150
+"""Unless one Gaussian has more. Each weight costs Gauss-Newton a simulation."""
+FLOOR = 1e-4
+"""Added to each variance, as a share of the snapshot's: a Gaussian would otherwise collapse on a repeated value."""
+
+
+def mixtures(series: Series, t0: float) -> Iterator[Mixture]:
+    return (replace(law, time=t0) for law in _mixtures(series))
+
+
+def _mixtures(series: Series) -> Iterator[Mixture]:
+    """Gaussians for the first snapshot: as many as the Bayesian information criterion picks, and then more."""
+    z = series.clouds[0][:POINTS].resampled.double()
+    width = Mixture.width(len(z))
+    if width > MAX_PARAMETERS:
+        raise InputError(f"In {len(z)}D an initial law has {width:,} parameters and the limit is {MAX_PARAMETERS:,}.")
+    most = max(1, min(MOST_GAUSSIANS, MOST_WEIGHTS // width, z.shape[1] // (4 * width)))
+    fits = map(partial(_most_likely, series, z), range(1, most + 1))
+    best, score = next(fits)
+    for law, likelihood in fits:
+        if likelihood - score < width / 2 * math.log(z.shape[1]):
+            yield from (best, law)
+            yield from (richer for richer, _ in fits)
+            return
+        best, score = law, likelihood
+    yield best
+
+
+@torch.enable_grad()
+def _most_likely(series: Series, z: Tensor, count: int) -> tuple[Mixture, float]:
+    """With its log likelihood. In a window, the tapered points are a sample of the tapered and renormalised density."""
+    d, law = len(z), _clusters(z, count)
+    taper = series.tapers[0] if series.tapers else lambda points: torch.ones_like(points[..., 0, :])
+    uniform = torch.quasirandom.SobolEngine(d, scramble=True, seed=0).draw(NODES, dtype=z.dtype)
+    nodes, seen, floor = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).T.to(z), taper(z), _floor(z)
+    weights = law.weights.clone().requires_grad_()
+    optimiser = torch.optim.LBFGS([weights], max_iter=100, tolerance_change=1e-6, line_search_fn="strong_wolfe")
+
+    def gaussians() -> tuple[Tensor, Tensor, Tensor]:
+        shares, means, roots = law.parts(weights)
+        return shares, means, torch.linalg.cholesky_ex(roots @ roots.mT + floor).L
+
+    def surprise() -> Tensor:
+        shares, means, roots = gaussians()
+        distances = (torch.linalg.inv_ex(roots).inverse @ (z - means)).square().sum(1)
+        heights = shares.clamp(min=1e-30).log() - roots.diagonal(dim1=1, dim2=2).log().sum(1)
+        inside = shares @ taper(means + roots @ nodes).mean(1)
+        value = inside.clamp(min=1e-3).log() - (heights[:, None] - distances / 2).logsumexp(0) @ seen / seen.sum()
+        (weights.grad,) = torch.autograd.grad(value, weights)
+        return value.detach()
+
+    optimiser.step(surprise)
+    shares, means, roots = (part.detach() for part in gaussians())
+    return Mixture.of(0.0, shares.clamp(min=1e-4), means[..., 0], roots), -float(surprise() * seen.sum())
+
+
+def _floor(z: Tensor) -> Tensor:
+    return (FLOOR * z.var(1) + 1e-10).diag()
+
+
+def _clusters(z: Tensor, count: int) -> Mixture:
+    """Halves the cluster with the most scatter across its long axis, until there are `count`."""
+
+    def covariance(part: Tensor) -> Tensor:
+        return part.cov(correction=0).view(len(z), -1) + _floor(z)
+
+    parts = [z]
+    while len(parts) < count:
+        parts.sort(key=lambda part: float(covariance(part).trace()) * (part.shape[1] - 1))
+        part = parts.pop()
+        along, order = (torch.linalg.eigh(covariance(part)).eigenvectors[:, -1] @ part).sort()
+        below = int((along < along.mean()).sum().clamp(1, len(along) - 1))
+        parts += [part[:, order[:below]], part[:, order[below:]]]
+    shares = z.new_tensor([part.shape[1] / z.shape[1] for part in parts])
+    roots = torch.linalg.cholesky(torch.stack([covariance(part) for part in parts]))
+    return Mixture.of(0.0, shares, torch.stack([part.mean(1) for part in parts]), roots)

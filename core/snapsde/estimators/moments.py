@@ -1,0 +1,128 @@
+"""The method of simulated moments for named parameters: where to search, and which minimum to refine."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from snapsde.estimators.estimator import Estimator
+from snapsde.estimators.matching import Matching
+from snapsde.estimators.mixtures import mixtures
+from snapsde.estimators.starting import MOST_GUESSED, guesses
+from snapsde.inference.error_bars import WRONG, with_errors
+from snapsde.inference.estimate import Estimate
+from snapsde.inference.freshness import FRESH, looks_fresh
+from snapsde.inference.identifiability import explained, helpful_snapshot
+from snapsde.inference.profile import profiled
+from snapsde.inference.stationarity import speeds
+from snapsde.objectives.ensemble import feature_loss
+from snapsde.simulation.experiment import Experiment
+
+POOR = 1e-3
+"""Below this p-value, a minimum may be only a local one."""
+GOOD = 0.7
+"""Of a search, whose regularised weights give the true model less than this."""
+DOUBT = 1.2
+"""Above this χ² per degree of freedom, the particles may not be the same ones as was said."""
+BRISK = 3.0
+"""Times its start: a noise level at which a population at rest forgets its first snapshot within the record."""
+
+
+class Moments(Estimator):
+    slack = math.inf
+    """Gauss-Newton steps along a bound, and never leaves it."""
+
+    def minimise(self, first: Sequence[Tensor]) -> Estimate:
+        """While the model is rejected, a learned law gains a Gaussian, and keeps it if Akaike's rule does."""
+        if self.method.start != "learned":
+            return self._solved(self.experiment(), first)
+        laws = mixtures(self.space.series, self.t0)
+        best = self._solved(self.experiment(law := next(laws)), first)
+        while best.test and best.test.rejected and (richer := next(laws, None)):
+            found, added = (
+                self._solved(self.experiment(richer), [best.theta], False),
+                len(richer.weights) - len(law.weights),
+            )
+            if not (found.test and best.test.chi2 - found.test.chi2 > 2 * added * found.test.misfit):
+                break
+            law, best = richer, found
+        return best
+
+    def _solved(self, experiment: Experiment, first: Sequence[Tensor], restart: bool = True) -> Estimate:
+        """Searches from each of the `first`, and from many more if those fit poorly. Then it refines the best."""
+        dynamics, loss = self.space.dynamics, feature_loss(experiment, self.space.series, self.method.order)
+        matching = Matching(experiment, loss, self.space, self.monitor, self.seed, self.method.paths)
+        begin, *others = map(experiment.start.after, first)
+        if dynamics.size > len(loss.target):
+            reason = (
+                f"The model has {dynamics.size} parameters, and these data support only {len(loss.target)} features."
+            )
+            return replace(Estimate.at(experiment, begin), undetermined=frozenset(dynamics.names)).warned(reason)
+
+        misfit, theta = matching.search(begin)
+        for other, at in (matching.search(start) for start in others if not misfit < GOOD):
+            misfit, theta = min((misfit, theta), (other, at), key=lambda found: found[0] if found[0] >= 0 else math.inf)
+        # A wrong model has many poor minima, and the search's own misfit cannot rank those that are close.
+        if misfit > WRONG and (again := matching.search_drift_first(begin))[0] < misfit / 2:
+            misfit, theta = again
+
+        found = None if misfit > WRONG else self._finished(matching, theta, misfit)
+        # A simple initial law is often rejected, and is enriched instead.
+        doubtful = restart and (not found or (not (experiment.start.learned or found.refusal) and _poor(found)))
+        if doubtful and dynamics.size > MOST_GUESSED:
+            found = found or self._finished(matching, theta, misfit)
+            return found.without(f"other starting values, because there are over {MOST_GUESSED} parameters")
+        for other, at in matching.restarts(guesses(self.space, first[0], self.init, self.seed)) if doubtful else ():
+            if other < misfit - 0.1 * min(misfit, 1) - 0.01 * misfit:
+                misfit, theta, found = other, at, None
+                if misfit < GOOD:
+                    break
+        return found or self._finished(matching, theta, misfit)
+
+    def _finished(self, matching: Matching, theta: Tensor, misfit: float, again: bool = True) -> Estimate:
+        minimum = matching.refine(self.space.with_positive_signs(theta), misfit)
+        found, test = with_errors(minimum), minimum.estimate.test
+        unpaired = self.method.start == "previous" and not self.method.pairs
+        if (
+            unpaired
+            and test
+            and (misfit > WRONG or test.chi2 > DOUBT * (test.dof - len(theta)))
+            and looks_fresh(minimum)
+        ):
+            return replace(found, converged=False, refusal=FRESH)
+        found, better = profiled(minimum, found)
+        return (
+            self._finished(matching, better, misfit, False)
+            if again and better is not None and not found.undetermined
+            else found
+        )
+
+    def explained(self, found: Estimate) -> Estimate:
+        found = self._at_a_brisk_pace(found)
+
+        def helpful(weak: list[str]) -> str | None:
+            if self.method.start != "first":
+                return None
+            return helpful_snapshot(self.experiment(), self.space, found.theta, weak, self.method.order, self.seed)
+
+        return explained(found, self.space, self.resting, helpful)
+
+    def _at_a_brisk_pace(self, found: Estimate) -> Estimate:
+        """At rest, the search may end where nothing moves at all, and that shows no ratio of drift to noise either.
+
+        So it is run again, with one parameter held for each way of speeding up. The last of each is a noise level.
+        """
+        pins: list[int] = []
+        for way in () if found.refusal else speeds(self.space, self.resting, found.theta):
+            pins += [] if way[pins].any() else [int(way.nonzero().max())]
+        brisk = self.starts[0].clone()
+        brisk[pins] *= BRISK
+        if not pins or (self.space.bounds and self.space.bounds.outside(brisk).any()):
+            return found
+        again = self.pinning(pins).attempt([brisk])
+        return found if not again.test or _poor(again) else again
+
+
+def _poor(found: Estimate) -> bool:
+    return not found.converged or bool(found.test and found.test.p_value is not None and found.test.p_value < POOR)

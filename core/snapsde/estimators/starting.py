@@ -1,0 +1,122 @@
+"""Starting values, which come from the data's scales or from the user."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snapsde.data.snapshots import Array, numbers
+from snapsde.errors import InputError, unknown
+from snapsde.model.magnitudes import START_MEASUREMENT_NOISE, Balance
+from snapsde.model.term import START_NOISE, Term, as_matrix
+from snapsde.objectives.bounds import Bounds
+from snapsde.objectives.space import ParameterSpace
+from snapsde.rng import Seed, Stream
+
+PULL = 0.5
+"""Formulas start as near as they can to the drift -PULL z. A drift of zero would hide m in k*(m - x)."""
+PLAUSIBLE = 30
+"""The largest field, in the frame, with which a formula's plain start is worth a try."""
+GUESSES = 384
+MOST_GUESSED = 40
+"""Among more parameters, no guess lands near the answer."""
+SPEEDS = (0.3, 30)
+"""The range of the guesses' drifts, in the frame."""
+SCATTER = 0.7
+"""Of the logarithm of a guess, about its natural size."""
+
+
+def starts(space: ParameterSpace, init: Mapping[str, float], seed: Seed) -> list[Tensor]:
+    """Parameter vectors to search from, the most promising first."""
+    dynamics, natural = space.dynamics, Balance(space.dynamics, 1)
+    theta = dynamics.start(seed.of(Stream.START).on(torch.device("cpu")))
+    for turn, (name, value) in enumerate(natural.values().items()):  # Equal values can be a saddle, by symmetry.
+        theta[dynamics.names.index(name)] = value * (1 if name in natural.chosen else 1 + 0.2 * math.cos(2.4 * turn))
+    theta = space.clipped(_with_values(space, theta, init))
+    written = {
+        term: slots for term, slots in dynamics.terms.items() if not term.scaled and term not in dynamics.networks
+    }
+    if not all(space.field(term, theta[slots]).isfinite().all() for term, slots in written.items()):
+        raise InputError("The equation is not finite at the data. Check its formulas and any starting values.")
+    movable = {i for term, slots in written.items() if term.role != "observation" for i in slots.tolist()}
+    if not (free := [i for i, name in enumerate(dynamics.names) if i in movable and name not in init]):
+        return [theta]
+    # Thresholds and exponents keep their natural size. A gentle field would push them to where they have no effect.
+    curvatures = space.curvatures(theta)
+    linear = [i for i in free if not curvatures[i]]
+    for slots in written.values():  # A term that has nothing else must move them.
+        linear += [] if {*linear} & {*slots.tolist()} else [i for i in slots.tolist() if i in free]
+    gentle = space.clipped(_nearest_to_gentle(space, theta, linear))
+    return [gentle, theta] if space.fields(theta).norm() < PLAUSIBLE else [gentle]
+
+
+def guesses(space: ParameterSpace, first: Tensor, init: Mapping[str, float], seed: Seed) -> Tensor:
+    """Many more (B, size), after `first` itself: faster and slower, and scattered. Values that the user gave stay."""
+    dynamics, rng = space.dynamics, np.random.default_rng(int(seed.of(Stream.GUESSES)))
+    found, bounds = np.tile(first.cpu().numpy(), (GUESSES, 1)), space.bounds or Bounds.of(dynamics, {})
+    limits = torch.stack([bounds.low, bounds.high], 1).tolist()
+    free = np.array([name not in init and i not in space.pinned for i, name in enumerate(dynamics.names)], bool)
+    for turn, theta in enumerate(found[1:]):
+        speed, new = math.exp(rng.uniform(*np.log(SPEEDS))), theta.copy()
+        for term, slots, level in zip(dynamics.terms, dynamics.slots, (speed, speed**0.5), strict=False):
+            own, shifts, signed = (
+                slots.cpu().numpy(),
+                rng.normal(size=len(slots)),
+                term is dynamics.drift and term.scaled,
+            )
+            new[own] = level * (shifts / 2 if signed else theta[own] * np.exp(SCATTER * shifts) / 2)
+        natural = Balance(dynamics, speed, rng)
+        for name, value in natural.values().items():
+            sign = rng.choice([-1, 1]) if turn % 4 == 0 else 1  # People write formulas for positive parameters.
+            i, scatter = dynamics.names.index(name), 1 if name in natural.chosen else sign * rng.lognormal(0, SCATTER)
+            new[i] = value * scatter
+            low, high = limits[i]
+            if not low <= new[i] <= high:
+                beyond = low + abs(new[i]) if new[i] < low else high - abs(new[i])
+                new[i] = rng.uniform(low, high) if math.isfinite(high - low) else beyond
+        theta[free] = new[free]
+    return torch.stack([*map(space.clipped, first.new_tensor(found))])
+
+
+def _with_values(space: ParameterSpace, theta: Tensor, init: Mapping[str, float]) -> Tensor:
+    names, wanted = space.dynamics.names, space.dynamics.report(theta)
+    for name, value in init.items():
+        if name not in names:
+            raise unknown("parameter", name, names)
+        wanted[i := names.index(name)] = float(numbers(value, f"The start of {name}"))
+        if space.bounds and not space.bounds.low[i] <= wanted[i] <= space.bounds.high[i]:
+            raise InputError(f"The start of {name}, {value:g}, lies outside its bounds.")
+    return space.dynamics.reporting(theta, wanted) if init else theta
+
+
+def _nearest_to_gentle(space: ParameterSpace, theta: Tensor, free: list[int]) -> Tensor:
+    """Measurement noise starts as a share of the narrowest snapshot's spread."""
+    from scipy.optimize import least_squares  # Slow to import, and only formulas need it.
+
+    def wanted(term: Term, own: Tensor) -> Tensor:
+        z = space.points(term)
+        if term.role == "measurement noise":
+            narrowest = torch.stack([points.std(1, keepdim=True) for points in space.series.points]).amin(0)
+            return START_MEASUREMENT_NOISE * narrowest.clamp(0.01, 1).double().expand_as(z)
+        if term.role == "diffusion":
+            return as_matrix(torch.full_like(z, START_NOISE)) if term.matrix else torch.full_like(z, START_NOISE)
+        return -PULL * z if term.role == "drift" else space.field(term, own)
+
+    goal = space.joined([wanted(term, theta[slots]) for term, slots in space.dynamics.named.items()])
+    units = theta[free].where(theta[free] != 0, 1)
+
+    def at(multiples: Array) -> Tensor:
+        return theta.index_copy(0, torch.tensor(free, device=theta.device), units * theta.new_tensor(multiples))
+
+    found = least_squares(
+        lambda multiples: (space.fields(at(multiples)) - goal).nan_to_num(1e100, 1e100, -1e100).cpu().numpy(),
+        np.ones(len(free)),
+        lambda multiples: (space.jacobian(at(multiples))[:, free] * units).cpu().numpy(),
+        method="lm" if len(goal) >= len(free) else "trf",
+        x_scale="jac",
+        ftol=1e-3,
+        max_nfev=200,
+    )
+    return at(found.x)

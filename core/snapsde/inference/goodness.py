@@ -1,0 +1,104 @@
+"""The test of a model against the snapshots, as a whole and at each time and coordinate."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from snapsde.linalg import colouring, whitener
+from snapsde.losses.features import FeatureLoss
+
+JOINT = -1
+"""In place of a coordinate: how the coordinates vary together."""
+
+
+@dataclass(frozen=True)
+class GoodnessOfFit:
+    """A χ² test. Against the scatter of replicates, which has `between` degrees of freedom, chi2 / dof is an F ratio.
+
+    `places` are (snapshot, coordinate, p-value, chi2 / dof).
+    """
+
+    chi2: float
+    dof: int
+    between: int = 0
+    places: tuple[tuple[int, int, float, float], ...] = ()
+
+    LEVEL = 0.05
+
+    @property
+    def p_value(self) -> float | None:
+        if self.dof < 1:
+            return None
+        if self.between:
+            from scipy.special import fdtrc  # Slow to import.
+
+            return float(fdtrc(self.dof, self.dof * self.between, self.chi2 / self.dof))
+        half_dof, half_chi2 = torch.tensor([self.dof, self.chi2], dtype=torch.float64) / 2
+        return float(torch.special.gammaincc(half_dof, half_chi2))
+
+    @property
+    def rejected(self) -> bool:
+        return self.p_value is not None and self.p_value < self.LEVEL
+
+    @property
+    def misfit(self) -> float:
+        """The factor by which variances are widened."""
+        return self.chi2 / self.dof if self.rejected else 1.0
+
+    def __str__(self) -> str:
+        if self.p_value is None:
+            return "no degrees of freedom are left to test the model"
+        p = f"p = {self.p_value:.2g}" if self.p_value > 1e-15 else "p < 1e-15"
+        if self.between:
+            dofs = f"{self.dof} and {self.dof * self.between}"
+            return f"F = {self.chi2 / self.dof:,.2f} against the replicates' scatter, on {dofs} degrees of freedom, {p}"
+        return f"chi-squared {self.chi2:,.1f} on {self.dof} degrees of freedom, {p}"
+
+
+def tested(chi2: float, dof: int, deviations: Tensor | None) -> GoodnessOfFit:
+    """Of a whitened residual, whose covariance the outer products of the replicates' `deviations` (G, K) sum to.
+
+    A few replicates cannot give that matrix, but they give its trace, and about how many directions share it (Box,
+    1954, with the correction of Huynh and Feldt, 1976).
+    """
+    if deviations is None or dof < 1:
+        return GoodnessOfFit(chi2, dof)
+    gram, between = deviations @ deviations.T, len(deviations) - 1
+    total = max(float(gram.trace()), 1e-100)
+    seen = total**2 / max(float(gram.square().sum()), 1e-200)
+    directions = ((between + 1) * seen - 2) / max(between - seen, 1e-9) if between > 1 else 1
+    directions = round(min(max(directions, 1), dof))
+    return GoodnessOfFit(chi2 / total * directions, directions, between)
+
+
+def located(
+    test: GoodnessOfFit,
+    loss: FeatureLoss,
+    white: Tensor,
+    residual: Tensor,
+    deviations: Tensor | None,
+    shape: tuple[int, int],
+) -> GoodnessOfFit:
+    """With a test of each coordinate's own features in each snapshot, and of what the products add to those.
+
+    `shape` counts the snapshots and the coordinates. Nothing here is whitened.
+    """
+    root, places, (snapshots, dim) = colouring(white).T, [], shape
+    for j, phi in enumerate(loss.features):
+        own = (loss.snapshot == j).nonzero()[:, 0]
+        singles, omega = len(phi.kept), root[:, own].T @ root[:, own]
+        eye, single = torch.eye(len(own)).to(omega), whitener(omega[:singles, :singles])
+        views = {i: eye[:singles][phi.kept % dim == i] for i in range(dim)}
+        if singles < len(own):
+            views[JOINT] = eye[singles:] - omega[singles:, :singles] @ single.T @ single @ eye[:singles]
+        for i, view in views.items():
+            view = whitener(view @ omega @ view.T) @ view
+            part = tested(
+                float((view @ residual[own]).square().sum()),
+                len(view),
+                None if deviations is None else deviations[:, own] @ view.T,
+            )
+            if part.p_value is not None and part.p_value >= 0:
+                places.append((j + snapshots - len(loss.features), i, part.p_value, part.chi2 / part.dof))
+    return replace(test, places=tuple(places))

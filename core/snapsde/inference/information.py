@@ -1,0 +1,205 @@
+"""Error bars and a test of the model, from the curvature of the likelihood.
+
+The information is what known pairs would give, less the variance of their score over the pairings (Louis, 1982).
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from snapsde.inference.goodness import GoodnessOfFit
+from snapsde.inference.uncertainty import Uncertainty
+from snapsde.linalg import whitener
+from snapsde.losses.pairings import covariance, doubtful
+from snapsde.objectives.likelihood import Block, Known, Unknown, lost
+from snapsde.objectives.transition_density import Gaussians, TransitionDensity, Transitions, features
+from snapsde.rng import Seed, Stream
+from snapsde.simulation import schemes
+
+PAIRS = 16
+"""Antithetic pairs of paths from each start, which measure how far the true transition is from Gaussian."""
+ENTRIES = 2**22
+"""Of the slopes that are held at once."""
+TRANSITIONS_PER_PROBE = 30
+"""With fewer, chance in the observed information makes the test reject too often."""
+NEW = 1e-4
+"""A probe with less than this share of its information outside the model's reach tests nothing."""
+DRAWS_PER_FRESH = 2
+"""So many of the chain's pairings are worth an independent one. Their noise counts in the score's variance."""
+FAINT = 0.05
+"""Newton's method takes no direction to have less than this share of the information of known pairs."""
+VAGUE = 10
+"""A direction is determined if it has the information of this many known transitions."""
+
+
+@dataclass(frozen=True, eq=False)
+class Information:
+    """Along the named parameters' directions, the turnover, and then some probes.
+
+    `complete` is the information with known pairs and `observed` with these. `variance` is the score's. `bias` is the
+    score that the fitted equation's own paths would have, because its transition is not quite Gaussian.
+    """
+
+    complete: Tensor
+    observed: Tensor
+    variance: Tensor
+    score: Tensor
+    bias: Tensor
+
+    @classmethod
+    def of(
+        cls, pairing: Known, density: TransitionDensity, x: Tensor, basis: Tensor, turnover: bool, seed: Seed
+    ) -> Self:
+        rng, q, d = seed.of(Stream.TRANSITION_BIAS).on(x.device), basis.shape[1], pairing.transitions.z.shape[1]
+        end = float((pairing.transitions.t + pairing.transitions.gap).max())
+        width = q + 1 + _probes(pairing.transitions[:1], end).shape[2]
+        complete, missing, noise, products = torch.zeros(4, width, width, dtype=torch.float64)
+        score, bias = torch.zeros(2, width, dtype=torch.float64)
+
+        def chunks(transitions: Transitions, ahead: Gaussians) -> Iterator[tuple[slice, Tensor]]:
+            """Some transitions with their slopes, after adding what needs no links."""
+            size, by_model = max(1, ENTRIES // (width * d * (d + 3) // 2)), density.slopes(x, basis, transitions)
+            for rows in (slice(first, first + size) for first in range(0, len(transitions), size)):
+                own, part = torch.nn.functional.pad(by_model(rows), (0, 1)), transitions[rows]
+                slopes = torch.cat([own, _probes(part, end)], 2)
+                weighted = (slopes * part.weight[:, None, None]).flatten(0, 1)
+                complete.add_(weighted.T @ slopes.flatten(0, 1))
+                score.add_(ahead[rows].expected_features(part).flatten() @ weighted)
+                if not density.exact:
+                    bias.add_(_simulated(density, x, part, ahead[rows], rng).flatten() @ weighted)
+                yield rows, slopes
+
+        if not isinstance(pairing, Unknown):
+            ahead = density.at(x, transitions := pairing.transitions)
+            for rows, slopes in chunks(transitions, ahead):
+                each = (ahead[rows].expected_features(transitions[rows])[:, None] @ slopes)[:, 0]
+                products += each.T @ each
+            return cls(complete + (idle := torch.eye(width)[q].diag()), complete + idle, products, score, bias)
+        for block in pairing.blocks:
+            ahead, unsure = density.at(x, block.transitions), doubtful(chances := block.chances)
+            links = block.links[unsure]
+            u, parts = block.deviations(ahead, links), []
+            for rows, slopes in chunks(block.transitions, ahead):
+                mine = (links.rows >= rows.start) & (links.rows < rows.stop)
+                parts.append(_along(features(u[mine]), links.rows[mine] - rows.start, slopes))
+            scores, (slope, information, gain) = torch.cat(parts), _turnover(block, x[-1])
+            scores[:, q], complete[q, q] = turnover * slope[block.gap_of[links.rows]], complete[q, q] + information
+            score[q] += turnover * gain
+            if block.drawn is None:
+                missing += covariance(links, chances[unsure], scores)
+            else:
+                missing += (spread := _drawn(block, unsure, scores))
+                noise += spread * DRAWS_PER_FRESH / len(block.drawn)
+        return cls(complete, complete - missing, complete - missing + noise, score, bias)
+
+    def newton(self, q: int) -> tuple[Tensor, float]:
+        """The step to the maximum along q directions and the turnover, and its square in standard errors."""
+        own = slice(q + 1)
+        white = whitener(self.complete[own, own], 1e-12, scaled=True)
+        shares, axes = torch.linalg.eigh(white @ self.observed[own, own] @ white.T)
+        step = white.T @ axes @ (axes.T @ white @ self.score[own] / shares.clamp(min=FAINT))
+        return step, float(step @ self.score[own])
+
+    def uncertainty(self, directions: Tensor, transitions: int) -> Uncertainty:
+        """`directions` (p, q) are those of this information. The Gaussian transition's bias is one more error."""
+        own, faint = slice(directions.shape[1] + 1), min(VAGUE / transitions, 0.1)
+        white = whitener(self.complete[own, own], 1e-12, scaled=True)
+        shares, axes = torch.linalg.eigh(white @ self.observed[own, own] @ white.T)
+        known, along = shares > faint, torch.nn.functional.pad(directions, (0, 1)) @ white.T
+        pull = axes.T[known] @ white / shares[known, None]
+        variances, mixed = torch.linalg.eigh(pull @ self.variance[own, own] @ pull.T)
+        chance = along @ axes[:, known] @ mixed * variances.clamp(min=0).sqrt()
+        return Uncertainty(
+            torch.column_stack([chance, along @ white @ self.bias[own]]), along @ axes[:, ~known] / faint**0.5
+        )
+
+    def test(self, q: int, transitions: int) -> GoodnessOfFit:
+        """Rao's score test: whether the likelihood would rise along the probes, after refitting the q directions."""
+        own, scale = slice(q + 1), self.complete.diagonal().clamp(min=1e-300).rsqrt()
+        probes = scale.diag()[q + 1 :][: transitions // TRANSITIONS_PER_PROBE]
+
+        def beyond(rows: Tensor, metric: Tensor) -> Tensor:
+            white = whitener(metric[own, own], 1e-12, scaled=True)
+            return rows - torch.nn.functional.pad(rows @ metric[:, own] @ white.T @ white, (0, len(metric) - q - 1))
+
+        new = beyond(probes, self.complete)
+        white = whitener(new @ self.complete @ new.T)
+        new = beyond(white[white.square().sum(1) < 1 / NEW] @ new, self.observed)
+        shares, axes = torch.linalg.eigh(new @ self.variance @ new.T)
+        white = whitener(self.complete, scaled=True)
+        score = self.score - self.observed @ white.T @ white @ self.bias
+        kept = shares > min(VAGUE / transitions, 0.1)
+        return GoodnessOfFit(float(((axes.T @ new @ score) ** 2 / shares)[kept].sum()), int(kept.sum()))
+
+    def bias_size(self, q: int) -> float:
+        """The bias that the Gaussian transition leaves in the first q directions, in squared standard errors."""
+        white = whitener(self.complete[:q, :q], scaled=True)
+        return float((white @ self.bias[:q]).square().sum()) - len(white) / PAIRS
+
+
+def _probes(transitions: Transitions, end: float) -> Tensor:
+    """Slopes that a right model has no use for, (n, features, 10 d).
+
+    They shift each whitened coordinate by a cubic of its start, by its two neighbours and by the time. They change
+    its variance by a quadratic.
+    """
+    u, d, eye = (transitions.z / 2).tanh(), transitions.z.shape[1], torch.eye(transitions.z.shape[1])
+    one, when = torch.ones_like(u), (transitions.t / end)[:, None].expand_as(u)
+    both = [(one, u, u**2, u**3, u.roll(1, 1), u.roll(-1, 1), when), (one, u, u**2)]
+    shifts, spreads = (torch.cat([shape[:, None] * eye for shape in shapes], 2) for shapes in both)
+    pad = torch.nn.functional.pad
+    return torch.cat([pad(shifts, (0, 0, 0, d * (d + 1) // 2)), pad(spreads, (0, 0, d, d * (d - 1) // 2))], 2)
+
+
+def _along(phi: Tensor, rows: Tensor, slopes: Tensor) -> Tensor:
+    """phi[e] @ slopes[rows[e]] for each link, without copying the slopes."""
+    from scipy.sparse import bsr_array  # Slow to import.
+
+    n, count, width = slopes.shape
+    if not len(rows):
+        return torch.zeros(0, width)
+    blocks = bsr_array((phi[:, None].float().numpy(), rows.numpy(), range(len(rows) + 1)), (len(rows), n * count))
+    return torch.from_numpy(blocks @ slopes.flatten(0, 1).float().numpy())
+
+
+def _turnover(block: Block, turnover: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """By the logarithm of the share lost: the slope of a link's log odds in each gap, the information and the score."""
+    (before, after), change = block.sizes, block.sizes.amin(0) * lost(turnover)
+    kept = block.sizes.amin(0) - change
+    curvature = 1 / kept + 1 / (before - kept) + 1 / (after - kept)
+    return (
+        -curvature * change,
+        curvature @ change**2,
+        curvature * change @ (kept - block.gap_of.bincount(block.transitions.weight)),
+    )
+
+
+def _drawn(block: Block, unsure: Tensor, scores: Tensor) -> Tensor:
+    """As `covariance`, from the block's drawn pairings. Gaps are independent, so each has its own sums."""
+    assert block.drawn is not None
+    places = torch.full((len(unsure) + 1,), len(scores))
+    places[:-1][unsure], scores = torch.arange(len(scores)), torch.nn.functional.pad(scores, (0, 0, 0, 1))
+    empty = scores.new_zeros(block.sizes.shape[1], scores.shape[1])
+    sums = torch.stack([empty.index_add(0, block.gap_of, scores[places[draw]]) for draw in block.drawn]).double()
+    deviations = (sums - sums.mean(0)).flatten(0, 1)
+    return deviations.T @ deviations / (len(sums) - 1)
+
+
+def _simulated(
+    density: TransitionDensity, x: Tensor, transitions: Transitions, ahead: Gaussians, rng: torch.Generator
+) -> Tensor:
+    """The mean `features` of finely simulated paths from each start."""
+    dynamics, count, n = density.dynamics, 2 * density.grid.steps + 2, len(transitions)
+    (scheme, rows), (f, g) = schemes.select(dynamics), dynamics.bind(x[None], torch.float32)
+    t, h, wall = transitions.t.float().repeat(1, 2), transitions.gap.float().repeat(2) / count, density.propagator.wall
+    total = x.new_zeros(())
+    for _ in range(PAIRS):
+        z = transitions.z.T.float().repeat(1, 1, 2)
+        for k in range(count):
+            noise = torch.randn(rows, n, generator=rng, dtype=torch.float32)
+            z = scheme(f, g, z, t + k * h, h, torch.cat([noise, -noise], 1)).clamp(-wall, wall)
+        total = total + features(ahead.whitened(z[0].T.view(2, n, -1))).mean(0)
+    return (total / PAIRS).nan_to_num(0, 0, 0)

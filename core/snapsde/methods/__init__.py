@@ -1,1 +1,0 @@
-"""Ways of fitting, and the two optimisers that they share."""

@@ -1,0 +1,100 @@
+"""The natural size of each parameter of some formulas, by dimensional analysis on the data's scales.
+
+Terms of a sum are alike in size, a function's argument is about 1, and the whole is about a unit of the frame. Those
+are linear equations in the parameters' logarithms, so a change of units changes the guess just as it does the truth.
+"""
+
+import ast
+import math
+
+import numpy as np
+import torch
+
+from snapsde.data.snapshots import Array
+from snapsde.model import syntax
+from snapsde.model.dynamics import Dynamics
+from snapsde.model.formula import Formulas
+from snapsde.model.term import START_NOISE
+
+START_MEASUREMENT_NOISE = 0.3
+"""In the frame."""
+
+
+class Balance:
+    """One guess. Fields are `speed` units of the frame. With `rng`, exponents and places are drawn at random.
+
+    A size is the coefficients of the parameters' logarithms, and then a constant. Zero has none.
+    """
+
+    def __init__(self, dynamics: Dynamics, speed: float, rng: np.random.Generator | None = None) -> None:
+        frame, self.rng = dynamics.frame, rng
+        terms = [term for term in dynamics.terms if isinstance(term, Formulas)]
+        self.names = list(dict.fromkeys(name for term in terms for name in term.names))
+        self.units, self.equations = np.eye(len(self.names) + 1), [np.zeros(len(self.names) + 1)]
+        self.chosen: dict[str, float] = {}
+        self.places = {"t": (frame.date(0.5), frame.span / 3)}
+        for term in terms:
+            self.places |= zip(
+                term.columns, zip(frame.centre[:, 0].tolist(), frame.scale[:, 0].tolist(), strict=True), strict=True
+            )
+            level = {"drift": speed, "diffusion": START_NOISE * speed**0.5}.get(term.role, START_MEASUREMENT_NOISE)
+            for row, unit in zip(term.rows, frame.unit(term.role)[:, 0].tolist(), strict=True):
+                for entry in row:
+                    self._equal(self._size(entry), self._known(level * unit))
+
+    def values(self) -> dict[str, float]:
+        system = np.array(self.equations)
+        logarithms = np.linalg.lstsq(system[:, :-1], -system[:, -1], rcond=None)[0].clip(-600, 600)
+        return dict(zip(self.names, np.exp(logarithms).tolist(), strict=True)) | self.chosen
+
+    def _known(self, value: float) -> Array | None:
+        return self.units[-1] * math.log(abs(value)) if value else None
+
+    def _equal(self, a: Array | None, b: Array | None) -> None:
+        if a is not None and b is not None:
+            self.equations.append(a - b)
+
+    def _size(self, node: ast.expr) -> Array | None:
+        if (number := syntax.literal(node)) is not None:
+            return self._known(number)
+        match node:
+            case ast.Name(name) if name in self.names:
+                return self._known(self.chosen[name]) if name in self.chosen else self.units[self.names.index(name)]
+            case ast.Name(name):
+                return self._known(math.hypot(*self.places.get(name, (math.pi, 0))))
+            case ast.UnaryOp(_, operand) | ast.Call(ast.Name("abs"), [operand]):
+                return self._size(operand)
+            case ast.Call(ast.Name("sqrt"), [operand]):
+                return None if (size := self._size(operand)) is None else size / 2
+            case ast.Call(ast.Name(function), [operand]):
+                self._equal(self._size(operand), None if function == "sign" else self._known(1))
+                return self._known(1)
+            case ast.BinOp(left, ast.Pow(), right):
+                return None if (size := self._size(left)) is None else size * self._exponent(right)
+            case ast.BinOp(left, ast.Mult() | ast.Div() as sign, right):
+                a, b = self._size(left), self._size(right)
+                return None if a is None or b is None else a + b if isinstance(sign, ast.Mult) else a - b
+        assert isinstance(node, ast.BinOp)
+        if isinstance(node.op, ast.Sub) and (
+            distance := self._offset(node.left, node.right) or self._offset(node.right, node.left)
+        ):
+            return self._known(distance)
+        self._equal(a := self._size(node.left), b := self._size(node.right))
+        return a if b is None or (a is not None and not a[:-1].any()) else b
+
+    def _offset(self, x: ast.expr, c: ast.expr) -> float | None:
+        """The size of x - c, if c is a place among the data. That is their spread, however far off they lie."""
+        if not (isinstance(x, ast.Name) and x.id in self.places):
+            return None
+        centre, spread = self.places[x.id]
+        if isinstance(c, ast.Name) and c.id in self.names:  # Equal places can be a saddle, by symmetry.
+            shift = self.rng.normal() if self.rng else 0.7 * math.cos(2.4 * len(self.chosen))
+            self.chosen.setdefault(c.id, centre + spread * shift)
+            return spread
+        return None if (place := syntax.literal(c)) is None else math.hypot(centre - place, spread)
+
+    def _exponent(self, node: ast.expr) -> float:
+        for name in (name for name in syntax.names(node) if name in self.names):
+            self.chosen.setdefault(name, math.exp(self.rng.uniform(-0.7, 1.8)) if self.rng else 2)
+        values = {name: torch.tensor(float(self.chosen.get(name, 1))) for name in ("1", *syntax.names(node))}
+        return float(syntax.build(node)(values).nan_to_num(1, 1, 1).clamp(-20, 20))

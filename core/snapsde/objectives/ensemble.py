@@ -1,0 +1,196 @@
+"""Feature means of simulated particles, on fixed noise and in chunks, with their sampling covariance."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from snapsde._accel.kernels import chunk_size
+from snapsde.data.particles import Particles
+from snapsde.data.series import Series
+from snapsde.linalg import Covariance, whitener
+from snapsde.losses.features import FeatureLoss, means
+from snapsde.model.sparsity import Sparsity
+from snapsde.rng import Seed, Stream
+from snapsde.simulation.experiment import Experiment
+from snapsde.simulation.initial import Previous
+from snapsde.simulation.propagator import Grid, step_control
+
+COVARIANCE_PATHS = 2**18
+LEVEL_PILOT = 2**13
+LEVEL_NOISE = 0.02
+"""The share of the sampling variance that each correction for the step may add."""
+LEVEL_NEGLIGIBLE = 0.5
+"""A correction's χ². All later ones sum to a third of its size, so they move no estimate by 0.25 standard errors."""
+MOST_LEVELS = 6
+ROBUST = 0.25
+"""The share of the data's own covariance in a test, so that no single point far out can reject a model."""
+
+
+def feature_loss(experiment: Experiment, series: Series, order: int) -> FeatureLoss:
+    """Of what the experiment must match."""
+    dynamics, pairs = experiment.dynamics, experiment.pairs
+    links = Sparsity.of(dynamics).linked.tile(1 + pairs, 1 + pairs).triu(1).nonzero().tolist()
+    given = dynamics.frame.dim if pairs and not experiment.start.learned else 0
+    return FeatureLoss(experiment.targets(series), order, given, series.tapers, [*map(tuple, links)], series.same)
+
+
+@dataclass(frozen=True, eq=False)
+class Correction:
+    """What shorter steps add to the feature means, that estimate's covariance, and the finest grid used."""
+
+    change: Tensor
+    covariance: Tensor
+    grid: Grid
+    resolved: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """The model's feature means, and the whiteners of their difference from the data's: for a fit, and for a test."""
+
+    means: Tensor
+    white: Tensor
+    robust: Tensor
+    correction: Correction
+
+    def chi2(self, loss: FeatureLoss) -> float:
+        return float((self.white @ (self.means - loss.target)).square().sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    """At least `paths` paths, shared equally among as many of `starts` as that allows."""
+
+    experiment: Experiment
+    loss: FeatureLoss
+    starts: Particles
+    paths: int
+    seed: Seed
+
+    @classmethod
+    def of(cls, experiment: Experiment, loss: FeatureLoss, paths: int, seed: Seed) -> Self:
+        return cls(experiment, loss, experiment.pool(paths), paths, seed)
+
+    @property
+    def used(self) -> int:
+        return min(self.starts.count, self.paths)
+
+    @property
+    def repeats(self) -> int:
+        return math.ceil(self.paths / self.used)
+
+    def _chunks(self, theta: Tensor, together: int, share: int = 1) -> Iterator[Iterator[Particles]]:
+        size = chunk_size(self.experiment.dynamics.frame.dim * together, theta.device) // share
+        return self.experiment.chunks(theta, self.starts[: self.used], self.seed.on(theta.device), size, self.repeats)
+
+    def _clouds(self, theta: Tensor) -> Iterator[list[Particles]]:
+        """Small chunks, whose every feature is held at once."""
+        return ([cloud.single() for cloud in clouds] for clouds in self._chunks(theta[None], 1, 4))
+
+    def averages(self, theta: Tensor, together: int = 1) -> Tensor:
+        """(B, size) -> the features' `sums` for each path, (3, B, K). `together` rows of θ are stepped at a time."""
+        sums = [
+            sum(map(self.loss.sums, self._chunks(rows, together)), theta.new_zeros(()))
+            for rows in theta.split(together)
+        ]
+        return torch.cat(sums, 1) / (self.used * self.repeats)
+
+    def means(self, theta: Tensor, together: int = 1) -> Tensor:
+        """(B, size) -> (B, K). The number stepped `together` sets the noise too."""
+        return means(self.averages(theta, together))
+
+    def crossed_means(self, theta: Tensor, together: int) -> Tensor:
+        """On the noise of `means`, with θ's first row standing in as in `Features.crossed_sums`: (2, 2, B, K)."""
+        found = list[Tensor]()
+        for rows in theta[1:].split(together - 1):
+            total = sum(
+                map(self.loss.crossed_sums, self._chunks(torch.cat([theta[:1], rows]), together)), theta.new_zeros(())
+            )
+            found.append(total[:, :, bool(found) :])
+        return torch.cat(found, 2) / (self.starts[: self.used].weight.sum(dtype=torch.float64) * self.repeats)
+
+    def covariances(self, theta: Tensor, averages: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Ω, of the means less the data's: with the data's part from the model, and from the data themselves.
+
+        Each start's mean over its paths is an independent draw, so the spread of those counts both the sample of starts
+        and the simulation, and it correlates the times. If the data's particles set out from these very starts, only
+        the variance given a start is left. If they are the same particles from a learned law, the data's part
+        correlates the times too. Weighted particles need their `averages`, (3, K).
+        """
+        loss, restarts = self.loss, isinstance(self.experiment.start, Previous)
+        repeats, weighted = max(self.repeats, 1 + restarts), False
+        used = min(self.used, max(COVARIANCE_PATHS // repeats, 2))
+        per_start, per_path = Covariance(), Covariance(blocks=[] if loss.same and not restarts else loss.sizes)
+        for clouds in replace(self, starts=self.starts[:used], paths=used * repeats)._clouds(theta):
+            if weighted := loss.weighs(clouds):
+                averages = self.averages(theta[None])[:, 0] if averages is None else averages
+                simulated, sampled = loss.influences(clouds, averages)
+            else:
+                simulated = sampled = loss.values(clouds)
+            per_start.add(simulated.unflatten(1, (repeats, -1)).mean(1))
+            per_path.add(sampled)
+        starts, own = per_start.value / self.used, per_start.value / self.used + loss.data_covariance
+        if restarts:
+            given, share = (
+                per_path.scatter / per_path.count - per_start.scatter / per_start.count,
+                self.starts.count / self.used,
+            )
+            given = given * repeats / (repeats - 1) * (1 + share / self.repeats)
+            return loss.sampling_covariance(given + per_start.value * (share - 1)), own
+        spread = per_path.products / per_path.count if weighted else per_path.value
+        modelled = loss.sampling_covariance(spread, loss.same)
+        return starts + (modelled if loss.uneven is None else loss.uneven @ modelled @ loss.uneven.T), own
+
+    def _halving(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
+        """What halving the step adds to the means, and that estimate's covariance.
+
+        The two grids share their Brownian paths, so few paths suffice (multilevel Monte Carlo, after Giles 2008).
+        """
+
+        def both(paths: int) -> list[Ensemble]:
+            return [replace(self, experiment=self.experiment.on(each), paths=paths) for each in grid.coupled()]
+
+        pilots = zip(*(each._clouds(theta) for each in both(LEVEL_PILOT)), strict=True)
+        change = Covariance(self.loss.values(fine) - self.loss.values(coarse) for coarse, fine in pilots)
+        needed = float((white @ change.value @ white.T).trace().nan_to_num()) / (LEVEL_NOISE * len(white))
+        if needed <= LEVEL_PILOT:
+            return change.mean, change.value / LEVEL_PILOT
+        coarse, fine = both(math.ceil(min(needed, self.paths / 8)))
+        return (fine.means(theta[None]) - coarse.means(theta[None]))[0], change.value / fine.paths
+
+    def correction(self, theta: Tensor, white: Tensor) -> Correction:
+        """Halves the step until that changes nothing that `white` could detect."""
+        total, omega, first = (
+            torch.zeros_like(self.loss.target),
+            torch.zeros_like(self.loss.data_covariance),
+            self.experiment.grid,
+        )
+        levels = iter(range(MOST_LEVELS))
+
+        def accurate(grid: Grid) -> bool:
+            seed = self.seed.of(Stream.LEVELS, int(self.seed), next(levels))
+            change, noise = replace(self, seed=seed)._halving(theta, grid, white)
+            total.add_(change), omega.add_(noise)
+            chance = white @ noise @ white.T
+            return bool((white @ change).square().sum() < LEVEL_NEGLIGIBLE + chance.trace() + 4 * chance.norm())
+
+        grid, resolved = step_control(first, accurate, first.steps << (MOST_LEVELS - 1))
+        return Correction(total, omega, grid if grid.fixed else grid.halved(), resolved)
+
+    def forecast(self, theta: Tensor, misfit: float | None) -> Forecast:
+        """The means with the step's error taken out. `misfit` is the χ² per degree of freedom of a model that is wrong.
+
+        Without it, the model gives the data's covariance: better than the data do, and independently of their means.
+        With it, the data's own is used, and less precision is needed.
+        """
+        averages = self.averages(theta[None])[:, 0]
+        modelled, own = self.covariances(theta, averages)
+        omega = own if misfit else modelled
+        finer = self.correction(theta, whitener(omega) / (misfit or 1) ** 0.5)
+        white = whitener(omega + finer.covariance)
+        robust = white if misfit or self.loss.same else whitener(omega.lerp(own, ROBUST) + finer.covariance)
+        return Forecast(means(averages) + finer.change, white, robust, finer)

@@ -1,0 +1,104 @@
+"""The low-fidelity model: a few paths on fixed noise, which stand in for the full one while Gauss-Newton steers."""
+
+import copy
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from snapsde.losses.features import FeatureLoss
+from snapsde.objectives.ensemble import Ensemble
+from snapsde.objectives.finite_differences import perturbed_means
+from snapsde.objectives.space import Basis, ParameterSpace
+from snapsde.optimize.gauss_newton import DenseJacobian, LeastSquares
+from snapsde.rng import Seed, Stream
+from snapsde.simulation.experiment import Experiment
+
+DIFFERENCE = 4e-3
+"""The finite difference along a direction: well above single-precision rounding, and well within the linear range."""
+STILL_LINEAR = 0.03
+"""How far the fields may move before the Jacobian is taken again."""
+TOGETHER = 12
+ROUGH = 0.5
+"""The chance in a Jacobian, beside its weakest direction."""
+MOST_SMOOTHED = 40
+"""Among more directions, ordinary chance passes that mark, and central differences would only double the cost."""
+LONGEST_DIFFERENCE = 0.02
+"""As a share of the fields."""
+
+
+@dataclass(frozen=True, eq=False)
+class Slopes:
+    """Derivatives (2, K, q) of the feature means along `basis`, from each half of the starts, taken at `fields`."""
+
+    fields: Tensor
+    basis: Basis
+    halves: Tensor
+
+
+class LowFidelity:
+    """The feature means as a cheap, smooth function of θ, near `anchor`."""
+
+    def __init__(
+        self, experiment: Experiment, loss: FeatureLoss, space: ParameterSpace, anchor: Tensor, paths: int, seed: Seed
+    ) -> None:
+        self.experiment = replace(experiment, start=experiment.start.at(anchor[space.dynamics.size :], anchored=True))
+        self.loss, self.space, self.together, self.reach = loss, space, min(TOGETHER, len(anchor) + 1), 0.0
+        self.halves = [
+            Ensemble(self.experiment, loss, starts, paths // 2, seed.of(Stream.LOW_FIDELITY, i))
+            for i, starts in enumerate(experiment.pool(paths).halves())
+        ]
+        self._slopes: Slopes | None = None
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, theta: Tensor) -> Tensor:
+        if self._last is None or self._last[0] is not theta:
+            self._last = theta, torch.cat([half.means(theta[None], self.together) for half in self.halves]).mean(0)
+        return self._last[1]
+
+    def slopes(self, theta: Tensor) -> Slopes:
+        law = theta[self.space.dynamics.size :]  # Its weights are in the frame's units already.
+        fields = torch.cat([self.space.fields(theta), law])
+        if self._slopes is None or (fields - self._slopes.fields).norm() > STILL_LINEAR:
+            basis = self.space.basis(theta, within_curvature=True)
+            basis = replace(basis, directions=torch.block_diag(basis.directions, torch.ones_like(law).diag()))
+            along = basis.directions.T
+            changes = [-self.reach * along, self.reach * along] if self.reach else [0 * theta[None], DIFFERENCE * along]
+            means = [
+                perturbed_means(half, self.space.sparsity, theta, torch.cat(changes), self.together)
+                for half in self.halves
+            ]
+            before, after = torch.stack(means).tensor_split([len(changes[0])], 1)
+            self._slopes = Slopes(fields, basis, (after - before).nan_to_num().mT / (2 * self.reach or DIFFERENCE))
+        return self._slopes
+
+    def smooth_if_rough(self, theta: Tensor, white: Tensor) -> None:
+        """Near a separatrix, a few paths have enormous slopes. Differences over about a standard error tame those."""
+        halves = white @ self.slopes(theta).halves
+        if self.reach or len(theta) > self.space.dynamics.size or not 0 < halves.shape[2] <= MOST_SMOOTHED:
+            return
+        weakest = torch.linalg.svdvals(halves.mean(0))[-1]
+        if torch.linalg.matrix_norm(halves[0] - halves[1], 2) / 2 > ROUGH * weakest:
+            longest = LONGEST_DIFFERENCE * self.slopes(theta).fields.norm().clamp(min=1)
+            self.reach, self._slopes = float((2 / weakest).clamp(DIFFERENCE, longest)), None
+
+    def within(self, space: ParameterSpace) -> "LowFidelity":
+        """On the same noise, along that space's directions."""
+        other = copy.copy(self)
+        other.space, other._slopes = space, None
+        return other
+
+    def least_squares(
+        self, target: Tensor, white: Tensor, centre: Tensor, precision: Tensor | None = None
+    ) -> LeastSquares:
+        """With a Gaussian prior about `centre`, if each parameter has a `precision`: one over its deviation."""
+        prior, bounds = centre.new_zeros(0, len(centre)) if precision is None else precision.diag(), self.space.bounds
+
+        def jacobian(theta: Tensor) -> DenseJacobian:
+            directions = (slopes := self.slopes(theta)).basis.directions
+            matrix = torch.cat([white @ slopes.halves.mean(0), prior @ directions])
+            return DenseJacobian(directions, matrix, bounds.room(theta) if bounds else None)
+
+        return LeastSquares(
+            lambda theta: torch.cat([white @ (self(theta) - target), prior @ (theta - centre)]), jacobian
+        )

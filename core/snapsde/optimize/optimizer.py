@@ -1,0 +1,55 @@
+"""What an optimiser is given, and what it yields."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from torch import Tensor
+
+State = dict[str, Tensor]
+
+
+class Iterate(Protocol):
+    """Where an optimiser stands. It has no `loss` after a step that is not worth reporting."""
+
+    @property
+    def theta(self) -> Tensor: ...
+
+    @property
+    def loss(self) -> float | None: ...
+
+    def state(self) -> State:
+        """All that the optimiser needs to go on from here with the same numbers."""
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    theta: Tensor
+    loss: float
+
+    def state(self) -> State:
+        return {}
+
+
+Minimised = TypeVar("Minimised")
+Yielded = TypeVar("Yielded", bound=Iterate)
+
+
+class Optimizer(ABC, Generic[Minimised, Yielded]):
+    """Its settings. The `Monitor` runs it: that counts the steps, reports them, and saves them if it is `resumable`."""
+
+    resumable = False
+
+    @abstractmethod
+    def steps(self, objective: Minimised, theta: Tensor, saved: State) -> Iterator[Yielded]:
+        """First where it begins, which is at θ or as `saved`; then after each step, until it has converged."""
+
+
+def nested(**parts: State) -> State:
+    return {f"{name}/{inner}": value for name, state in parts.items() for inner, value in state.items()}
+
+
+def part(state: dict[str, Any], name: str) -> State:
+    """One of those that `nested` joined."""
+    return {key.removeprefix(f"{name}/"): value for key, value in state.items() if key.startswith(f"{name}/")}

@@ -1,0 +1,1 @@
+"""A finished fit: its members, its summary and its folder."""

@@ -1,0 +1,98 @@
+"""What the data say about a model, as plain numbers in the data's units."""
+
+from dataclasses import dataclass, field
+
+from snapsde.estimators.method import Method
+from snapsde.inference.goodness import JOINT, GoodnessOfFit
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One that the data cannot determine has no value."""
+
+    value: float | None
+    stderr: float | None
+
+    @property
+    def identified(self) -> bool:
+        return self.value is not None
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`why` is the reason for the method if `auto` chose it. `steps` counts the optimiser's.
+
+    A `refusal` says why there is no answer. `linked` is the share of unlabelled points that are seen again.
+    `combinations` of undetermined parameters are determined, and `advice` says what would help the rest. `unseen` is
+    the share of the smooth changes to a network's drift that the data would not notice. `losses` are (step, loss), and
+    `skipped` are the checks that were not made. A new field needs a default, which older folders are read with.
+    """
+
+    method: Method
+    why: str
+    budget: str
+    seed: int
+    device: str
+    times: tuple[float, ...]
+    counts: tuple[int, ...]
+    converged: bool
+    steps: int
+    time_step: float
+    seconds: float
+    parameters: dict[str, Parameter]
+    test: GoodnessOfFit | None
+    warnings: tuple[str, ...]
+    refusal: str = ""
+    linked: float | None = None
+    columns: tuple[str, ...] = ()
+    combinations: dict[str, Parameter] = field(default_factory=dict)
+    advice: tuple[str, ...] = ()
+    unseen: float | None = None
+    replicates: int = 0
+    weighted: bool = False
+    bounds: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    losses: tuple[tuple[int, float], ...] = ()
+    skipped: tuple[str, ...] = ()
+
+    def interval(self, name: str) -> tuple[float, float] | None:
+        """A parameter's or a combination's 95% interval, within its bounds."""
+        p, (low, high) = (self.parameters | self.combinations)[name], self.bounds.get(name, (None, None))
+        if p.value is None or p.stderr is None:
+            return None
+        ends = p.value - 1.96 * p.stderr, p.value + 1.96 * p.stderr
+        return ends[0] if low is None else max(low, ends[0]), ends[1] if high is None else min(high, ends[1])
+
+    @property
+    def misfits(self) -> list[tuple[float, str | None, float]]:
+        """(time, column, p-value), the worst first. With no column, it is of how the columns vary together."""
+        places = sorted(self.test.places if self.test else (), key=lambda place: (place[2], -place[3]))
+        return [(self.times[k], None if i == JOINT else self.columns[i], p) for k, i, p, _ in places]
+
+    @property
+    def undetermined(self) -> list[str]:
+        return [name for name, parameter in self.parameters.items() if not parameter.identified]
+
+    @property
+    def verdicts(self) -> list[str]:
+        """What a reader must know before using the numbers, the gravest first."""
+        if self.refusal:
+            return [self.refusal]
+        found = []
+        if self.test and self.test.rejected:
+            widened = any(parameter.stderr for parameter in self.parameters.values())
+            found.append(
+                f"The model does not fit these data ({self.test}). This is the closest one found."
+                + "".join(
+                    f" It misses most at t = {t:.10g}, in {column or 'how the columns vary together'}."
+                    for t, column, _ in self.misfits[:1]
+                )
+                + f" Its error bars are widened {self.test.misfit**0.5:.2g} times, and omit the model's own error."
+                * widened
+            )
+        if self.undetermined:
+            known = f"They do determine {', '.join(self.combinations)}." * bool(self.combinations)
+            lost = f"These data cannot determine {', '.join(self.undetermined)}."
+            found.append(" ".join(filter(None, [lost, known, *self.advice])))
+        if not self.converged and self.steps:
+            found.append(f"The fit did not converge in {self.steps:,} step(s). Allow more, or give starting values.")
+        return [*found, *self.warnings]

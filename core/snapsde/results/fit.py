@@ -1,0 +1,218 @@
+"""What a fit returns."""
+
+import math
+from dataclasses import dataclass, replace
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from snapsde.data.readers import prepared
+from snapsde.data.series import orders
+from snapsde.data.snapshots import Array, Snapshots, numbers
+from snapsde.errors import InputError, whole
+from snapsde.estimators.assembly import Options
+from snapsde.estimators.estimator import Estimator
+from snapsde.inference.estimate import Estimate
+from snapsde.model.sde import SDE
+from snapsde.objectives.bounds import Bounds
+from snapsde.results import folders, report, storage, tracks
+from snapsde.results.equation import Equation
+from snapsde.results.findings import Findings, Parameter
+from snapsde.rng import generator
+from snapsde.simulation.flow import ProbabilityFlow
+from snapsde.simulation.initial import Empirical, Learned
+
+KEPT_POINTS = 100_000
+"""Of the first snapshot, for `sample` to start from."""
+SHOWN_POINTS = 5000
+SHOWN_VALUES = 10**6
+"""Of each snapshot and of them all, for the report."""
+MOST_LOSSES = 500
+DRAWS = 100
+MAX_PREDICTED = 10**9
+"""Times × points × coordinates."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(storage.Stored):
+    """A fitted equation with its initial law, and what the data say about it. It lives on the CPU."""
+
+    @classmethod
+    def of(
+        cls, estimate: Estimate, by: Estimator, sde: SDE, data: Snapshots, options: Options, why: str, seconds: float
+    ) -> Self:
+        experiment, series, frame = estimate.experiment, by.space.series, by.space.dynamics.frame
+        if isinstance(initial := experiment.start, Learned):
+            initial = initial.at(initial.weights.cpu())
+        else:
+            initial = Empirical(initial.time, series.clouds[0][:KEPT_POINTS].map(lambda x: x.cpu().clone()))
+        values = Equation(experiment.dynamics, estimate.theta).values
+        errors = [None] * len(values) if estimate.errors is None else [*map(_finite, estimate.errors.tolist())]
+        parameters = {name: Parameter(values[name], error) for name, error in zip(values, errors, strict=True)}
+        undetermined = values if estimate.refusal else estimate.undetermined
+        findings = Findings(
+            method=by.method,
+            why=why,
+            budget=options.budget,
+            seed=options.seed,
+            device=frame.device.type,
+            times=data.times,
+            counts=data.counts,
+            converged=estimate.converged,
+            steps=estimate.steps,
+            time_step=estimate.step * frame.span,
+            seconds=seconds,
+            parameters=parameters | dict.fromkeys(undetermined, Parameter(None, None)),
+            test=estimate.test,
+            warnings=estimate.warnings,
+            refusal=estimate.refusal,
+            linked=estimate.tracks.linked if estimate.tracks else None,
+            columns=data.columns,
+            combinations={text: Parameter(value, error) for text, value, error in estimate.combinations},
+            advice=estimate.advice,
+            unseen=estimate.unseen,
+            replicates=1 + max((int(own.max()) for own in data.replicates), default=-1),
+            weighted=bool(data.weights),
+            bounds={name: (_finite(low), _finite(high)) for name, (low, high) in options.bounds.items()},
+            losses=estimate.losses[:: 1 + len(estimate.losses) // MOST_LOSSES],
+            skipped=estimate.skipped,
+        )
+        on_cpu = replace(frame, centre=frame.centre.cpu(), scale=frame.scale.cpu())
+        dynamics, links = sde.build(on_cpu, by.method.architecture, data.times), estimate.tracks
+        found = tracks.table(links, data, [*orders(data, frame, options.seed, together=False)]) if links else None
+        shown = min(SHOWN_POINTS, 1 + SHOWN_VALUES // (data.dim * len(data.times)))
+        seen = tuple(z[:, :: 1 + (z.shape[1] - 1) // shown].cpu().clone() for z in series.points)
+        score = flow.score.cpu() if isinstance(flow := experiment.propagator, ProbabilityFlow) else None
+        known = estimate.uncertainty.known.cpu() if estimate.uncertainty else None
+        return cls(dynamics, estimate.theta.cpu(), sde, initial, findings, data.preparation, seen, found, score, known)
+
+    @property
+    def params(self) -> dict[str, float | None]:
+        """The named parameters. One that the data cannot determine is None."""
+        return {name: parameter.value for name, parameter in self.findings.parameters.items()}
+
+    @property
+    def stderr(self) -> dict[str, float | None]:
+        """Their standard errors: None where the method has none."""
+        return {name: parameter.stderr for name, parameter in self.findings.parameters.items()}
+
+    @property
+    def converged(self) -> bool:
+        return self.findings.converged
+
+    @property
+    def p_value(self) -> float | None:
+        """Of the goodness of fit: small if the model is wrong, and None where the method has no test."""
+        return self.findings.test.p_value if self.findings.test else None
+
+    @property
+    def _facts(self) -> list[str]:
+        return report.facts_of(self.dynamics, self.findings, self.sde.window, self.initial, self.preparation)
+
+    def summary(self) -> str:
+        """The verdict, the equation, the estimates with their error bars, and the goodness of fit."""
+        return report.summary(self.dynamics, self.findings, self._facts)
+
+    def latex(self) -> str:
+        """The equation. A parameter that the data cannot determine is a question mark."""
+        return report.typeset(self.dynamics, self.findings)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self, figures: bool = True, template: str = "fit.html") -> str:
+        """The kernel draws nothing itself. Installed packages offer figures, as PNG images by caption."""
+        offers = entry_points(group="snapsde.figures") if figures and not self.findings.refusal else ()
+        images = {caption: png for offer in offers for caption, png in offer.load()(self).items()}
+        return report.html(template, self.dynamics, self.findings, self._facts, images)
+
+    def sample(self, t: float, n: int, seed: int = 0) -> Array:
+        """The population at time t -> (n, d). It is carried forward from the initial law, so t cannot precede that."""
+        return self.population([float(numbers(t, "t"))], whole("n", n, 1), seed)[0]
+
+    def population(
+        self, times: list[float], n: int, seed: int, draws: Tensor | None = None, observed: bool = False
+    ) -> list[Array]:
+        """n particles from the initial law, at each of some rising times."""
+        frame, rng, begin = self.dynamics.frame, generator(whole("seed", seed, 0), self.theta.device), self.initial.time
+        if frame.time(times[0]) < begin - 1e-6:
+            raise InputError(f"t = {times[0]:g} is before this fit's initial law, at t = {frame.date(begin):g}.")
+        if (size := len(times) * n * frame.dim) > MAX_PREDICTED:
+            raise InputError(f"That would be {size:,} values and the limit is {MAX_PREDICTED:,}.")
+        ends = [max(begin, frame.time(t)) for t in times]
+        return self._carry(self.initial.sample(n, rng)[0].x.double(), [begin, *ends], rng, draws, observed)
+
+    def predict(self, times: ArrayLike, n: int = 10_000, seed: int = 0) -> pd.DataFrame:
+        """n particles at each time, as a long table in the data's own units, or in their principal components.
+
+        Each follows one `draw` of the parameters from their error bars. A fit with no error bars has one draw.
+        """
+        when, n = np.unique(numbers(times, "The times")).tolist(), whole("n", n, 1)
+        if not when or self.findings.refusal:
+            raise InputError(self.findings.refusal or "Give at least one time.")
+        draws = self._draws(min(n, DRAWS), seed)
+        points, how = np.concatenate(self.population(when, n, seed, draws)), self.preparation
+        names = [f"{name} (coordinate)" if name.casefold() in ("time", "draw") else name for name in self.columns]
+        table = pd.DataFrame(how.undo(points) if how.axes is None else points, columns=names)
+        table.insert(0, "time", np.repeat(when, n))
+        which = np.arange(len(draws)).repeat([*map(len, np.array_split(np.arange(n), len(draws)))])
+        return table.assign(draw=np.tile(which, len(when)))
+
+    def _draws(self, count: int, seed: int) -> Tensor:
+        """Opposite pairs, so that their mean is the estimate, less any that lie out of bounds."""
+        if self.errors is None:
+            return self.theta[None]
+        rng = generator(whole("seed", seed, 0) + 1, self.theta.device)
+        half = torch.randn(5 * count, self.errors.shape[1], generator=rng, dtype=torch.float64) @ self.errors.T
+        draws = self.theta + torch.stack([half, -half], 1).flatten(0, 1)
+        if self.findings.bounds:
+            bounds, values = (
+                Bounds.of(self.dynamics, self.findings.bounds),
+                torch.stack([*map(self.dynamics.report, draws)]),
+            )
+            draws = torch.cat([draws[((bounds.low <= values) & (values <= bounds.high)).all(1)], self.theta[None]])
+        return draws[:count]
+
+    def observe(self, t: float, n: int, seed: int = 0) -> Array:
+        """What a snapshot of n particles would show at one of the data's times: with its noise, in its window."""
+        if t not in (times := self.findings.times):
+            raise InputError(f"There was no snapshot at t = {t!r}. Choose from: {', '.join(map(repr, times))}.")
+        return self.population([t], whole("n", n, 1), seed, observed=True)[0]
+
+    def annotate(self, adata: Any, key: str = "snapsde") -> None:
+        """Writes each cell's coordinates to `obsm["X_KEY"]`, and the drift there to `obsm["velocity_KEY"]`.
+
+        The cells are prepared as the fit's were. If they have no time column, the drift is that at the first time.
+        """
+        points, when = prepared(adata, self.preparation)
+        drift = np.empty(points.shape)
+        for t in [None] if when is None else np.unique(when):
+            rows = slice(None) if when is None else when == t
+            drift[rows] = self.drift(points[rows], t)
+        adata.obsm[f"X_{key}"], adata.obsm[f"velocity_{key}"] = points, drift
+
+    def save(self, folder: str | Path, figures: bool = True) -> None:
+        """Writes the fit's folder. The report's `figures` take a few seconds, and the fit is safe before they begin."""
+        folder = Path(folder).expanduser()
+
+        def page(drawn: bool) -> dict[str, bytes]:
+            return {folders.REPORT: self._repr_html_(drawn, "page.html").encode()}
+
+        folders.write(folder, storage.encode(self) | page(False))
+        if figures:
+            folders.write(folder, page(True))
+
+
+def _finite(end: float | None) -> float | None:
+    return float(end) if end is not None and math.isfinite(end) else None
+
+
+def load(folder: str | Path, drift: torch.nn.Module | None = None, diffusion: torch.nn.Module | None = None) -> Fit:
+    """Opens a saved fit. If it was made with your own module, pass one of the same architecture: no code is stored."""
+    return Fit(**vars(storage.read(Path(folder).expanduser(), drift, diffusion)))

@@ -1,0 +1,143 @@
+"""A fit in words: the summary, and the page that holds it."""
+
+import base64
+import math
+import re
+import textwrap
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from snapsde.data.preparation import Preparation
+from snapsde.data.snapshots import describe
+from snapsde.model.dynamics import Dynamics
+from snapsde.model.naming import written
+from snapsde.model.symbolic import latex
+from snapsde.model.term import plus
+from snapsde.results.findings import Findings
+from snapsde.simulation.initial import Learned, Mixture, Start
+
+WIDTH = 100
+
+
+def summary(dynamics: Dynamics, findings: Findings, facts: list[str]) -> str:
+    blocks = [[_wrap(verdict)] for verdict in findings.verdicts]
+    if not findings.refusal:
+        rows = _table(findings)
+        widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]) if rows else 0)]
+        blocks += [
+            [*map(_wrap, equation(dynamics, findings))],
+            ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows],
+        ]
+    text = "\n\n".join("\n".join(block) for block in [*blocks, [*map(_wrap, facts)]] if block)
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)  # A name must not steer a terminal.
+
+
+def facts_of(
+    dynamics: Dynamics, findings: Findings, window: str | None, initial: Start, preparation: Preparation
+) -> list[str]:
+    """What was fitted, and how."""
+    method, test, unit = findings.method, findings.test, preparation.time_unit
+    ended = "converged" if findings.converged else "stopped"
+    facts = [
+        f"Data: {describe(dynamics.frame.columns, findings.times, findings.counts)}"
+        + f"; t is in {unit}" * bool(unit)
+        + "; the rows are weighted" * findings.weighted
+        + f"; {findings.replicates} replicates" * bool(findings.replicates),
+        *[f"Coordinates: {preparation}"] * bool(str(preparation)),
+        *preparation.notes,
+        f"Method: {method.name}, {findings.budget} budget" + f" (chosen because {findings.why})" * bool(findings.why),
+        f"Run: {method.optimiser} {ended} after {findings.steps:,} steps; time step {findings.time_step:.3g}; "
+        f"{findings.seconds:.1f} s on {findings.device}",
+        f"Goodness of fit: {test}" if test else "Goodness of fit: not tested",
+        *(f"Not checked: {check}" for check in findings.skipped),
+    ]
+    if isinstance(initial, Learned):
+        kind = "a network"
+        if isinstance(initial, Mixture):
+            kind = f"{len(initial.parts(initial.weights)[0])} Gaussian(s)"
+        when = dynamics.frame.date(initial.time)
+        when = 0 if abs(when) < 1e-9 * dynamics.frame.span else when  # Rounding error.
+        facts.insert(1, f"Initial law: learned at t = {when:.10g}, as {kind}")
+    if findings.linked is not None:
+        facts.insert(1, f"Pairing: {findings.linked:.1%} of the points are found again in the next snapshot")
+    if window:
+        facts.insert(1, f"Window: {window}")
+    if dynamics.frame.jumps:
+        facts.insert(1, f"Noise: L is a symmetric {dynamics.frame.alpha:g}-stable process")
+    if dynamics.networks:
+        facts.append(
+            "A network has no error bars, and means nothing away from the data. Beside one, the noise is only a guide: "
+            "drift can imitate much of it."
+        )
+    if findings.unseen is not None:
+        facts.append(
+            f"Given this noise, the data fix {1 - findings.unseen:.0%} of the smooth ways in which the drift could "
+            f"differ, and {findings.unseen:.0%} rest on the preference for a simple field. So does finer detail."
+        )
+    return facts
+
+
+def _wrap(line: str) -> str:
+    return textwrap.fill(line, WIDTH, subsequent_indent="    ", break_on_hyphens=False)
+
+
+def _sides(dynamics: Dynamics, findings: Findings, lost: str) -> list[list[str]]:
+    """The formulas of the drift, the noise and each observation."""
+    shown = {
+        name: lost if p.value is None else _rounded(p.value, p.stderr, 4) for name, p in findings.parameters.items()
+    }
+    drifts, kicks, *observations = (term.text([shown[name] for name in term.names]) for term in dynamics.terms)
+    return [
+        drifts,
+        [re.sub(r" dB(?=\d*( |$))", " dL", kick) if dynamics.frame.jumps else kick for kick in kicks],
+        *observations,
+    ]
+
+
+def equation(dynamics: Dynamics, findings: Findings) -> list[str]:
+    drifts, kicks, *observations = _sides(dynamics, findings, "?")
+    each = zip(dynamics.frame.columns, drifts, kicks, strict=True)
+    lines = [f"d{written(column)} = " + plus([f"({f}) dt", g]) for column, f, g in each]
+    return lines + [line for each in observations for line in each]
+
+
+def typeset(dynamics: Dynamics, findings: Findings) -> str:
+    each = zip(dynamics.frame.columns, *_sides(dynamics, findings, "`?`")[:2], strict=True)
+    lines = [plus([rf"d{latex(written(column))} &= \left({latex(f)}\right) dt", latex(g)]) for column, f, g in each]
+    return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
+
+
+def _rounded(value: float, error: float | None, digits: int) -> str:
+    """With more digits where the error needs them, as beside a large offset."""
+    needed = math.ceil(math.log10(abs(value) / error)) + 1 if value and error else 0
+    return f"{value:.{min(max(digits, needed), 15)}g}"
+
+
+def _table(findings: Findings) -> list[list[str]]:
+    parameters = findings.parameters | findings.combinations
+    bars = any(p.stderr is not None for p in parameters.values())
+    rows = [["parameter", "estimate", *["std. error", "95% interval"] * bars]]
+    for name, p in parameters.items():
+        rows.append([name, "not determined" if p.value is None else _rounded(p.value, p.stderr, 5)])
+        if ends := findings.interval(name):
+            rows[-1] += [f"{p.stderr:.2g}", " to ".join(_rounded(end, p.stderr, 5) for end in ends)]
+    return rows if parameters else []
+
+
+def html(template: str, dynamics: Dynamics, findings: Findings, facts: list[str], figures: Mapping[str, bytes]) -> str:
+    """A fit as a `page.html` of its own, or as `fit.html` for a notebook. `figures` are PNG images by caption."""
+    answer = {"equation": equation(dynamics, findings), "latex": typeset(dynamics, findings), "table": _table(findings)}
+    shown = {"title": "snapsde fit", "verdicts": findings.verdicts, "facts": facts, "figures": figures}
+    return templates().get_template(template).render(shown | ({} if findings.refusal else answer))
+
+
+@cache
+def templates(*packages: str) -> Any:
+    """The kernel's and those packages'. Whatever a template is given stays text."""
+    import jinja2  # A fit that is not shown or saved does without it.
+
+    loader = jinja2.ChoiceLoader([*map(jinja2.PackageLoader, (*packages, __package__))])
+    found = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, keep_trailing_newline=True)
+    found.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    return found

@@ -1,0 +1,182 @@
+"""A fit's folder. docs/fitting.md describes the format."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pandas as pd
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from snapsde.data.frame import Frame
+from snapsde.data.particles import Particles
+from snapsde.data.preparation import Preparation
+from snapsde.errors import InputError
+from snapsde.estimators.method import Method
+from snapsde.inference.goodness import GoodnessOfFit
+from snapsde.model.dynamics import Dynamics
+from snapsde.model.module import UserModule
+from snapsde.model.sde import SDE
+from snapsde.results import report
+from snapsde.results.equation import Equation
+from snapsde.results.findings import Findings, Parameter
+from snapsde.results.folders import RESULT, TENSORS, TRACKS, inert, whole_fit
+from snapsde.simulation.initial import Empirical, Generative, Learned, Mixture
+
+FORMAT = 2
+"""Format 1 has no `observation`, `skipped` or `log_weights`, so it is read with their defaults."""
+
+_OBSERVED = ("noise", "measurement_noise", "window", "observation")
+_APART = ("method", "parameters", "combinations", "test", "warnings", "columns")
+_PLAIN = [field.name for field in fields(Findings) if field.name not in _APART]
+_ARRAYS = ("mean", "spread", "axes")
+
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stored(Equation):
+    """All that a fit's folder holds. `seen` is a sample (d, n) of each snapshot, in the frame."""
+
+    sde: SDE
+    initial: Empirical | Learned
+    findings: Findings
+    preparation: Preparation
+    seen: tuple[Tensor, ...]
+    tracks: pd.DataFrame | None = None
+    score: Tensor | None = None
+    """The weights of the network that `flow` learned for ∇ log P."""
+    errors: Tensor | None = None
+    """Independent errors (p, r) of the named part of θ, along the directions that the data determine."""
+
+
+def encode(fit: Stored) -> dict[str, bytes]:
+    sde, dynamics, initial, findings, tracks = fit.sde, fit.dynamics, fit.initial, fit.findings, fit.tracks
+    frame, test, preparation = dynamics.frame, findings.test, dict(vars(fit.preparation))
+    tensors = {"theta": fit.theta, "centre": frame.centre, "scale": frame.scale}
+    tensors |= {name: value for name, value in (("score", fit.score), ("errors", fit.errors)) if value is not None}
+    tensors |= {f"seen.{k}": cloud for k, cloud in enumerate(fit.seen)}
+    arrays = {name: preparation.pop(name) for name in _ARRAYS}
+    tensors |= {f"preparation.{name}": torch.tensor(x.copy()) for name, x in arrays.items() if x is not None}
+    if isinstance(initial, Empirical):
+        tensors["points"] = initial.cloud.x
+        tensors |= {} if initial.cloud.log_weight is None else {"log_weights": initial.cloud.log_weight}
+    else:
+        tensors["mixture" if isinstance(initial, Mixture) else "generator"] = initial.weights
+    for role, module in _modules(dynamics).items():  # Buffers and frozen weights are not in θ.
+        tensors |= {f"{role}.{name}": value for name, value in module.state_dict().items()}
+    blob = safetensors.torch.save({name: value.contiguous().clone() for name, value in tensors.items()})
+    result = {
+        "format": FORMAT,
+        "method": findings.method.name,
+        "parameters": {name: {**asdict(p), "identified": p.identified} for name, p in findings.parameters.items()},
+        "combinations": {name: asdict(p) for name, p in findings.combinations.items()},
+        "equation": None
+        if findings.refusal
+        else {"text": report.equation(dynamics, findings), "latex": report.typeset(dynamics, findings)},
+        "goodness_of_fit": {"p_value": test.p_value, "rejected": test.rejected, **asdict(test)}
+        if test
+        else {"p_value": None},
+        "warnings": findings.verdicts,
+        "notes": findings.warnings,
+        **{name: getattr(findings, name) for name in _PLAIN},
+        "preparation": preparation,
+        "settings": asdict(findings.method),
+        "model": {
+            "drift": sde.drift if isinstance(sde.drift, str) else None,
+            "diffusion": sde.diffusion if isinstance(sde.diffusion, str) else None,
+            **{name: getattr(sde, name) for name in _OBSERVED},
+            "columns": frame.columns,
+            "origin": frame.origin,
+            "span": frame.span,
+            "initial_time": initial.time,
+            "sha256": hashlib.sha256(blob).hexdigest(),
+        },
+    }
+    files = {} if tracks is None else {TRACKS: tracks.rename(columns=inert).to_csv(index=False).encode()}
+    return files | {TENSORS: blob, RESULT: json.dumps(result, indent=2, allow_nan=False).encode() + b"\n"}
+
+
+def _modules(dynamics: Dynamics) -> dict[str, torch.nn.Module]:
+    return {term.role: term.module for term in dynamics.terms if isinstance(term, UserModule)}
+
+
+def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module | None) -> Stored:
+    try:
+        folder = whole_fit(folder)
+        result, blob = json.loads((folder / RESULT).read_bytes()), (folder / TENSORS).read_bytes()
+        if result["format"] not in range(1, FORMAT + 1):
+            raise InputError(
+                f"{folder} has format {result['format']}, and this snapsde reads up to {FORMAT}. Upgrade it."
+            )
+        model, test = result["model"], result["goodness_of_fit"]
+        if hashlib.sha256(blob).hexdigest() != model["sha256"]:
+            raise InputError(f"{folder / TENSORS} is damaged, or belongs to another fit.")
+        findings = _record(
+            Findings,
+            result,
+            method=_record(Method, result["settings"]),
+            parameters={name: _record(Parameter, p) for name, p in result["parameters"].items()},
+            combinations={name: _record(Parameter, p) for name, p in result["combinations"].items()},
+            test=_record(GoodnessOfFit, test) if "chi2" in test else None,
+            columns=tuple(model["columns"]),
+            warnings=tuple(result["notes"]),
+        )
+        tracks = None
+        if findings.linked is not None and (folder / TRACKS).exists():
+            tracks = pd.read_csv(folder / TRACKS, skipinitialspace=True)
+        specs: dict[str, Any] = {"drift": model["drift"] or drift, "diffusion": model["diffusion"] or diffusion}
+        tensors, architecture = safetensors.torch.load(blob), findings.method.architecture
+        frame = Frame(tuple(model["columns"]), tensors["centre"], tensors["scale"], model["origin"], model["span"])
+        arrays: dict[str, Any] = {
+            name: tensors[key].numpy() for name in _ARRAYS if (key := f"preparation.{name}") in tensors
+        }
+        preparation = _record(Preparation, result["preparation"], **arrays)
+        seen = tuple(tensors[f"seen.{k}"] for k in range(len(findings.times)))
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{folder} is not a whole snapsde fit: {error}") from error
+    for role, spec in specs.items():
+        if spec is None:
+            raise InputError(f"This fit's {role} is your own module. Pass one like it: load(folder, {role}=module).")
+    sde = SDE(**specs, **{name: model.get(name) for name in _OBSERVED})
+    dynamics = sde.build(frame, architecture, findings.times)
+    for role, module in _modules(dynamics).items():
+        try:
+            module.load_state_dict(
+                {name.removeprefix(f"{role}."): value for name, value in tensors.items() if name.startswith(f"{role}.")}
+            )
+        except RuntimeError as error:
+            raise InputError(f"The {role} module differs from the one that was fitted: {error}") from error
+    initial: Empirical | Learned
+    if "points" in tensors:
+        initial = Empirical(model["initial_time"], Particles(tensors["points"], tensors.get("log_weights")))
+    elif "mixture" in tensors:
+        initial = Mixture(model["initial_time"], tensors["mixture"], frame.dim)
+    else:
+        initial = Generative(model["initial_time"], tensors["generator"], frame.dim, architecture)
+    # θ's named part is stored in the order of the parameters. SymPy may give a potential's in another.
+    names, theta, errors = [*findings.parameters], tensors["theta"], tensors.get("errors")
+    if {*dynamics.names} - {*names}:
+        raise InputError(
+            f"The model now has the parameters {', '.join(dynamics.names)}, and was fitted with {', '.join(names)}."
+        )
+    order = [*map(names.index, dynamics.names)]
+    theta, errors = torch.cat([theta[order], theta[len(names) :]]), None if errors is None else errors[order]
+    findings = replace(findings, parameters={name: findings.parameters[name] for name in dynamics.names})
+    return Stored(dynamics, theta, sde, initial, findings, preparation, seen, tracks, tensors.get("score"), errors)
+
+
+def _record(kind: type[Record], stored: dict[str, Any], **given: Any) -> Record:
+    """A field that was not stored takes its default, so adding one leaves older folders readable."""
+    names = {field.name for field in fields(kind)} & stored.keys()  # type: ignore[arg-type]
+    return kind(**{name: _frozen(stored[name]) for name in names} | given)
+
+
+def _frozen(value: Any) -> Any:
+    """JSON's lists as the tuples that they were."""
+    if isinstance(value, dict):
+        return {name: _frozen(each) for name, each in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

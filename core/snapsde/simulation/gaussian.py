@@ -1,0 +1,102 @@
+"""Gaussian approximations of where a particle goes: Hathcock et al., section 2, options (ii) and (iii).
+
+Each particle has its own time `t` and `gap`, (n,). From points z (d, n), both give means (B, d, n) and covariances
+(B, n, d, d), for each row of `theta`.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from snapsde.model.dynamics import Dynamics
+from snapsde.model.term import Field, as_matrix
+from snapsde.simulation.propagator import GapPropagator, Grid, end_to_end
+
+KURTOSIS = 3
+"""Probes at the root of this many standard deviations have a Gaussian's fourth moment too."""
+JITTER = 1e-12
+"""As a share of the total variance. It gives a root to the covariance of a noise that misses some coordinates."""
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianMoments(GapPropagator):
+    """Through sub-steps if `refined`, and otherwise in one step."""
+
+    refined: bool = True
+
+    def moments(
+        self, dynamics: Dynamics, theta: Tensor, z: Tensor, t: Tensor, gap: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        return (
+            refined(dynamics, theta, z, t, gap, count, self.wall)
+            if self.refined
+            else one_step(dynamics, theta, z, t, gap)
+        )
+
+    def carry(self, dynamics: Dynamics, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator) -> Tensor:
+        points, t, gap = (part.double() for part in end_to_end(z, grid))
+        mean, covariance = self.moments(dynamics, theta[None], points, t, gap, max(grid.counts))
+        noise = torch.randn(len(t), len(points), 1, generator=rng, device=z.device, dtype=torch.float32)
+        ends = (mean[0] + (root(covariance[0]) @ noise.double())[..., 0].T).nan_to_num().to(z.dtype)
+        return ends.unflatten(1, (len(z), -1)).transpose(0, 1)
+
+
+def one_step(dynamics: Dynamics, theta: Tensor, z: Tensor, t: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
+    """N(z + f δt, 2 D δt). Its errors are of first order in the gap."""
+    f, g = dynamics.bind(theta, z.dtype)
+    points = z.expand(len(theta), -1, -1)[:, :, None]
+    return (points + gap * _at(f, points, t))[:, :, 0], _spreading(g, points, t)[:, 0] * gap[:, None, None]
+
+
+def refined(
+    dynamics: Dynamics, theta: Tensor, z: Tensor, t: Tensor, gap: Tensor, count: int, wall: float
+) -> tuple[Tensor, Tensor]:
+    """`count` sub-steps, each of half the drift, the noise, and half the drift. Its errors are of second order.
+
+    The drift carries 2d + 1 probes, whose divided differences give the next mean and covariance.
+    """
+    (f, g), h, wide = dynamics.bind(theta, z.dtype), gap / count, max(KURTOSIS, len(z))
+
+    def drifted(points: Tensor, now: Tensor, span: Tensor) -> Tensor:
+        middle = torch.addcmul(points, span / 2, _at(f, points, now))
+        return torch.addcmul(points, span, _at(f, middle, now + span / 2)).clamp(-wall, wall)
+
+    mean, covariance = drifted(z.expand(len(theta), -1, -1)[:, :, None], t, h / 2), z.new_zeros(())
+    rate = _spreading(g, mean, t)[:, 0]
+    for k in range(count):
+        now = t + (k + 0.5) * h
+        if not dynamics.diffusion.constant:  # Average G Gᵀ over the cloud of that moment, with no negative weight.
+            around = _spreading(g, _probes(mean, covariance + h[:, None, None] / 2 * rate, wide), now)
+            rate = around[:, 0].lerp(around[:, 1:].mean(1), len(z) / wide)
+        points = _probes(mean, covariance + h[:, None, None] * rate, KURTOSIS)
+        centre, up, down = drifted(points, now, h if k + 1 < count else h / 2).split([1, len(z), len(z)], 2)
+        slope, bend = (up - down) / (2 * KURTOSIS**0.5), (up + down - 2 * centre) / (2 * KURTOSIS)
+        spread = torch.cat([slope, bend * (KURTOSIS - 1) ** 0.5], 2).permute(0, 3, 1, 2).contiguous()
+        mean, covariance = centre + bend.sum(2, keepdim=True), spread @ spread.mT
+    return mean[:, :, 0], covariance
+
+
+def root(covariance: Tensor) -> Tensor:
+    """Cholesky's, and NaN where there is none."""
+    floor = JITTER * covariance.detach().diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None] + 1e-100
+    lower, failed = torch.linalg.cholesky_ex(covariance + floor * torch.eye(covariance.shape[-1], device=floor.device))
+    return torch.where(failed[..., None, None] > 0, torch.nan, lower)
+
+
+def _probes(mean: Tensor, covariance: Tensor, squared_reach: float) -> Tensor:
+    """The mean (B, d, 1, n), then a point on either side of it along each column of the root: (B, d, 2d + 1, n)."""
+    offsets = squared_reach**0.5 * root(covariance).permute(0, 2, 3, 1)
+    return torch.cat([mean, mean + offsets, mean - offsets], 2)
+
+
+def _at(field: Field, points: Tensor, t: Tensor) -> Tensor:
+    """The field at m points for each particle, (B, d, m, n)."""
+    value = field(points.flatten(2), t.repeat(1, points.shape[2]))
+    return value[..., None] if value.shape[-1] == 1 else value.unflatten(-1, points.shape[2:])
+
+
+def _spreading(g: Field, points: Tensor, t: Tensor) -> Tensor:
+    """G Gᵀ at those points, (B, m, n, d, d)."""
+    matrices = _at(lambda z, now, population=None: as_matrix(g(z, now)), points, t).permute(0, 3, 4, 1, 2)
+    return matrices @ matrices.mT

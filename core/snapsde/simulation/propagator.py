@@ -1,0 +1,101 @@
+"""What takes particles from one time to the next, in how many steps, and how that number is chosen."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from snapsde.data.particles import Particles
+from snapsde.model.dynamics import Dynamics
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`counts[k]` equal steps lead from `times[k]` to `times[k + 1]`. Step control leaves a `fixed` grid as it is.
+
+    Each step sums `merge` draws of noise, so that on one seed a grid follows the Brownian paths of its `halved()`.
+    """
+
+    times: tuple[float, ...]
+    counts: tuple[int, ...]
+    fixed: bool = False
+    merge: int = 1
+
+    @classmethod
+    def over(cls, times: Sequence[float], step: float, fixed: bool = False) -> Self:
+        """The fewest steps that are no longer than `step`."""
+        return cls(tuple(times), tuple(math.ceil((b - a) / step * (1 - 1e-9)) for a, b in pairwise(times)), fixed)
+
+    def halved(self) -> Self:
+        return replace(self, counts=tuple(2 * count for count in self.counts))
+
+    def coupled(self) -> tuple[Self, Self]:
+        """This grid and the halved one, on the same Brownian paths."""
+        return replace(self, merge=2), self.halved()
+
+    @property
+    def steps(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def longest(self) -> float:
+        return max((b - a) / max(count, 1) for (a, b), count in zip(pairwise(self.times), self.counts, strict=True))
+
+
+def step_control(grid: Grid, accurate: Callable[[Grid], bool], most: int) -> tuple[Grid, bool]:
+    """Halves the step until a grid is `accurate`. Also says whether that was reached within `most` steps."""
+    while not (resolved := grid.fixed or accurate(grid)) and 2 * grid.steps <= most:
+        grid = grid.halved()
+    return grid, resolved
+
+
+@dataclass(frozen=True, eq=False)
+class Propagator(ABC):
+    """Coordinates are held within ±`wall`, so that a fit survives trying an explosive drift."""
+
+    wall: float = math.inf
+
+    @abstractmethod
+    def march(
+        self, dynamics: Dynamics, theta: Tensor, starts: Sequence[Particles], grid: Grid, rng: torch.Generator
+    ) -> Iterator[Particles]:
+        """The clouds (B, d, n) at `grid.times[1:]`, on the same noise for each row of `theta`, (B, size).
+
+        Particles set out afresh from each of the `starts`, (d, n) or (B, d, n), and go on after the last.
+        """
+
+    def capturable(self, dynamics: Dynamics) -> bool:
+        """Whether a GPU can run it without waiting for the CPU."""
+        return False
+
+    def fusing(self, steps: int) -> Self:
+        """The same, with so many steps at a time compiled into one kernel, if it can do that."""
+        return self
+
+
+class GapPropagator(Propagator):
+    """Carries each snapshot to the next by its transition, all gaps at once: Hathcock et al., eqs. 6 to 8.
+
+    It takes one θ, and a start of equal points for every gap.
+    """
+
+    @abstractmethod
+    def carry(self, dynamics: Dynamics, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator) -> Tensor:
+        """Points (gaps, d, n) -> as many at the end of each gap, differentiable in θ (size,)."""
+
+    def march(
+        self, dynamics: Dynamics, theta: Tensor, starts: Sequence[Particles], grid: Grid, rng: torch.Generator
+    ) -> Iterator[Particles]:
+        (own,), z = theta, torch.stack([start.x for start in starts])
+        return map(Particles, self.carry(dynamics, own, z, grid, rng)[:, None])
+
+
+def end_to_end(z: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
+    """Points (gaps, d, n) -> (d, gaps × n), with each one's time and gap."""
+    times, n = z.new_tensor(grid.times), z.shape[2]
+    return z.transpose(0, 1).flatten(1), times[:-1].repeat_interleave(n), times.diff().repeat_interleave(n)
