@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from snapsde.inference.error_bars import WRONG, Minimum
+from snapsde.inference.error_bars import WRONG, Minimum, needs_more_paths
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import GoodnessOfFit
 from snapsde.losses.features import FeatureLoss
@@ -103,9 +103,14 @@ class Matching:
                 model = LowFidelity(finer, loss, self.space, theta, few, self.seed)
             ensemble = Ensemble.of(stepped, loss, count, self.seed.of(Stream.FORECAST))
             ahead = ensemble.forecast(theta, max(misfit, WRONG) if wrong else None)
-            white, target = ahead.white, loss.target + model(theta) - ahead.means
-            if precision is None:
+            white = ahead.white
+            if precision is None and not self.experiment.start.learned:
                 model.smooth_if_rough(theta, white)
+            elif precision is None and not (turn or wrong) and needs_more_paths(model, theta, white):
+                model = LowFidelity(
+                    finer, loss, self.space, theta, few := 4 * few, self.seed
+                )  # A law has no end of them.
+            target = loss.target + model(theta) - ahead.means
             theta = self.monitor.run(optimizer, model.least_squares(target, white, theta, precision), theta).theta
             chi2 = float((white @ (model(theta) - target)).square().sum())
             misfit = chi2 / max(len(white) - p, 1)
@@ -120,4 +125,4 @@ class Matching:
             self.experiment, theta, settled and resolved and not self.monitor.exhausted, ahead.correction.grid.longest
         )
         found = replace(found, test=GoodnessOfFit(chi2, len(white)), warnings=() if resolved else (UNRESOLVED,))
-        return Minimum(found, theta, model, target, ensemble, ahead)
+        return Minimum(found, theta, model, target, ensemble, ahead, wrong)

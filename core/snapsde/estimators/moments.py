@@ -87,7 +87,7 @@ class Moments(Estimator):
         if (
             unpaired
             and test
-            and (misfit > WRONG or test.chi2 > DOUBT * (test.dof - len(theta)))
+            and (minimum.wrong or test.chi2 > DOUBT * (test.dof - len(theta)))
             and looks_fresh(minimum)
         ):
             return replace(found, converged=False, refusal=FRESH)

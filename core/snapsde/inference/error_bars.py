@@ -9,7 +9,7 @@ from torch import Tensor
 from snapsde.inference import replicates
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import located, tested
-from snapsde.inference.uncertainty import Uncertainty, along_directions, marginalised
+from snapsde.inference.uncertainty import Uncertainty, along_directions, marginalised, signal_to_noise
 from snapsde.linalg import colouring
 from snapsde.model.term import NOISES
 from snapsde.objectives.ensemble import Ensemble, Forecast
@@ -19,6 +19,8 @@ from snapsde.objectives.space import ParameterSpace
 Z = 1.96
 WRONG = 3.0
 """Above this χ² per degree of freedom, the model is too wrong to supply the data's covariance."""
+CLEAR = 10.0
+"""Below this signal-to-noise ratio, a Jacobian's own noise scatters the estimate and blurs its error bars."""
 FAINT = 0.2
 """In the frame. A fainter noise acts through its square, so the slope at its own level says little about its error."""
 
@@ -28,6 +30,7 @@ class Minimum:
     """An estimate with no error bars yet, and what those are made from. Its test counts no parameters.
 
     The low-fidelity `model` should give `target` at the true θ. The `forecast` is the high-fidelity `ensemble`'s.
+    If the model seemed `wrong` on the way, the data supplied their own covariance.
     """
 
     estimate: Estimate
@@ -36,18 +39,30 @@ class Minimum:
     target: Tensor
     ensemble: Ensemble
     forecast: Forecast
+    wrong: bool
 
     @property
     def residual(self) -> Tensor:
         return self.model(self.theta) - self.target
 
 
-def linearised(model: LowFidelity, theta: Tensor, white: Tensor) -> tuple[Uncertainty, Tensor, int]:
-    """At θ; with the whitened residual's change (K, r) for each known error, and the degrees of freedom spent."""
+def _jacobians(model: LowFidelity, theta: Tensor, white: Tensor) -> tuple[Tensor, int, float]:
+    """What `marginalised` gives for the model's own directions, and a standard error that would say nothing."""
     slopes, size = model.slopes(theta), model.space.dynamics.size
     named, vague = slopes.halves.shape[2] - (len(theta) - size), 3 * max(1, float(slopes.fields.norm()))
-    halves, spent = marginalised(white @ slopes.halves, named, vague)
-    along, directions = along_directions(halves, vague), slopes.basis.directions[:size, :named]
+    return *marginalised(white @ slopes.halves, named, vague), vague
+
+
+def needs_more_paths(model: LowFidelity, theta: Tensor, white: Tensor) -> bool:
+    halves, _, vague = _jacobians(model, theta, white)
+    return bool((signal_to_noise(halves, vague)[0] < CLEAR).any())
+
+
+def linearised(model: LowFidelity, theta: Tensor, white: Tensor) -> tuple[Uncertainty, Tensor, int]:
+    """At θ; with the whitened residual's change (K, r) for each known error, and the degrees of freedom spent."""
+    halves, spent, vague = _jacobians(model, theta, white)
+    along = along_directions(halves, vague)
+    directions = model.slopes(theta).basis.directions[: model.space.dynamics.size, : halves.shape[2]]
     found = Uncertainty(directions @ along.known, directions @ along.vague)
     return found, halves.mean(0) @ along.known, along.known.shape[1] + spent
 

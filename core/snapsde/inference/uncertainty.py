@@ -27,8 +27,8 @@ class Uncertainty:
         return Uncertainty(self.known * factor, self.vague * factor)
 
 
-def along_directions(halves: Tensor, vague: float) -> Uncertainty:
-    """Along the directions of a Jacobian.
+def signal_to_noise(halves: Tensor, vague: float) -> tuple[Tensor, Tensor]:
+    """The curvature along each direction of a Jacobian, over what chance alone would give; and those directions.
 
     `halves` (2, K, q) are Jacobians from disjoint starts and independent noise. Chance gives any Jacobian full rank;
     their difference measures how much of JᵀJ is chance. A standard error of `vague` along one says nothing.
@@ -37,10 +37,15 @@ def along_directions(halves: Tensor, vague: float) -> Uncertainty:
     floor = torch.eye(jacobian.shape[1], dtype=halves.dtype, device=halves.device) / vague**2
     unmix = torch.linalg.inv(torch.linalg.cholesky(noise.T @ noise + floor))
     ratio, axes = torch.linalg.eigh(unmix @ (jacobian.T @ jacobian + floor) @ unmix.T)
+    return ratio, unmix.T @ axes
+
+
+def along_directions(halves: Tensor, vague: float) -> Uncertainty:
+    ratio, directions = signal_to_noise(halves, vague)
     determined = ratio > SIGNAL_TO_NOISE
     # Of the curvature `ratio`, 1 is chance: it adds to the estimate's scatter and not to the pull towards the truth.
     variance = torch.where(determined, ratio / (ratio - 1) ** 2, 1 / ratio)
-    parts = unmix.T @ axes * variance.sqrt()
+    parts = directions * variance.sqrt()
     return Uncertainty(parts[:, determined], parts[:, ~determined])
 
 

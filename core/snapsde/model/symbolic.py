@@ -18,7 +18,7 @@ _ESCAPES = str.maketrans({"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}"}
 
 @cache
 def _functions() -> dict[str, Any]:
-    """Some are given only a slope. SymPy's own are of complex numbers, and its hyperbolic ones take exponential time."""
+    """Some have only a slope. SymPy's own are of complex numbers, and its hyperbolic ones take exponential time."""
     import sympy  # Slow to import.
 
     slopes = {
@@ -62,8 +62,8 @@ def _expression(node: ast.expr, leaf: Callable[[ast.expr], Any], call: Callable[
 def force(potential: str, columns: tuple[str, ...]) -> str:
     """Minus the gradient, split by ';'.
 
-    >>> force("k*x^2 + abs(y)/4", ("x", "y", "z"))
-    '-2*k*x; -sign(y)/4; 0'
+    >>> force("k*(x - c)^2 + abs(y)/4", ("x", "y", "z"))
+    '-2*k*(x - c); -sign(y)/4; 0'
     """
     import sympy
 
@@ -72,6 +72,10 @@ def force(potential: str, columns: tuple[str, ...]) -> str:
             return repr(float(number))
 
         _print_Exp1 = _print_Pi = _print_Float
+
+        def _as_ordered_terms(self, expr: Any, order: object = None) -> list[Any]:
+            """So that x - c stays a difference, from which c gets its starting value."""
+            return sorted(expr.as_ordered_terms(), key=lambda term: term.could_extract_minus_sign())
 
     def leaf(node: ast.expr) -> Any:
         if (number := syntax.literal(node)) is None:
@@ -88,11 +92,13 @@ def force(potential: str, columns: tuple[str, ...]) -> str:
     if len(unused) == len(columns):
         raise InputError(f"The potential depends on none of the columns: {', '.join(columns)}.")
     try:
-        height = _expression(tree, leaf, lambda name, argument: _functions()[name](argument))
-        # Unless powers are joined, the slope of x^n is n x^n / x, which is not finite at zero.
-        slopes = [sympy.powsimp(-height.diff(sympy.Symbol(name)), deep=True, combine="exp") for name in coordinates]
+        with sympy.core.parameters.distribute(False):
+            height = _expression(tree, leaf, lambda name, argument: _functions()[name](argument))
+            slopes = [-height.diff(sympy.Symbol(name)) for name in coordinates]
         if any(slope.has(sympy.I, sympy.zoo, sympy.nan, sympy.oo, -sympy.oo) for slope in slopes):
             raise InputError("The potential's gradient is not a finite, real number.")
+        if any(not power.exp.is_Number for power in height.atoms(sympy.Pow)):  # n x^n / x is not finite at zero.
+            slopes = [sympy.powsimp(slope, deep=True, combine="exp") for slope in slopes]
         return "; ".join(map(Printer().doprint, slopes))
     except RecursionError as error:
         raise InputError("The potential is nested too deep to differentiate.") from error

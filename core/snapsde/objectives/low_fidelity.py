@@ -75,7 +75,7 @@ class LowFidelity:
     def smooth_if_rough(self, theta: Tensor, white: Tensor) -> None:
         """Near a separatrix, a few paths have enormous slopes. Differences over about a standard error tame those."""
         halves = white @ self.slopes(theta).halves
-        if self.reach or len(theta) > self.space.dynamics.size or not 0 < halves.shape[2] <= MOST_SMOOTHED:
+        if self.reach or not 0 < halves.shape[2] <= MOST_SMOOTHED:
             return
         weakest = torch.linalg.svdvals(halves.mean(0))[-1]
         if torch.linalg.matrix_norm(halves[0] - halves[1], 2) / 2 > ROUGH * weakest:
