@@ -96,11 +96,11 @@ def test_trials_see_their_own_gpu_and_outlive_a_lost_node_and_a_stopped_job(clus
 
 
 def test_the_dimension_job_streams_progress_and_leaves_its_results_in_the_users_home(cluster):
-    overrides = ("budget=quick", "grid.dim=[2]", "grid.method=[moments]", "trial.n=3e3", "workers=1", "out=~/runs")
+    overrides = ("budget=quick", "grid.dim=[2]", "grid.method=[moments]", "workers=1", "out=~/runs")
     assert "[2/2" in cluster.job("submit", "--", "python", "sweeps/dim_scaling.py", *overrides)
     trials = pd.read_csv(cluster.home / "runs/dim-scaling/trials.csv")
     assert list(trials.status) == ["finished"] * 2
-    assert trials.drift_rel_l2_mean.max() < 0.3
+    assert trials.drift_rel_l2_mean.max() < 0.2
 
 
 def test_down_leaves_nothing_and_all_was_on_loopback(cluster):

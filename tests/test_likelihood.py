@@ -11,6 +11,7 @@ import torch
 import snapsde
 from conftest import assert_recovers, command, equation
 from snapsde import SDE, InputError, Snapshots
+from snapsde.optimize.adam import Run
 from snapsde.problems import problem
 from snapsde.problems.matrices import links_found, matrix_scores
 from snapsde.problems.problem import followed
@@ -68,29 +69,34 @@ def test_error_bars_match_the_scatter_and_a_right_model_passes():
         [[(fit.params[name] - true) / fit.stderr[name] for fit in fits] for name, true in (("k", 2), ("s", 1.5))]
     )
     assert np.abs(np.sqrt((scores**2).mean(1)) - 1).max() < 0.3
+    assert sum(fit.p_value < 0.05 for fit in fits) <= 6
+    assert np.mean([fit.findings.test.chi2 / fit.findings.test.dof for fit in fits]) == pytest.approx(1, abs=0.15)
     chi2, dof = np.sum([(fit.findings.test.chi2, fit.findings.test.dof) for fit in fits], 0)
     assert abs(chi2 - dof) < 3.5 * (2 * dof) ** 0.5
 
 
-@pytest.mark.parametrize(("dim", "n", "gap"), [(1, 300, 4e-6), (2, 600, 1e-3)])
+@pytest.mark.parametrize(("dim", "n", "gap"), [(1, 300, 4e-6), (2, 1500, 4e-4)])
 def test_the_diffusion_is_unbiased_where_most_doubt_is_a_swap_of_two(dim, n, gap):
     """Belief propagation alone makes it 4% to 8% too small here, and is sure of links that are wrong."""
     rng = np.random.default_rng(0)
     paths = rng.normal(size=(n, dim)) + rng.normal(0, (2 * gap) ** 0.5, (30, n, dim)).cumsum(0)
     data = Snapshots(gap * np.arange(30), list(paths))
     fit = snapsde.fit(data, SDE(";".join("0" * dim), "s"), same_particles=True, method="pairings")
-    assert abs(fit.params["s"] - 2**0.5) < 3 * fit.stderr["s"] < 0.045
+    assert abs(fit.params["s"] - 2**0.5) < 3 * fit.stderr["s"] < 0.045 / dim
     links = fit.tracks.probability.dropna()
     assert (fit.tracks.point.diff() == 0)[links.index].mean() == pytest.approx(links.mean(), abs=0.02)
 
 
-def test_the_paper_s_experiment_meets_its_limits_where_the_best_pairing_does_not():
+def test_the_paper_s_experiment_comes_near_the_known_tracks_where_the_best_pairing_does_not():
     truth = problem("circulating-ou")
     data = truth.observe(200, 7, True)
-    ours, theirs = (
-        matrix_scores(paired(data, truth.model, method=m), truth, pooled(data)) for m in ("auto", "assignment")
-    )
+    fits = [paired(data, truth.model, method=method) for method in ("auto", "assignment")]
+    fits.append(snapsde.fit(followed(data, 0, 0), truth.model))
+    ours, theirs, known = (matrix_scores(fit, truth, pooled(data)) for fit in fits)
     assert (ours["drift_entry"] < 0.12, ours["diffusion_entry"] < 0.05) == (True, True)
+    assert ours["drift_matrix"] < 1.25 * known["drift_matrix"] < 0.25
+    assert ours["rotation_found"] == pytest.approx(known["rotation_found"], abs=0.05)
+    assert ours["diffusion_matrix"] < 2 * known["diffusion_matrix"] < theirs["diffusion_matrix"]
     assert ours["diffusion_trace"] == pytest.approx(1, abs=0.04)
     assert theirs["diffusion_trace"] < 0.9
 
@@ -116,19 +122,26 @@ def test_a_network_and_a_user_s_module_learn_a_vortex():
         assert np.median(fit.diffusion(x0).sum(2)) == pytest.approx(0.1, rel=0.1)
 
 
-def test_a_network_under_pairings_heeds_its_penalties_and_its_schedule():
-    """Each penalty is heavy enough to stop Adam from finding a vortex. Its one stage is seen before BFGS follows."""
-    x0, times = np.random.default_rng(0).normal(size=(60, 2)), np.arange(6) / 10
-    data = Snapshots(times, equation("-2*y; 2*x", "0.3", ("x", "y")).simulate(x0, times), labelled=True)
+def test_a_network_under_pairings_heeds_its_penalties_and_its_schedule(monkeypatch):
+    """No linear drift follows this field, so all that Adam gains is the network's doing."""
+    x0, times, steps = np.random.default_rng(0).normal(size=(100, 2)), np.arange(5) / 10, []
+    data = Snapshots(times, equation("-3*sin(2*y); 3*sin(2*x)", "0.3", ("x", "y")).simulate(x0, times), labelled=True)
+    advance = Run.advance
+    monkeypatch.setattr(Run, "advance", lambda run: steps.append((float(run.rate), loss := advance(run))) or loss)
 
-    def turning(**settings):
-        told = []
-        snapsde.fit(data, SDE("neural", "0.3"), method="pairings", steps=75, settings=settings, progress=told.append)
-        return (told[0].equation.drift(x0) * x0[:, ::-1] * [-1, 1]).sum() / (x0**2).sum()
+    def trained(**settings):
+        """The rates, and how far the loss fell."""
+        steps.clear()
+        snapsde.fit(data, SDE("neural", "0.3"), method="pairings", steps=100, settings={"batch": 128, **settings})
+        rates, losses = np.array(steps).T
+        return rates, losses[:3].mean() - losses[-10:].mean()
 
-    assert turning() > 1.5
-    assert max(turning(simplicity=1e4), turning(effort=1e3), turning(smoothness=1e3)) < 0.5
-    assert turning(learning_rate=1e-3, schedule="one-cycle") < 0.8 * turning(learning_rate=1e-3)
+    rates, gain = trained(learning_rate=0.01)
+    assert rates[:25] == pytest.approx(0.01)
+    assert gain > 0.5
+    assert max(trained(**{name: 1e4})[1] for name in ("simplicity", "effort", "smoothness")) < gain / 2
+    rates = trained(learning_rate=0.01, schedule="one-cycle")[0]
+    assert max(rates[0], rates[-1]) < 0.001 < 0.009 < rates.max()
 
 
 def test_missed_detections_and_uneven_gaps():

@@ -76,11 +76,12 @@ def test_on_a_tree_the_sum_is_exact(patient):
     np.testing.assert_allclose(found.chances, chances[mask > 0], atol=1e-9)
 
 
-def test_chances_are_nearer_the_exact_ones_than_sinkhorn_s_or_the_best_pairing_s():
+@pytest.mark.parametrize(("dim", "move"), [(3, 0.8), (8, 1.5)])
+def test_chances_are_nearer_the_exact_ones_than_sinkhorn_s_or_the_best_pairing_s(dim, move):
     rng, errors, n = np.random.default_rng(0), [], 7
     for _ in range(20):
-        x = rng.normal(size=(n, 3))
-        kernel = np.exp(-((x[:, None] - rng.normal(x, 0.8)) ** 2).sum(2) / 1.28)
+        x = rng.normal(size=(n, dim))
+        kernel = np.exp(-((x[:, None] - rng.normal(x, move)) ** 2).sum(2) / (2 * move**2))
         minors = [[permanent(np.delete(np.delete(kernel, i, 0), j, 1)) for j in range(n)] for i in range(n)]
         scaled, links, logs = kernel.copy(), links_of(kernel), torch.tensor(np.log(kernel).ravel() + 60)
         for _ in range(500):
@@ -88,7 +89,7 @@ def test_chances_are_nearer_the_exact_ones_than_sinkhorn_s_or_the_best_pairing_s
         found = bethe(links, logs).chances.numpy(), scaled.ravel(), best(links, logs).chances.numpy()
         errors.append([np.abs(each - (kernel * minors).ravel() / permanent(kernel)).sum() / n for each in found])
     ours, sinkhorn, assigned = np.mean(errors, 0)
-    assert ours < min(0.25, 1.1 * sinkhorn, assigned / 2), (ours, sinkhorn, assigned)
+    assert ours < min(0.25, 0.85 * sinkhorn, assigned / 2), (ours, sinkhorn, assigned)
 
 
 def test_chances_and_covariance_are_the_sum_s_derivatives(patient):

@@ -110,7 +110,7 @@ def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path):
         (tmp_path / trial.key / "model").mkdir(parents=True)
         for path, content in outcome.files.items():
             (tmp_path / trial.key / path).write_bytes(content)
-    plan, figures = Agenda(study, {}).plan(), [*study.figures, *OVERVIEW * (name in ("levy-1d", "metrics"))]
+    plan, figures = Agenda(study, {}).plan(), [*study.figures, *OVERVIEW]
     drawn = publishing.draw(plan, records, lambda key, path: tmp_path / key / path, figures, ["png"])
     assert [content[:4] for content in drawn.values()] == [b"\x89PNG"] * len(figures)
     assert len(load(name, ["budget=paper"]).trials) == len(load(name).trials) > len(study.trials)

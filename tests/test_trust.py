@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import snapsde
-from conftest import assert_recovers, ornstein_uhlenbeck
+from conftest import assert_recovers, equation, ornstein_uhlenbeck
 from snapsde import SDE, InputError, Snapshots
 from snapsde.problems import problem
 
@@ -36,14 +36,15 @@ def test_a_fast_double_well_is_found_even_far_from_the_origin():
     assert f"{far.params['c']:.1f}"[:-1] in far.summary()
 
 
-def test_a_hill_function_is_found_in_odd_units():
+@pytest.mark.parametrize(("length", "duration"), [(1e-8, 86_400), (1e6, 1e-3)])
+def test_a_hill_function_is_found_in_any_units(length, duration):
     """The search first ends at n = 2.4, far along a curved valley."""
     data = simulated(
         lambda x: 10 + 100 * x**4 / (50**4 + x**4) - x, 6, lambda rng, n: rng.normal(45, 9, n), [0, 0.5, 1, 2, 4]
     )
-    fit = snapsde.fit(in_units(data, 1e-8, 86_400), SDE("v + a*x^n/(K^n + x^n) - d*x", "s"))
+    fit = snapsde.fit(in_units(data, length, duration), SDE("v + a*x^n/(K^n + x^n) - d*x", "s"))
     assert_recovers(fit, n=4)
-    assert abs(fit.params["K"] - 50e-8) < 3.5 * fit.stderr["K"] < 5e-8
+    assert abs(fit.params["K"] - 50 * length) < 3.5 * fit.stderr["K"] < 5 * length
 
 
 def test_restarts_find_a_rotation_that_turns_far_between_snapshots():
@@ -146,12 +147,17 @@ def test_bounds_choose_among_equal_answers_and_change_no_other(relaxing):
 
 
 @pytest.mark.parametrize("method", ["sliced", "pairings"])
-def test_every_optimiser_keeps_to_bounds(method):
-    truth = problem("stationary-ou")
-    data = Snapshots(truth.times, truth.observe(300, 0, True).clouds, labelled=True)
-    fit = snapsde.fit(data, SDE("linear"), method=method, steps=120, bounds={"sigma_x1": (0, 0.9)})
-    assert fit.values["sigma_x1"] == pytest.approx(0.9)
-    assert fit.values["f_x1[x1]"] < -0.2
+def test_every_optimiser_gives_the_best_fit_along_a_bound(method):
+    """A weaker pull needs a farther centre, which least squares gives. A free fit that is merely clipped has m = 1."""
+    times, x0 = np.arange(5) / 8, np.random.default_rng(0).normal(3, 0.2, (500, 1))
+    x, paired = equation("1.5*(1 - x)", "0.6").simulate(x0, times), method == "pairings"
+    options = {"method": method, "steps": 150, "settings": {} if paired else {"start": "first", "batch": 256}}
+    held = snapsde.fit(Snapshots(times, x, ["x"], labelled=paired), RELAXING, bounds={"k": (0, 0.7)}, **options)
+    means, decays = x.mean((1, 2)), np.exp(-0.7 * (np.diff(times) if paired else times[1:]))
+    rest = means[1:] - decays * (means[:-1] if paired else means[0])
+    assert held.values["k"] == pytest.approx(0.7)
+    assert held.values["m"] == pytest.approx(rest @ (1 - decays) / ((1 - decays) ** 2).sum(), abs=0.1)
+    assert "At a bound: k." in held.summary()
 
 
 @pytest.mark.parametrize(
@@ -194,14 +200,20 @@ def batches(seed, shift, count=6, n=400):
 
 
 def test_replicates_widen_the_error_bars_and_calm_the_test():
-    fits = [snapsde.fit(batches(seed, 0.06), RELAXING) for seed in range(8)]
-    assert sum(abs(fit.params["k"] - 1.5) > 1.96 * fit.stderr["k"] for fit in fits) <= 2
+    """Six replicates make each miss a Student's t with 5 degrees of freedom, whose mean square is too wild to test."""
+    sets, student = [batches(seed, 0.06) for seed in range(8)], stats.t(5)
+    fits = [snapsde.fit(data, RELAXING) for data in sets]
+    for name, true in (("k", 1.5), ("m", 1)):
+        misses = np.array([abs(fit.params[name] - true) / fit.stderr[name] for fit in fits])
+        assert (misses > 1.96).sum() <= 2
+        assert stats.kstest(2 * student.sf(misses * student.ppf(0.975) / 1.96), "uniform").pvalue > 0.05
     assert sum(fit.p_value < 0.05 for fit in fits) <= 2
-    data = batches(0, 0.06)
-    blind = snapsde.fit(Snapshots(data.times, data.clouds, ["x"]), RELAXING)
-    assert 1.5 < np.mean([fit.stderr["k"] for fit in fits]) / blind.stderr["k"] * blind.findings.test.misfit**0.5 < 6
-    assert blind.p_value < 0.05 < fits[0].p_value
-    assert snapsde.fit(data, SDE("v", "s")).p_value < 1e-3
+    blind = [snapsde.fit(Snapshots(data.times, data.clouds, ["x"]), RELAXING) for data in sets[:5]]
+    sampling = blind[0].stderr["k"] / blind[0].findings.test.misfit ** 0.5
+    assert 1.5 < np.mean([fit.stderr["k"] for fit in fits]) / sampling < 6
+    assert max(fit.p_value for fit in blind) < 0.05
+    assert np.median([fit.p_value for fit in blind]) < 0.01 < fits[0].p_value
+    assert snapsde.fit(sets[0], SDE("v", "s")).p_value < 1e-3
 
 
 def test_batches_neither_feign_a_change_nor_hide_one():
