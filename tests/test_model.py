@@ -112,12 +112,13 @@ def test_a_potentials_force_matches_finite_differences(function):
         ("exp(1)*x + pi*x/0.1", 1, -np.e - 10 * np.pi),
         ("x^2/4", -3, 1.5),
         ("sqrt(x)^4", -3, 0),
+        ("k*(x - 1e9)^4/3", 1e9 + 0.3, -8 / 3 * 0.3**3),
     ],
 )
 def test_a_potential_keeps_its_meaning_through_sympy(potential, x, force):
     """Every parameter is 2. Some have the names of SymPy's constants."""
     model = equation(f"potential:{potential}", "1").dynamics
-    assert Equation(model, torch.full((model.size,), 2.0).double()).drift([x]).item() == pytest.approx(force)
+    assert Equation(model, torch.full((model.size,), 2.0).double()).drift([x]).item() == pytest.approx(force, rel=1e-6)
 
 
 @pytest.mark.parametrize(

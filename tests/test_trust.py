@@ -83,6 +83,22 @@ def test_no_product_is_claimed_where_only_a_sum_is_determined(relaxing):
     assert not snapsde.fit(relaxing, SDE("1.5 - a*x - 2*b*x", "s")).findings.combinations
 
 
+def test_checks_that_are_skipped_among_many_parameters_are_named(relaxing_fit, tmp_path):
+    """There are 42 parameters. The clouds never change, and in one of them a linear drift misses a second hump."""
+    rng, sde = np.random.default_rng(0), SDE("linear", "1")
+    clouds, options = rng.normal(size=(3, 400, 6)), {"steps": 12, "settings": {"order": 4, "step": 0.5}}
+    resting = snapsde.fit(Snapshots([0, 1, 2], clouds), SDE("linear"), **options)
+    clouds[1, :200, 0] += 6
+    wrong = snapsde.fit(Snapshots([0, 1, 2], clouds), sde, **options)
+    wrong.save(tmp_path, figures=False)
+    assert snapsde.load(tmp_path).findings.skipped == wrong.findings.skipped
+    assert "Not checked: other starting values, because there are over 40" in (tmp_path / "report.html").read_text()
+    assert "Not checked: whether the Jacobian needs smoothing" in wrong.summary()
+    assert "Not checked: the profile likelihood" in wrong.summary()
+    assert "Not checked: which combinations are determined" in resting.summary()
+    assert relaxing_fit.findings.skipped == ()
+
+
 def test_two_networks_give_no_answer_at_rest():
     fit = snapsde.fit(ornstein_uhlenbeck(500, 0, (20, 21)), SDE("neural", "neural"), steps=20)
     assert not fit.converged

@@ -17,7 +17,7 @@ from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import GoodnessOfFit
 from snapsde.losses.features import FeatureLoss
 from snapsde.objectives.ensemble import Ensemble
-from snapsde.objectives.low_fidelity import TOGETHER, LowFidelity
+from snapsde.objectives.low_fidelity import MOST_SMOOTHED, TOGETHER, LowFidelity
 from snapsde.objectives.space import ParameterSpace
 from snapsde.optimize.gauss_newton import GaussNewton
 from snapsde.optimize.monitor import Monitor
@@ -125,4 +125,8 @@ class Matching:
             self.experiment, theta, settled and resolved and not self.monitor.exhausted, ahead.correction.grid.longest
         )
         found = replace(found, test=GoodnessOfFit(chi2, len(white)), warnings=() if resolved else (UNRESOLVED,))
+        if p > MOST_SMOOTHED and precision is None and not self.experiment.start.learned:
+            found = found.without(
+                f"whether the Jacobian needs smoothing, because there are over {MOST_SMOOTHED} parameters"
+            )
         return Minimum(found, theta, model, target, ensemble, ahead, wrong)

@@ -22,7 +22,7 @@ TOGETHER = 12
 ROUGH = 0.5
 """The chance in a Jacobian, beside its weakest direction."""
 MOST_SMOOTHED = 40
-"""Among more directions, ordinary chance passes that mark, and central differences would only double the cost."""
+"""Among more parameters, ordinary chance passes that mark, and central differences would only double the cost."""
 LONGEST_DIFFERENCE = 0.02
 """As a share of the fields."""
 
@@ -75,7 +75,7 @@ class LowFidelity:
     def smooth_if_rough(self, theta: Tensor, white: Tensor) -> None:
         """Near a separatrix, a few paths have enormous slopes. Differences over about a standard error tame those."""
         halves = white @ self.slopes(theta).halves
-        if self.reach or not 0 < halves.shape[2] <= MOST_SMOOTHED:
+        if self.reach or not halves.shape[2] or len(theta) > MOST_SMOOTHED:
             return
         weakest = torch.linalg.svdvals(halves.mean(0))[-1]
         if torch.linalg.matrix_norm(halves[0] - halves[1], 2) / 2 > ROUGH * weakest:
