@@ -125,6 +125,32 @@ class Missed(snapsde.Observation):
         return cloud.weighted(torch.special.ndtr(cloud.x[:, 0] - 2))
 
 
+class Threshold(snapsde.Observation):
+    names = ("c",)
+
+    def observe(self, theta, cloud, t, rng):
+        return cloud.weighted(torch.special.ndtr(cloud.x[:, 0] - theta))
+
+
+def test_a_loss_that_resamples_refuses_to_learn_a_chance_of_being_seen(relaxing):
+    with pytest.raises(InputError, match="cannot learn their chance of being seen"):
+        snapsde.fit(relaxing, SDE("k*(1 - x)", "s", observation=Threshold), method="sliced")
+    assert (
+        snapsde.fit(relaxing, SDE("k*(1 - x)", "s", observation=Missed), method="sliced", steps=2).findings.steps == 2
+    )
+
+
+def test_a_term_whose_parameters_change_or_have_no_names_is_refused(tmp_path, monkeypatch):
+    snapsde.fit(ornstein_uhlenbeck(100, 0), SDE(Dosed, "s"), steps=1).save(tmp_path, figures=False)
+    monkeypatch.setattr(Dosed, "names", ())
+    monkeypatch.setattr(Dosed, "interacts", False)
+    with pytest.raises(InputError, match="now has the parameters s, and was fitted with v, s"):
+        snapsde.load(tmp_path)
+    monkeypatch.setattr(Dosed, "weights", 3)
+    with pytest.raises(InputError, match="weights with no names"):
+        equation(Dosed, "1")
+
+
 def test_a_term_of_the_wrong_shape_or_place_is_refused():
     class Local(Dosed):
         pass

@@ -172,6 +172,10 @@ class Method:
             )
         if sde.distorted and self.start != "learned":
             raise InputError("Particles cannot start from a snapshot that is noisy or in a window. Use start=learned.")
+        if self.loss != "features" and any(each.learns_chances() for each in model.observations):
+            raise InputError(
+                f"{self.name} resamples its particles, so it cannot learn their chance of being seen. Use moments."
+            )
         if self.transition == "fokker-planck" and len(columns) > 2:
             raise InputError(f"The Fokker-Planck grid is for 1 or 2 coordinates, not {len(columns)}. Use refined.")
         if self.transition == "flow" and model.diffusion.size:

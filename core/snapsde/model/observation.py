@@ -33,6 +33,13 @@ class Observation(Term):
 
         return field
 
+    @torch.enable_grad()
+    def learns_chances(self) -> bool:
+        """Whether its parameters change the particles' weights."""
+        rng, x = generator(0, torch.device("cpu")), self.frame.centre.cpu()[None]
+        seen = self.observe(self.start(rng).double()[None].requires_grad_(), Particles(x), self.frame.origin, rng)
+        return seen.weight.requires_grad
+
     def text(self, values: Sequence[str]) -> list[str]:
         """Lines for the summary."""
         return [f"measured through {self.label}"]

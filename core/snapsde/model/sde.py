@@ -161,7 +161,9 @@ def _term(spec: str | torch.nn.Module, role: str, frame: Frame, architecture: Ar
     if spec in _KINDS[role]:
         return _KINDS[role][spec](frame, architecture)
     if _CLASS.fullmatch(spec):
-        return own_class(spec, Term)(frame, role)
+        if (term := own_class(spec, Term)(frame, role)).size > len(term.names):
+            raise InputError(f"{term.label} has weights with no names. Name them, or give a torch.nn.Module.")
+        return term
     if degree := _degree(spec):
         return _polynomial(frame, degree)
     return Formulas(

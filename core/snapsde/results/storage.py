@@ -159,7 +159,7 @@ def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module
         initial = Generative(model["initial_time"], tensors["generator"], frame.dim, architecture)
     # θ's named part is stored in the order of the parameters. SymPy may give a potential's in another.
     names, theta, errors = [*findings.parameters], tensors["theta"], tensors.get("errors")
-    if {*dynamics.names} - {*names}:
+    if {*dynamics.names} - {*names} or (sde.classes and len(names) != len(dynamics.names)):
         raise InputError(
             f"The model now has the parameters {', '.join(dynamics.names)}, and was fitted with {', '.join(names)}."
         )
