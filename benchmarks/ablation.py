@@ -1,4 +1,4 @@
-"""Switches off each heuristic of `moments` in turn, and counts the fits that go wrong. See docs/evidence.md."""
+"""Switches off each heuristic in turn, and counts the fits that go wrong. See docs/evidence.md."""
 
 import argparse
 import math
@@ -28,6 +28,8 @@ from snapsde.problems import problem
 
 MISS = 3.5
 """In standard errors."""
+NOMINAL = 0.05
+"""The standard error of a method that gives none, as a share of the truth."""
 REJECTED = 1e-4
 
 
@@ -41,6 +43,7 @@ class Case:
     unknowable: tuple[str, ...] = ()
     optional: bool = False
     """Whether a parameter may be called undetermined. One that gets a number must still be right."""
+    method: str = "moments"
 
 
 def built_in(name: str, dim: int, n: int, **changes: object) -> Case:
@@ -70,6 +73,24 @@ def relaxing(times, **options):
 
 def hill(**units):
     return simulated(lambda x: 10 + 100 * x**4 / (50**4 + x**4) - x, 6, 45, 9, (0, 0.5, 1, 2, 4), 2000, **units)
+
+
+def followed(drift, noise, start, spread, n=40, gaps=25, gap=0.04):
+    """The same particles, with their labels."""
+
+    def data(seed: int) -> Snapshots:
+        rng, h = np.random.default_rng(seed), gap / 50
+        path = [rng.normal(start, spread, (n, np.size(start)))]
+        for _ in range(50 * gaps):
+            path.append(path[-1] + h * drift(path[-1]) + noise * h**0.5 * rng.normal(size=path[-1].shape))
+        return Snapshots(gap * np.arange(gaps + 1), path[::50], "xy"[: np.size(start)], labelled=True)
+
+    return data
+
+
+def skewed(seed: int) -> Snapshots:
+    rng = np.random.default_rng(seed)
+    return Snapshots([0, 1], [rng.normal(2 * t + rng.exponential(1, 10_000), 0.1) for t in (0, 1)])
 
 
 def predation(x):
@@ -132,6 +153,31 @@ CASES = {
         {"a": 1, "b": 1},
         optional=True,
     ),
+    "an exponential start": Case(skewed, SDE("v", "0", measurement_noise=0.1), {"v": 2}),
+    "jumps, 45 parameters": built_in("levy-well", 9, 3000),
+    "coupled, 59 parameters": built_in("coupled-wells", 10, 3000),
+    **{
+        f"an explosive form, by {method}": Case(
+            simulated(lambda x: 4 * x - x**3, 1, 0, 0.5, (0, 0.2, 0.5, 1), 5000),
+            SDE("a*x + b*x^3", "1"),
+            {"a": 4, "b": -1},
+            method=method,
+        )
+        for method in ("moments", "sliced")
+    },
+    "Michaelis-Menten, by pairings": Case(
+        followed(lambda x: 4 - 6 * x / (1 + x), 0.1, 3, 1),
+        SDE("a - V*x/(K + x)", "s"),
+        {"a": 4, "V": 6, "K": 1, "s": 0.1},
+        optional=True,
+        method="pairings",
+    ),
+    "Lotka-Volterra, by pairings": Case(
+        followed(predation, 0.05, [3, 1.5], 0.4),
+        SDE("a*x - b*x*y; c*x*y - d*y", "s"),
+        {"a": 1.2, "b": 0.8, "c": 0.5, "d": 0.9},
+        method="pairings",
+    ),
 }
 
 
@@ -193,12 +239,12 @@ def outcome(case: Case, data: Snapshots, seed: int) -> dict[str, float]:
     """A fit is right if it converges, passes its test, and is within `MISS` of all that it should find."""
     began = time.process_time()
     try:
-        findings = snapsde.fit(data, case.sde, method="moments", seed=seed, device="cpu").findings
+        findings = snapsde.fit(data, case.sde, method=case.method, seed=seed, device="cpu").findings
     except (snapsde.InputError, torch.linalg.LinAlgError):
         return {"wrong": True, "seconds": time.process_time() - began}
     found, missing = findings.parameters | findings.combinations, math.nan if case.optional else math.inf
     misses = [
-        abs(p.value - true) / p.stderr if (p := found.get(name)) and p.identified and p.stderr else missing
+        abs(p.value - true) / (p.stderr or NOMINAL * abs(true)) if (p := found.get(name)) and p.identified else missing
         for name, true in case.truth.items()
     ]
     passed = findings.converged and not (findings.test and (findings.test.p_value or 1) < REJECTED)
