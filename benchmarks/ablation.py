@@ -17,7 +17,8 @@ import torch
 
 import snapsde
 from snapsde import SDE, Snapshots
-from snapsde.estimators import estimator, moments, starting
+from snapsde.estimators import moments, starting
+from snapsde.estimators.likelihood import Likelihood
 from snapsde.estimators.matching import Matching
 from snapsde.inference import error_bars
 from snapsde.losses.features import FeatureLoss
@@ -30,7 +31,7 @@ MISS = 3.5
 """In standard errors."""
 NOMINAL = 0.05
 """The standard error of a method that gives none, as a share of the truth."""
-REJECTED = 1e-4
+REJECTED = 1e-3
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Case:
     optional: bool = False
     """Whether a parameter may be called undetermined. One that gets a number must still be right."""
     method: str = "moments"
+    t0: float | None = None
 
 
 def built_in(name: str, dim: int, n: int, **changes: object) -> Case:
@@ -91,6 +93,19 @@ def followed(drift, noise, start, spread, n=40, gaps=25, gap=0.04):
 def skewed(seed: int) -> Snapshots:
     rng = np.random.default_rng(seed)
     return Snapshots([0, 1], [rng.normal(2 * t + rng.exponential(1, 10_000), 0.1) for t in (0, 1)])
+
+
+def earlier(seed: int) -> Snapshots:
+    """Exact snapshots of dx = -x dt + 0.42 dB, from a gamma law at t = 0."""
+    rng, decays = np.random.default_rng(seed), np.exp(-(times := np.array([0.1, 0.4, 1])))
+    return Snapshots(
+        times, [rng.normal(e * (1 + rng.gamma(2, 0.5, 20_000)), 0.3 * (1 - e**2) ** 0.5) for e in decays], "x"
+    )
+
+
+def noisy_humps(seed: int) -> Snapshots:
+    rng, data = np.random.default_rng([seed, 1]), problem("two-humps").observe(20_000, seed)
+    return Snapshots(data.times, [rng.normal(x, 0.2) for x in data.clouds], "x")
 
 
 def predation(x):
@@ -154,6 +169,10 @@ CASES = {
         optional=True,
     ),
     "an exponential start": Case(skewed, SDE("v", "0", measurement_noise=0.1), {"v": 2}),
+    "an earlier, skewed law": Case(earlier, SDE("-k*x", "s"), {"k": 1, "s": 0.3 * 2**0.5}, t0=0),
+    "two humps, and noise": Case(
+        noisy_humps, SDE("a*x - b*x^3", "s", measurement_noise=0.2), {"a": 4, "b": 1, "s": 0.4}
+    ),
     "jumps, 45 parameters": built_in("levy-well", 9, 3000),
     "coupled, 59 parameters": built_in("coupled-wells", 10, 3000),
     **{
@@ -201,11 +220,10 @@ LAYERS = {
         Balance, "values", lambda real, self: dict.fromkeys(self.names, 1.0), lambda found, self: bool(found)
     ),
     "a gentle start": Layer(starting, "_nearest_to_gentle", lambda real, space, theta, free: theta),
-    "a second start": Layer(
-        estimator, "starts", lambda real, *given: real(*given)[:1], lambda found, *given: found[1:]
+    "a second start for a likelihood": Layer(
+        Likelihood, "minimise", lambda real, self, first: real(self, first[:1]), lambda _, self, first: first[1:]
     ),
     "a ridge in the search": Layer(FeatureLoss, "regularised", without_ridge),
-    "the drift before the noise": Layer(Matching, "search_drift_first", lambda real, self, theta: (math.inf, theta)),
     "restarts": Layer(Matching, "restarts", lambda real, self, guesses: ()),
     "steps within the curvature": Layer(
         ParameterSpace,
@@ -217,10 +235,7 @@ LAYERS = {
         LowFidelity, "smooth_if_rough", lambda *given: None, lambda _, self, *given: self.reach
     ),
     "the profile likelihood": Layer(
-        moments, "profiled", lambda real, minimum, found: (found, None), lambda new, minimum, found: new[0] is not found
-    ),
-    "a refit from the profile": Layer(
-        moments, "profiled", lambda real, *given: (real(*given)[0], None), lambda new, *given: new[1] is not None
+        moments, "profiled", lambda real, minimum, found: found, lambda new, minimum, found: new is not found
     ),
     "faint noise raised": Layer(
         error_bars,
@@ -239,7 +254,7 @@ def outcome(case: Case, data: Snapshots, seed: int) -> dict[str, float]:
     """A fit is right if it converges, passes its test, and is within `MISS` of all that it should find."""
     began = time.process_time()
     try:
-        findings = snapsde.fit(data, case.sde, method=case.method, seed=seed, device="cpu").findings
+        findings = snapsde.fit(data, case.sde, method=case.method, t0=case.t0, seed=seed, device="cpu").findings
     except (snapsde.InputError, torch.linalg.LinAlgError):
         return {"wrong": True, "seconds": time.process_time() - began}
     found, missing = findings.parameters | findings.combinations, math.nan if case.optional else math.inf
@@ -286,7 +301,7 @@ def ablated(name: str, seed: int, layers: list[str]) -> list[dict[str, object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs=2, type=int, default=[100, 104], metavar=("FIRST", "END"))
+    parser.add_argument("--seeds", nargs=2, type=int, default=[200, 202], metavar=("FIRST", "END"))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--out", help="a CSV file, which gains each fit's row as it ends")

@@ -192,7 +192,7 @@ def test_jumps_in_any_unit_of_time(tmp_path):
 
 
 def test_the_noise_does_not_collapse_while_the_drift_is_still_far_off():
-    """On these data, a search of all the parameters at once stalls at σ = 0."""
+    """On these data, the first search stalls at σ = 0."""
     truth = problem("levy-well", 1)
     fit = snapsde.fit(truth.observe(10_000, 1018), truth.model, seed=1018, steps=40)
     assert_recovers(fit, sigma_x1=1, a3_x1=-1)

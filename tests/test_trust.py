@@ -38,7 +38,6 @@ def test_a_fast_double_well_is_found_even_far_from_the_origin():
 
 @pytest.mark.parametrize(("length", "duration"), [(1e-8, 86_400), (1e6, 1e-3)])
 def test_a_hill_function_is_found_in_any_units(length, duration):
-    """The search first ends at n = 2.4, far along a curved valley."""
     data = simulated(
         lambda x: 10 + 100 * x**4 / (50**4 + x**4) - x, 6, lambda rng, n: rng.normal(45, 9, n), [0, 0.5, 1, 2, 4]
     )
@@ -86,7 +85,7 @@ def test_no_product_is_claimed_where_only_a_sum_is_determined(relaxing):
 def test_checks_that_are_skipped_among_many_parameters_are_named(relaxing_fit, tmp_path):
     """There are 42 parameters. The clouds never change, and in one of them a linear drift misses a second hump."""
     rng, sde = np.random.default_rng(0), SDE("linear", "1")
-    clouds, options = rng.normal(size=(3, 400, 6)), {"steps": 12, "settings": {"order": 4, "step": 0.5}}
+    clouds, options = rng.normal(size=(3, 400, 6)), {"steps": 12, "settings": {"order": 4}}
     resting = snapsde.fit(Snapshots([0, 1, 2], clouds), SDE("linear"), **options)
     clouds[1, :200, 0] += 6
     wrong = snapsde.fit(Snapshots([0, 1, 2], clouds), sde, **options)

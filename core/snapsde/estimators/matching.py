@@ -28,16 +28,14 @@ SEARCH_PATHS = 2**13
 SEARCH_STEPS = 40
 SCREEN_PATHS = 2**10
 RESTARTS = 5
-KEPT_STEPS = 100
-"""Restarts leave these for refining."""
+KEPT = 0.25
+"""Restarts leave this share of the steps for refining."""
 JACOBIAN_PATHS = (2**14, 2**16)
 JACOBIAN_WORK = 2**22
 """Paths × coordinates × parameters in one Jacobian, as far as `JACOBIAN_PATHS` allows."""
 FEWEST_PATHS = 2**18
 GROWTH = 8
 """Each forecast has this many times the paths of the last, so that the largest starts close to the answer."""
-HELD = 1e3
-"""The residual for changing a held field by 1."""
 MOST_ROUNDS = 12
 UNRESOLVED = "The shortest time step tried still changes the answer: the equation may be stiff or explosive."
 
@@ -65,12 +63,6 @@ class Matching:
             ).theta
         return float((white @ (model(theta) - loss.target)).square().mean()), theta
 
-    def search_drift_first(self, theta: Tensor) -> tuple[float, Tensor]:
-        """While the drift is far off, the noise can fall to zero, where it has no slope to climb back by."""
-        noise, precision = self.space.dynamics.slots[1], torch.zeros_like(theta)
-        precision[noise] = HELD * self.space.effects(theta)[noise]
-        return self.search(self.search(theta, precision)[1])
-
     def restarts(self, guesses: Tensor) -> Iterator[tuple[float, Tensor]]:
         """Searches from the most promising of some guesses (B, size), as far as the steps allow."""
         guesses, loss = torch.stack([*map(self.experiment.start.after, guesses)]), self.loss
@@ -78,7 +70,7 @@ class Matching:
         ahead = Ensemble.of(fine, loss, SCREEN_PATHS, self.seed.of(Stream.SCREENING)).means(guesses, TOGETHER)
         misfits = ((ahead - loss.target) @ loss.regularised(SCREEN_PATHS).white.T).norm(dim=1).nan_to_num(math.inf)
         for guess in guesses[misfits.argsort()[:RESTARTS]]:
-            if self.monitor.steps < self.monitor.budget - KEPT_STEPS:
+            if self.monitor.steps < (1 - KEPT) * self.monitor.budget:
                 yield self.search(guess)
 
     def refine(self, theta: Tensor, misfit: float, precision: Tensor | None = None) -> Minimum:

@@ -36,12 +36,12 @@ class Moments(Estimator):
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         """While the model is rejected, a learned law gains a Gaussian, and keeps it if Akaike's rule does."""
         if self.method.start != "learned":
-            return self._solved(self.experiment(), first)
+            return self._solved(self.experiment(), first[0])
         laws = mixtures(self.space.series, self.t0)
-        best = self._solved(self.experiment(law := next(laws)), first)
+        best = self._solved(self.experiment(law := next(laws)), first[0])
         while best.test and best.test.rejected and (richer := next(laws, None)):
             found, added = (
-                self._solved(self.experiment(richer), [best.theta], False),
+                self._solved(self.experiment(richer), best.theta, False),
                 len(richer.weights) - len(law.weights),
             )
             if not (found.test and best.test.chi2 - found.test.chi2 > 2 * added * found.test.misfit):
@@ -49,11 +49,11 @@ class Moments(Estimator):
             law, best = richer, found
         return best
 
-    def _solved(self, experiment: Experiment, first: Sequence[Tensor], restart: bool = True) -> Estimate:
-        """Searches from each of the `first`, and from many more if those fit poorly. Then it refines the best."""
+    def _solved(self, experiment: Experiment, first: Tensor, restart: bool = True) -> Estimate:
+        """Searches from the `first`, and from many more starts if that fits poorly. Then it refines the best."""
         dynamics, loss = self.space.dynamics, feature_loss(experiment, self.space.series, self.method.order)
         matching = Matching(experiment, loss, self.space, self.monitor, self.seed, self.method.paths)
-        begin, *others = map(experiment.start.after, first)
+        begin = experiment.start.after(first)
         if dynamics.size > len(loss.target):
             reason = (
                 f"The model has {dynamics.size} parameters, and these data support only {len(loss.target)} features."
@@ -61,26 +61,20 @@ class Moments(Estimator):
             return replace(Estimate.at(experiment, begin), undetermined=frozenset(dynamics.names)).warned(reason)
 
         misfit, theta = matching.search(begin)
-        for other, at in (matching.search(start) for start in others if not misfit < GOOD):
-            misfit, theta = min((misfit, theta), (other, at), key=lambda found: found[0] if found[0] >= 0 else math.inf)
-        # A wrong model has many poor minima, and the search's own misfit cannot rank those that are close.
-        if misfit > WRONG and (again := matching.search_drift_first(begin))[0] < misfit / 2:
-            misfit, theta = again
-
         found = None if misfit > WRONG else self._finished(matching, theta, misfit)
         # A simple initial law is often rejected, and is enriched instead.
         doubtful = restart and (not found or (not (experiment.start.learned or found.refusal) and _poor(found)))
         if doubtful and dynamics.size > MOST_GUESSED:
             found = found or self._finished(matching, theta, misfit)
             return found.without(f"other starting values, because there are over {MOST_GUESSED} parameters")
-        for other, at in matching.restarts(guesses(self.space, first[0], self.init, self.seed)) if doubtful else ():
+        for other, at in matching.restarts(guesses(self.space, first, self.init, self.seed)) if doubtful else ():
             if other < misfit - 0.1 * min(misfit, 1) - 0.01 * misfit:
                 misfit, theta, found = other, at, None
                 if misfit < GOOD:
                     break
         return found or self._finished(matching, theta, misfit)
 
-    def _finished(self, matching: Matching, theta: Tensor, misfit: float, again: bool = True) -> Estimate:
+    def _finished(self, matching: Matching, theta: Tensor, misfit: float) -> Estimate:
         minimum = matching.refine(self.space.with_positive_signs(theta), misfit)
         found, test = with_errors(minimum), minimum.estimate.test
         unpaired = self.method.start == "previous" and not self.method.pairs
@@ -91,12 +85,7 @@ class Moments(Estimator):
             and looks_fresh(minimum)
         ):
             return replace(found, converged=False, refusal=FRESH)
-        found, better = profiled(minimum, found)
-        return (
-            self._finished(matching, better, misfit, False)
-            if again and better is not None and not found.undetermined
-            else found
-        )
+        return profiled(minimum, found)
 
     def explained(self, found: Estimate) -> Estimate:
         found = self._at_a_brisk_pace(found)
