@@ -22,6 +22,13 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
+FIRST = ("faults", "cluster", "study", "sweep", "trust", "observation", "tutorials", "likelihood", "adam", "device")
+"""The longest files go first, so that the workers end together."""
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(FIRST)))
 
 
 def equation(drift, diffusion, columns=("x",), theta=(), noise="brownian"):
@@ -71,6 +78,24 @@ def shared_data(name):
     if not path.exists():
         pytest.skip(f"the public data set {name} is not beside this checkout")
     return path
+
+
+@pytest.fixture
+def few_paths(monkeypatch):
+    """For tests of what runs, and not of how accurate it is."""
+    for name, value in {
+        "estimators.matching.SEARCH_PATHS": 256,
+        "estimators.matching.SCREEN_PATHS": 32,
+        "estimators.matching.JACOBIAN_PATHS": (256, 256),
+        "estimators.matching.FEWEST_PATHS": 512,
+        "estimators.matching.RESTARTS": 1,
+        "estimators.starting.GUESSES": 4,
+        "inference.identifiability.PATHS": 256,
+        "objectives.ensemble.LEVEL_PILOT": 256,
+        "objectives.ensemble.MOST_LEVELS": 1,
+        "objectives.regression.TEST_PATHS": 256,
+    }.items():
+        monkeypatch.setattr(f"snapsde.{name}", value)
 
 
 @pytest.fixture(scope="session")

@@ -88,7 +88,7 @@ def test_a_seed_decides_the_fit_and_global_state_does_not(relaxing):
     assert drift(0, 1) == drift(0, 2) != drift(1, 1)
 
 
-def test_a_stationary_population_gives_a_network_no_noise_level():
+def test_a_stationary_population_gives_a_network_no_noise_level(few_paths):
     assert snapsde.fit(ornstein_uhlenbeck(1000, 0, times=(20, 21)), steps=20).params == {"sigma_x": None}
 
 

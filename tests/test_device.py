@@ -13,8 +13,6 @@ import pretend
 import snapsde
 from conftest import ROOT
 from snapsde.data import series
-from snapsde.estimators import matching
-from snapsde.objectives import ensemble, regression
 from snapsde.optimize import adam
 from snapsde.problems import problem
 
@@ -47,7 +45,7 @@ class Recorder(TorchDispatchMode):
         ("levy-well", "cubic", "sliced", True),
     ],
 )
-def test_a_step_that_is_replayed_never_waits_and_names_its_device(name, drift, method, waits, monkeypatch):
+def test_a_step_that_is_replayed_never_waits_and_names_its_device(name, drift, method, waits, monkeypatch, few_paths):
     """With meta as the default device, a tensor made without naming one cannot meet the data."""
     recorder, promises = Recorder(), set()
 
@@ -94,15 +92,8 @@ def test_a_step_traces_as_one_graph_that_replays_to_the_same_fit(drift, method, 
 
 
 @pytest.mark.parametrize("name", [*gpu_check.ADAM, *gpu_check.GAUSS_NEWTON])
-def test_a_whole_fit_keeps_its_tensors_on_one_device(name, monkeypatch):
-    for module, limits in {
-        matching: {"SEARCH_PATHS": 256, "JACOBIAN_PATHS": (256, 256), "FEWEST_PATHS": 512, "RESTARTS": 1},
-        ensemble: {"LEVEL_PILOT": 256, "MOST_LEVELS": 1},
-        regression: {"TEST_PATHS": 256},
-        series: {"LARGE": 50 if "large" in name else series.LARGE},
-    }.items():
-        for limit, value in limits.items():
-            monkeypatch.setattr(module, limit, value)
+def test_a_whole_fit_keeps_its_tensors_on_one_device(name, monkeypatch, few_paths):
+    monkeypatch.setattr(series, "LARGE", 50 if "large" in name else series.LARGE)
     data, sde, method, same = gpu_check.prepare((gpu_check.ADAM | gpu_check.GAUSS_NEWTON)[name], 200)
     with pretend.gpu():
         fit = snapsde.fit(data, sde, method=method, budget="quick", steps=6, same_particles=same, device="cuda")

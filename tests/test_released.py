@@ -1,5 +1,6 @@
 """What a release computed and stored still holds. `released/record.py` made the fixtures."""
 
+import importlib
 import json
 import shutil
 import sqlite3
@@ -51,11 +52,16 @@ def stored(tmp_path_factory):
     return root
 
 
-def test_every_stored_fit_opens_whole_and_can_be_saved_again(stored, tmp_path):
+@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3)])
+def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp_path_factory, tmp_path, monkeypatch):
+    shutil.unpack_archive(RELEASED / f"format-{version}.tar.xz", stored := tmp_path_factory.mktemp("fits"))
+    monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
+    importlib.import_module("detector")
     described = json.loads((stored / "described.json").read_text())
-    assert len(described) == 13
+    assert len(described) == count
     for name, then in described.items():
         written = json.loads((stored / "fits" / name / "result.json").read_text())
+        assert written["format"] == version
         snapsde.load(stored / "fits" / name, drift=module()).save(tmp_path, figures=False)
         for fit in (snapsde.load(folder, drift=module()) for folder in (stored / "fits" / name, tmp_path)):
             last = fit.findings.times[-1]

@@ -99,7 +99,7 @@ print(run(trial).scores["drift_rel_ise"])
 
 
 @pytest.mark.parametrize("name", sorted(built_in()))
-def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path):
+def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path, few_paths):
     """With few steps and points. The last trial is left pending, as in mid-sweep."""
     study, records = load(name, ["budget=quick", "trial.steps=3"]), {}
     for trial in study.trials[:-1]:

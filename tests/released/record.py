@@ -1,6 +1,7 @@
-"""Writes this folder's fixtures: in `tests`, with a release on the path, `python -m released.record results|folders`.
+"""Writes the fixtures: in `tests`, with a release on the path, `python -m released.record results|folders|fits`.
 
-The files here are from commit bac3f4b. Those of `folders` must never be written again: a new format gets new ones.
+`results` and `folders` ran at commit bac3f4b, and `fits` needs docs/examples on the path too.
+An archive must never be written again: a new format gets a new one.
 """
 
 import json
@@ -16,7 +17,6 @@ import torch
 
 import snapsde
 from released.cases import CASES, measured
-from snapsde.reading import to_table
 
 HERE = Path(__file__).parent
 REPEATS = 6
@@ -79,14 +79,36 @@ def described(fit):
     }
 
 
+def store(fits, root):
+    for name, fit in fits.items():
+        fit.save(root / "fits" / name, figures=False)
+    (root / "described.json").write_text(json.dumps({name: described(fit) for name, fit in fits.items()}))
+
+
+def second_format(root):
+    """What it adds: a weighted initial law, an observation of the user's, and checks that were skipped."""
+    from detector import Saturating
+
+    rng = np.random.default_rng(0)
+    x, sde = rng.normal([[3], [1.7], [1.2]], 0.3, (3, 500)), snapsde.SDE("k*(1 - x)", "s", observation=Saturating)
+    many = snapsde.Snapshots([0, 1], rng.normal([[[1]], [[0.5]]], 1, (2, 300, 6)))
+    fits = {
+        "weights": snapsde.fit(snapsde.Snapshots([0, 1, 2], x, "x", weights=np.exp(x)), snapsde.SDE("linear")),
+        "observation": snapsde.fit(snapsde.Snapshots([0, 0.7, 1.5], 4 * np.tanh(x / 4), "x"), sde),
+        "skipped": snapsde.fit(many, snapsde.SDE("linear"), steps=5),
+    }
+    store(fits, root)
+    shutil.make_archive(HERE / "format-2", "xztar", root)
+
+
 def folders(root):
+    from snapsde.reading import to_table
+
     fits = {name: CASES[name].fit(CASES[name].data(0)) for name in STORED}
     data = CASES["moments, coupled noise"].data(0)
     table = to_table(snapsde.Snapshots(data.times, [np.exp(cloud[:300]) for cloud in data.clouds]))
     fits["principal components"] = snapsde.fit(snapsde.read(table, log1p=True, pca=2), snapsde.SDE("linear"))
-    for name, fit in fits.items():
-        fit.save(root / "fits" / name, figures=False)
-    (root / "described.json").write_text(json.dumps({name: described(fit) for name, fit in fits.items()}))
+    store(fits, root)
     snapsde.validate(CASES["moments, weights"].data(0), snapsde.SDE("linear")).save(root / "validation")
     (root / "small.yaml").write_text(STUDY)
     subprocess.run([sys.executable, "-m", "snapsde_cli", "sweep", "small.yaml"], cwd=root, check=True)
@@ -97,9 +119,9 @@ def folders(root):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "folders":
+    if write := {"folders": folders, "fits": second_format}.get(sys.argv[1]):
         with tempfile.TemporaryDirectory() as folder:
-            folders(Path(folder))
+            write(Path(folder))
     else:
         with ProcessPoolExecutor() as pool:
             results = zip(CASES, pool.map(result, CASES), strict=True)
