@@ -14,6 +14,7 @@ import torch
 
 import snapsde
 from baselines import STEP, Libraries, Plain
+from snapsde._accel.kernels import keep_freed_memory
 from snapsde.data.frame import Frame
 from snapsde.data.particles import Particles
 from snapsde.model.network import Architecture
@@ -150,6 +151,7 @@ def measured(threads: int, work: Callable[..., Timing], *arguments: object) -> T
 
 def _alone(threads: int, work: Callable[..., Timing], *arguments: object) -> Timing:
     torch.set_num_threads(threads)
+    keep_freed_memory()  # As our commands do. The baselines gain from it too.
     torch.manual_seed(0)
     timing = work(*arguments)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

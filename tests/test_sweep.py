@@ -93,7 +93,7 @@ def test_a_grown_grid_needs_only_its_new_trials_and_changed_code_needs_them_all(
 
     assert (said := listed()).count("  finished  ") == said.count("  pending  ") == 2
     shutil.copytree(ROOT / "core" / "snapsde", tmp_path / "snapsde")
-    (changed := tmp_path / "snapsde/losses/sliced.py").write_text(changed.read_text().replace("2**18", "2**17"))
+    (changed := tmp_path / "snapsde/losses/sliced.py").write_text(changed.read_text().replace("2**17", "2**16"))
     assert (said := listed(PYTHONPATH=str(tmp_path))).count("  pending  ") == 4
     assert "2 have results from another version" in said
 

@@ -10,8 +10,8 @@ from snapsde._accel import kernels
 from snapsde._accel.threads import shared
 from snapsde.losses.loss import Loss
 
-BLOCK = 2**18
-"""Projected points that a CPU takes at once, so that they stay in its cache."""
+BLOCK = 2**17
+"""Projected points that a CPU takes at once, so that they stay in its cache, and their memory is used again."""
 HUGE = 1e30
 """The projection of a point within this is finite."""
 
