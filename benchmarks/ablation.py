@@ -157,7 +157,7 @@ CASES = {
         simulated(lambda x: 0.1 * (10 - x), 1, 0, 1, (0, 1, 2, 3)), RELAXING, {"k": 0.1, "m": 10, "s": 1}, optional=True
     ),
     "no noise": Case(simulated(lambda x: -0.7 * x, 0, 1, 1, (0, 1), 3000), SDE("-k*x", "s"), {"k": 0.7, "s": 0}),
-    "two snapshots": Case(relaxing((0, 0.5), n=3000), RELAXING, {}, ("k", "m", "s")),
+    "two snapshots": Case(relaxing((0, 0.5), n=3000), RELAXING, {}, ("k", "m")),
     "at rest": Case(relaxing((8, 8.5, 9), n=3000), RELAXING, {"m": 1, "k/s^2": 1.5 / 0.36}, ("k", "s")),
     "measurement noise": Case(
         relaxing((0, 0.4, 1), n=3000, blur=0.3), replace(RELAXING, measurement_noise=0.3), {"k": 1.5, "m": 1, "s": 0.6}

@@ -75,11 +75,23 @@ def test_what_is_determined_is_shown(drift, times, known, value, advice):
 
 @pytest.mark.parametrize("seed", [0, 2])
 def test_two_gaussian_snapshots_do_not_give_three_parameters(seed):
-    """With seed 2 the search ends where k is large, and there m seems known to 0.3%."""
     fit = snapsde.fit(ornstein_uhlenbeck(3000, seed, (0, 0.5)), RELAXING)
     assert set(fit.params.values()) == {None}
     when = float(fit.findings.advice[0].partition("near t = ")[2].split()[0])
     assert not snapsde.fit(ornstein_uhlenbeck(3000, seed, (0, when, 0.5)), RELAXING).findings.undetermined
+
+
+def test_the_profile_likelihood_withholds_what_the_curvature_alone_would_give(monkeypatch):
+    """Two Gaussian snapshots leave k and m open. On some data, the curvature at the estimate hides that."""
+
+    def fit(seed):
+        return snapsde.fit(ornstein_uhlenbeck(3000, seed, (0, 0.5)), RELAXING, seed=seed)
+
+    monkeypatch.setattr("snapsde.estimators.moments.helpful_snapshot", lambda *given: None)  # For speed.
+    with monkeypatch.context() as patched:
+        patched.setattr("snapsde.estimators.moments.profiled", lambda minimum, found: found)
+        misleading = [seed for seed in range(40) if fit(seed).params["k"] is not None]
+    assert sum(fit(seed).params["k"] is None for seed in misleading) >= len(misleading) / 2 > 0
 
 
 def test_no_product_is_claimed_where_only_a_sum_is_determined(relaxing):
