@@ -51,13 +51,13 @@ class Matching:
     seed: Seed
     paths: int
 
-    def search(self, theta: Tensor, precision: Tensor | None = None) -> tuple[float, Tensor]:
+    def search(self, theta: Tensor) -> tuple[float, Tensor]:
         """A rough minimum near θ, after its χ² per feature. The search is repeated if the step must shrink."""
         loss, steps = self.loss, 0
         white = loss.regularised(min(SEARCH_PATHS, self.space.series.clouds[0].effective_count)).white
         while (stepped := self.experiment.resolved(theta)).grid.steps > steps:
             model, steps = LowFidelity(stepped, loss, self.space, theta, SEARCH_PATHS, self.seed), stepped.grid.steps
-            objective = model.least_squares(loss.target, white, theta, precision)
+            objective = model.least_squares(loss.target, white, theta)
             theta = self.monitor.run(
                 GaussNewton(lambda chi2: 0.05 + 0.005 * chi2), objective, theta, SEARCH_STEPS
             ).theta
