@@ -77,3 +77,9 @@ def closure(links: Tensor) -> Tensor:
     while not (further := links.float() @ links.float() > 0).equal(links):
         links = further
     return links
+
+
+def ridge_regression(design: Tensor, values: Tensor, ridge: float) -> Tensor:
+    """The weights (m, p) that make |weights @ design - values|² + ridge |weights|² least, for (p, n) and (m, n)."""
+    gram = design @ design.T
+    return torch.linalg.solve(gram + ridge * torch.eye(len(gram)).to(gram), design @ values.T).T

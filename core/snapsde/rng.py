@@ -27,6 +27,8 @@ class Stream(IntEnum):
     SCREENING = 13
     GUESSES = 14
     ADVICE = 15
+    VARIANCES = 16
+    POSTERIOR = 17
 
 
 def generator(seed: int, device: torch.device) -> torch.Generator:

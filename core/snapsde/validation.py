@@ -104,13 +104,14 @@ def validate(
         before, held, after = (_sample(data, j, seed) for j in (k - 1, k, k + 1))
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             if sde.distorted:
-                whole = sde.build(
-                    result.dynamics.frame, result.findings.method.architecture, times
-                )  # With each window.
+                model, known = replace(result.sde, window=sde.window), result.dynamics  # With each window.
+                whole = model.build(known.frame, result.findings.method.architecture, times, known.basis)
                 (seen,) = replace(result, dynamics=whole).population([times[k]], len(before[0]), seed, observed=True)
                 ahead = (seen, np.full(len(seen), 1 / len(seen))) if len(seen) else (np.nan * before[0], before[1])
             else:
-                ahead = result.simulate(before[0], times[k - 1 : k + 1], seed)[1], before[1]
+                pushed = result.push(before[0], times[k - 1], times[k], seed)
+                shares = before[1] * np.nan_to_num(pushed.weights, nan=1)
+                ahead = pushed.points, shares / shares.sum()
         share = (times[k] - times[k - 1]) / (times[k + 1] - times[k - 1])
         forecasts = scaled(ahead), scaled(before), interpolated(scaled(before), scaled(after), share)
         w1, previous, straight = (

@@ -11,6 +11,7 @@ LARGE_PRODUCT = 2**22
 """Multiplications. Fewer do not repay the longer way to oneDNN."""
 THIN = 16
 """Nor does a product with a shorter side."""
+FEW_ROWS, MANY_POINTS = 5, 512
 LARGE_TANH = 2**13
 PLACE_BITS = 29
 """The lowest bits of a double, which are zero if it was a single."""
@@ -33,6 +34,14 @@ def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
     if not (WIDE_VECTORS and _single(a) and min(i, j, k) >= THIN and i * j * k >= LARGE_PRODUCT):
         return a.bmm(b) if plus is None else plus.baddbmm(a, b)
     return _Product.apply(a, b, plus)  # type: ignore[no-untyped-call]
+
+
+def transformed(matrix: Tensor, points: Tensor) -> Tensor:
+    """`matrix @ points`, for (i, j) or (B, i, j), and (B, j, n). oneDNN is the faster on many points even if j is small."""
+    one = len(points) == 1 and (matrix.ndim == 2 or len(matrix) == 1)
+    if not (one and WIDE_VECTORS and _single(points) and matrix.shape[-2] >= FEW_ROWS and points.shape[2] >= MANY_POINTS):
+        return matrix @ points
+    return _Product.apply(matrix.reshape(1, *matrix.shape[-2:]), points, None)  # type: ignore[no-untyped-call]
 
 
 class _Product(torch.autograd.Function):

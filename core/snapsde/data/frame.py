@@ -58,12 +58,12 @@ class Frame:
         return self.alpha < 2
 
     def power(self, role: str) -> float:
-        """A term in this role is a length over this power of a time."""
-        return {"drift": 1, "diffusion": 1 / self.alpha}.get(role, 0)
+        """A term in this role is a length, or for growth a pure number, over this power of a time."""
+        return {"drift": 1, "growth": 1, "diffusion": 1 / self.alpha}.get(role, 0)
 
     def unit(self, role: str) -> Tensor:
         """A field of 1 in the frame, in the data's units."""
-        return self.scale / self.span ** self.power(role)
+        return (torch.ones_like(self.scale[:1]) if role == "growth" else self.scale) / self.span ** self.power(role)
 
     def time(self, t: float) -> float:
         return (t - self.origin) / self.span

@@ -7,6 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+MOST_GROWTH = {torch.float32: 25.0, torch.float64: 300.0}
+"""The logarithm of the largest weight whose square can be summed. A trial growth rate may be absurd."""
+
 
 @dataclass(frozen=True, eq=False)
 class Particles:
@@ -42,6 +45,11 @@ class Particles:
         """With each weight multiplied by a `factor` (..., n), which may be zero."""
         logarithm = factor.clamp(min=1e-30).log().where(factor > 0, -torch.inf)
         return Particles(self.x, logarithm if self.log_weight is None else self.log_weight + logarithm)
+
+    def grown(self, gain: Tensor) -> "Particles":
+        """With each weight multiplied by exp(gain)."""
+        most, total = MOST_GROWTH[gain.dtype], gain if self.log_weight is None else self.log_weight + gain
+        return Particles(self.x, total.clamp(-most, most))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Particles":
         """With the same change to the points and to their weights, such as a choice along the last axis."""
@@ -81,9 +89,11 @@ class Particles:
     @cached_property
     def resampled(self) -> Tensor:
         """As many equal points with the same law, by systematic resampling, for what cannot take weights."""
-        if self.log_weight is None:
-            return self.x
-        return self._at((torch.arange(self.count, device=self.x.device, dtype=torch.float64) + 0.5) / self.count)
+        return self.x if self.log_weight is None else self.systematic(0.5)
+
+    def systematic(self, shift: Tensor | float) -> Tensor:
+        """The points at evenly spaced shares of the total weight, from `shift` of one space."""
+        return self._at((torch.arange(self.count, device=self.x.device, dtype=torch.float64) + shift) / self.count)
 
     @cached_property
     def _cumulative(self) -> Tensor:

@@ -29,7 +29,8 @@ Taper = Callable[[Tensor], Tensor]
 class Series:
     """A cloud (d, n) at each time. With `same`, all show the same particles, which `ids` may label.
 
-    `groups` number each point's independent replicate, and `tapers` come from each snapshot's window.
+    `groups` number each point's independent replicate, and `tapers` come from each snapshot's window. `sizes` are the
+    population's, and `rates` each point's growth prior.
     """
 
     times: tuple[float, ...]
@@ -38,11 +39,13 @@ class Series:
     ids: tuple[Tensor, ...] = ()
     groups: tuple[Tensor, ...] = ()
     tapers: tuple[Taper, ...] = ()
+    sizes: tuple[float, ...] = ()
+    rates: tuple[Tensor, ...] = ()
 
     @classmethod
     def of(cls, data: Snapshots, frame: Frame, seed: int, same: bool, paired: bool, tapers: Sequence[Taper]) -> Self:
         """If they are `paired`, a labelled particle that is in every snapshot has the same place in each."""
-        clouds, ids, replicates = [], [], []
+        clouds, ids, replicates, rates = [], [], [], []
         for k, order in enumerate(orders(data, frame, seed, together=paired and not data.ragged)):
             log_weight = None
             if data.weights:
@@ -52,13 +55,20 @@ class Series:
             clouds.append(Particles(shuffled(data.clouds[k], order, frame), log_weight))
             ids += [torch.from_numpy(data.ids[k][order])] if paired else []
             replicates += [data.replicates[k][order]] if data.replicates else []
+            rates += [uploaded(data.growth_prior[k][order] * frame.span, frame.device)] if data.growth_prior else []
         numbered = [uploaded(own, frame.device) for own in groups(replicates)] if replicates else []
-        return cls(tuple(map(frame.time, data.times)), tuple(clouds), same, tuple(ids), tuple(numbered), tuple(tapers))
+        times = tuple(map(frame.time, data.times))
+        return cls(times, (*clouds,), same, (*ids,), (*numbered,), (*tapers,), data.sizes, (*rates,))
 
     @property
     def points(self) -> list[Tensor]:
         """Where each snapshot lies, as equal points: for scales, probes and first guesses."""
         return [cloud.resampled for cloud in self.clouds]
+
+    @property
+    def replicates(self) -> int:
+        """How many groups there are."""
+        return 1 + max(int(own.max()) for own in self.groups)
 
     def pooled(self, n: int) -> Tensor:
         """About n of those (d, n), from each snapshot in turn."""

@@ -14,7 +14,9 @@ Array = NDArray[np.floating]
 
 MAX_DIMENSION = 200
 MAX_SNAPSHOTS = 500
-FRESH_ONLY = "Weights and replicates are for fresh particles, so they cannot be used with --id or --same-particles."
+FRESH_ONLY = (
+    "Weights, replicates and growth are for fresh particles, so they cannot be used with --id or --same-particles."
+)
 
 
 class Snapshots:
@@ -22,7 +24,8 @@ class Snapshots:
 
     If they are `labelled`, row i of every cloud is the same particle. Where particles come and go, `ids` has each
     cloud's labels instead. Rows are then kept in the order of those. Fresh particles may have relative `weights`, and
-    labels of the `replicates` that they come from.
+    labels of the `replicates` that they come from. `sizes` are the whole population's at each time, or "rows" if the
+    counts are in proportion to those. A `growth_prior` is a rough rate for each row.
 
     >>> Snapshots([1, 0], [[2.0, 3.0], [0.0, 1.0, 0.5]])
     Snapshots of x1 at t = 0 (3 points), 1 (2 points)
@@ -38,6 +41,8 @@ class Snapshots:
         weights: Sequence[ArrayLike] | None = None,
         replicates: Sequence[ArrayLike] | None = None,
         preparation: Preparation | None = None,
+        sizes: ArrayLike | str | None = None,
+        growth_prior: Sequence[ArrayLike] | None = None,
     ) -> None:
         when = numbers(times, "The times")
         if when.ndim != 1 or len(when) != len(arrays) or not len(when):
@@ -76,7 +81,7 @@ class Snapshots:
             if len(set(self.counts)) > 1:
                 raise InputError(f"Snapshots of {list(self.counts)} rows cannot be labelled by row. Give ids.")
             self.ids = (np.arange(self.counts[0]),) * len(self.clouds)
-        if self.ids and not (weights is None and replicates is None):
+        if self.ids and any(each is not None for each in (weights, replicates, sizes, growth_prior)):
             raise InputError(FRESH_ONLY)
         self.weights = (
             () if weights is None else tuple(numbers(each, "The weights") for each in by_row(weights, "weights"))
@@ -85,6 +90,19 @@ class Snapshots:
             if each.min() < 0 or not each.any():
                 raise InputError(f"The weights at t = {t:g} must not be negative, nor all zero.")
         self.replicates = () if replicates is None else self._codes(by_row(replicates, "replicates"), "replicate")[0]
+        rates = () if growth_prior is None else by_row(growth_prior, "growth prior")
+        self.growth_prior = tuple(numbers(each, "The growth prior's rates") for each in rates)
+        self.sizes = () if sizes is None else self._sizes(sizes, order)
+
+    def _sizes(self, given: ArrayLike | str, order: NDArray[np.intp]) -> tuple[float, ...]:
+        if isinstance(given, str) and given.strip().lower() == "rows":
+            return tuple(map(float, self.counts))
+        sizes = numbers(given.split(",") if isinstance(given, str) else given, "The sizes, unless they are 'rows',")
+        if sizes.shape != order.shape or sizes.min() <= 0:
+            raise InputError(
+                f"There are {sizes.size} size(s) for {len(order)} snapshots. Give a positive one for each, or 'rows'."
+            )
+        return tuple(sizes[order].tolist())
 
     def _codes(self, labels: list[NDArray[np.generic]], what: str) -> tuple[tuple[NDArray[np.intp], ...], Any]:
         """Each label's place among them all, and those."""
@@ -109,7 +127,8 @@ class Snapshots:
             return [values[k][chosen[k]] for k in kept] if values else None
 
         extras = some(self.ids), some(self.weights), some(self.replicates), self.preparation
-        return Snapshots([self.times[k] for k in kept], some(self.clouds) or [], self.columns, False, *extras)
+        growth = [self.sizes[k] for k in kept] if self.sizes else None, some(self.growth_prior)
+        return Snapshots([self.times[k] for k in kept], some(self.clouds) or [], self.columns, False, *extras, *growth)
 
     @property
     def labelled(self) -> bool:

@@ -11,12 +11,14 @@ from snapsde.data.frame import Frame
 from snapsde.data.series import Series
 from snapsde.data.snapshots import FRESH_ONLY, Snapshots
 from snapsde.errors import InputError
+from snapsde.estimators.bayes import Bayes
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.likelihood import Likelihood
 from snapsde.estimators.method import CARRIED, Method
 from snapsde.estimators.moments import Moments
 from snapsde.estimators.presets import preset
 from snapsde.estimators.regression import EnsembleRegression
+from snapsde.model.basis import Basis
 from snapsde.model.sde import SDE
 from snapsde.model.window import regions
 from snapsde.objectives.bounds import Bounds, Limits
@@ -50,37 +52,49 @@ class Options:
 def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options, monitor: Monitor) -> Estimator:
     """`data` lie within any window."""
     if isinstance(method, str):
-        method = preset(method, sde.parametric, options.budget, sum(data.counts) / len(data.counts), data.dim)
+        method = preset(method, not sde.networks, options.budget, sum(data.counts) / len(data.counts), data.dim)
         method = method.suited(sde, options.same, data.labelled, options.unseen_start)
     elif options.same and (method.start == "first" or options.settings.get("transition") in CARRIED):
         method = replace(method, start="previous")
     method = replace(method, **options.settings)
     either = method.transition == "flow" or method.loss == "transport"
     same = options.same or method.pairs or (method.start == "previous" and not either)
+    sde = method.model(sde, same, bool(data.sizes or data.growth_prior))
     _check(data, sde, method, same, options.t0)
 
     where = torch.device("cpu") if method.likelihood else options.device  # Searches for neighbours run there.
     frame = Frame.identity(data.columns, where) if method.published else Frame.around(data, where)
     if method.likelihood and sde.drift != "neural-time":
         frame = replace(frame, span=min(frame.span, PACE * float(np.median(np.diff(data.times)))))
-    dynamics = sde.build(frame, method.architecture, data.times)
-    if not dynamics.size and method.start != "learned":
-        raise InputError("The equation has no unknowns. Name a parameter in it, or use start=learned.")
     windows = regions(sde.window, data.columns, data.times)
     tapers = [region.taper(cloud, frame) for region, cloud in zip(windows, data.clouds, strict=False)]
     series = Series.of(data, frame, options.seed, same, method.pairs, tapers)
     for t, cloud in zip(data.times, series.clouds, strict=True):
         if data.weights and (worth := cloud.effective_count) < MIN_POINTS - 1e-6:
             raise InputError(f"At t = {t:g}, the weights leave {worth:.1f} points of the {MIN_POINTS} needed.")
+    bayes = sde.processes and method.optimiser == "gauss-newton"
+    basis = Basis.of(series, epochs=bayes and method.start != "learned") if sde.processes else None
+    dynamics = sde.build(frame, method.architecture, data.times, basis)
+    if not dynamics.size and method.start != "learned":
+        raise InputError("The equation has no unknowns. Name a parameter in it, or use start=learned.")
     space = ParameterSpace(dynamics, series, Bounds.of(dynamics, options.bounds) if options.bounds else None)
-    kind = Likelihood if method.likelihood else EnsembleRegression if method.optimiser == "adam" else Moments
-    return kind(method, space, monitor, Seed(options.seed), frame.time(options.t0), options.init)
+    parts = method, space, monitor, Seed(options.seed), frame.time(options.t0), options.init
+    if bayes:
+        return Bayes(*parts, optional=sde.grows == "auto" and not (data.sizes or data.growth_prior))
+    return (Likelihood if method.likelihood else EnsembleRegression if method.optimiser == "adam" else Moments)(*parts)
 
 
 def _check(data: Snapshots, sde: SDE, method: Method, same: bool, t0: float) -> None:
     method.check(sde, data.columns, data.times)
-    if same and (data.weights or data.replicates):
+    if same and (data.weights or data.replicates or data.sizes or data.growth_prior or sde.grows != "none"):
         raise InputError(FRESH_ONLY)
+    if data.growth_prior and sde.grows not in ("auto", "gp"):
+        raise InputError("A growth prior is the mean of a Gaussian process. Use --growth gp, or leave the prior out.")
+    if data.sizes and sde.grows != "none" and (sde.window or sde.observation or t0 < data.times[0]):
+        raise InputError(
+            "Sizes count the whole population from the first snapshot on, so they cannot be used with a window, an "
+            "observation of your own or an earlier t0."
+        )
     for t, count in zip(data.times, data.counts, strict=True):
         if count < MIN_POINTS and not method.likelihood:
             raise InputError(f"The snapshot at t = {t:g} has {count} point(s), and each needs at least {MIN_POINTS}.")

@@ -28,7 +28,7 @@ Choice = tuple[Estimator, Estimate, str]
 
 def first(sde: SDE, model: Dynamics, seen_again: bool, unseen_start: bool) -> tuple[str, str]:
     """The method to try first, and why. Only `moments` learns what the others must take from the snapshots."""
-    plain = not (sde.distorted or sde.jumps or unseen_start)
+    plain = not (sde.distorted or sde.jumps or unseen_start or (sde.neural and model.growth))
     if not seen_again and plain and sde.neural and model.frame.dim > FEW_COLUMNS:
         return "transport", f"it restrains a network best in more than {FEW_COLUMNS} dimensions"
     if not seen_again:
@@ -47,7 +47,7 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
     name, why = first(sde, sde.outline(data.columns, data.times), options.same or data.labelled, options.unseen_start)
     if name != "pairings":
         choice = estimator, found, _ = run(name, why)
-        network = sde.neural and not sde.jumps and estimator.method.start == "first"
+        network = sde.neural and not sde.jumps and sde.grows == "none" and estimator.method.start == "first"
         if network and (test := found.test) and test.rejected and test.chi2 - test.dof > MISFIT * np.mean(data.counts):
             why = f"moments found no one equation that leads from the first snapshot to all the rest: {test}"
             return run("transport", why)

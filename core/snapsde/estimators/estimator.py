@@ -62,7 +62,7 @@ class Estimator(ABC):
         found = self.explained(self.within_bounds(self.attempt(self.starts)))
         if dynamics.interacts and found.test:
             found = found.warned(INDEPENDENT)
-        if not dynamics.drift.circulates or series.same or found.undetermined:
+        if not dynamics.drift.circulates or series.same or found.undetermined or found.draws is not None:
             return found
         if dynamics.frame.dim > visibility.MOST_DIMENSIONS:
             return found.without(

@@ -154,15 +154,28 @@ class Method:
     def pairwise(self) -> bool:
         return self.loss in LOSSES and LOSSES[self.loss].pairwise
 
+    def model(self, sde: SDE, same: bool, informed: bool = False) -> SDE:
+        """As this method fits it. `auto` growth is none where it cannot be tested, unless the data are `informed`."""
+        testable = self.optimiser == "gauss-newton" and not same
+        return replace(sde, growth="none") if sde.grows == "auto" and not (testable or informed) else sde
+
     def check(self, sde: SDE, columns: tuple[str, ...], times: Sequence[float]) -> None:
         """Refuses a kind of model or of data that this method cannot fit."""
         model, snapshots = sde.outline(columns, times), len(times)
+        if model.growth in model.processes and self.optimiser != "gauss-newton":
+            cause = "beside a network" if sde.networks else f"by {self.name}"
+            raise InputError(
+                f"A growth rate with no formula cannot be learned {cause}. Use --drift gp with --method moments, or "
+                "give --growth a formula."
+            )
+        if model.growth and (self.transition in CARRIED or (model.growth.size and self.loss != "features")):
+            raise InputError(f"{self.name} does not weigh its particles, so it cannot learn their growth. Use moments.")
         if self.transition in CARRIED and model.interacts:
             raise InputError(
                 f"The model's particles interact, and the transition {self.transition} moves each one alone. Use "
                 "moments, or the transition platen."
             )
-        if self.optimiser != "adam" and not sde.parametric:
+        if self.optimiser != "adam" and sde.networks:
             name = "BFGS" if self.likelihood else "Gauss-Newton"
             raise InputError(f"A network has too many weights for {name}. Use optimiser=adam.")
         if self.transition in CARRIED and (sde.distorted or sde.jumps):

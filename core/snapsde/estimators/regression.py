@@ -14,11 +14,10 @@ from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.method import LOSSES
 from snapsde.estimators.mixtures import mixtures
 from snapsde.estimators.refinement import last_layer_refined
-from snapsde.inference import replicates
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import GoodnessOfFit, located, tested
 from snapsde.losses.loss import Loss
-from snapsde.objectives import regression
+from snapsde.objectives import regression, replicates
 from snapsde.objectives.ensemble import Ensemble, feature_loss
 from snapsde.objectives.regression import STAGES, FeatureRegression, Regression
 from snapsde.objectives.score_matching import ScoreMatching
@@ -100,7 +99,7 @@ class EnsembleRegression(Estimator):
         white, deviations = ahead.white, replicates.of_residual(ensemble, series, theta)
         test = tested(ahead.chi2(loss), len(white), None if deviations is None else deviations @ white.T)
         return located(
-            test, loss, white, ahead.means - loss.target, deviations, (len(series.times), len(series.clouds[0].x))
+            test, loss.features, white, ahead.means - loss.target, deviations, (len(series.times), len(series.clouds[0].x))
         )
 
     def _with_caveats(self, found: Estimate) -> Estimate:

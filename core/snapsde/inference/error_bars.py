@@ -6,12 +6,12 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from snapsde.inference import replicates
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import located, tested
 from snapsde.inference.uncertainty import Uncertainty, along_directions, marginalised, signal_to_noise
 from snapsde.linalg import colouring
 from snapsde.model.term import NOISES
+from snapsde.objectives import replicates
 from snapsde.objectives.ensemble import Ensemble, Forecast
 from snapsde.objectives.low_fidelity import LowFidelity
 from snapsde.objectives.space import ParameterSpace
@@ -91,7 +91,8 @@ def with_errors(minimum: Minimum) -> Estimate:
     tested_residual, reach = robust @ residual, torch.linalg.qr(rewhiten @ effects).Q
     gain = (tested_residual @ reach).square().sum() * (not space.bounds and not space.pinned)
     test = tested(float(tested_residual @ tested_residual - gain), len(robust) - rank, left)
-    test = located(test, model.loss, robust, residual, deviations, (len(space.series.times), dynamics.frame.dim))
+    shape = len(space.series.times), dynamics.frame.dim
+    test = located(test, model.loss.features, robust, residual, deviations, shape)
     errors, uncertainty = errors * test.misfit**0.5, uncertainty.widened(test.misfit**0.5)
     # A level σ near zero has an error in σ², measured at the raised level. Its bar reaches the upper 95% limit.
     level, higher = dynamics.report(theta), dynamics.report(raised)

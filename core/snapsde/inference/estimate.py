@@ -17,7 +17,7 @@ class Estimate:
 
     `errors` are the named parameters' standard errors, in the data's units. A `refusal` says why there is no answer,
     and `skipped` which checks were not made. `biased` says that the gaps are too long for a Gaussian transition.
-    The rest are as in `Findings`.
+    `draws` (R, size) are from a posterior. The rest are as in `Findings`.
     """
 
     experiment: Experiment
@@ -36,6 +36,8 @@ class Estimate:
     refusal: str = ""
     biased: bool = False
     tracks: Tracks | None = None
+    draws: Tensor | None = None
+    growth_evidence: float | None = None
     steps: int = 0
     losses: tuple[tuple[int, float], ...] = ()
 

@@ -1,12 +1,13 @@
 """The test of a model against the snapshots, as a whole and at each time and coordinate."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from snapsde.linalg import colouring, whitener
-from snapsde.losses.features import FeatureLoss
+from snapsde.losses.features import Features
 
 JOINT = -1
 """In place of a coordinate: how the coordinates vary together."""
@@ -74,7 +75,7 @@ def tested(chi2: float, dof: int, deviations: Tensor | None) -> GoodnessOfFit:
 
 def located(
     test: GoodnessOfFit,
-    loss: FeatureLoss,
+    features: Sequence[Features],
     white: Tensor,
     residual: Tensor,
     deviations: Tensor | None,
@@ -85,8 +86,9 @@ def located(
     `shape` counts the snapshots and the coordinates. Nothing here is whitened.
     """
     root, places, (snapshots, dim) = colouring(white).T, [], shape
-    for j, phi in enumerate(loss.features):
-        own = (loss.snapshot == j).nonzero()[:, 0]
+    each = torch.arange(len(residual), device=residual.device).split([phi.size for phi in features])
+    for j, (phi, own) in enumerate(zip(features, each, strict=True)):
+        own = own[: phi.size - phi.counted]
         singles, omega = len(phi.kept), root[:, own].T @ root[:, own]
         eye, single = torch.eye(len(own)).to(omega), whitener(omega[:singles, :singles])
         views = {i: eye[:singles][phi.kept % dim == i] for i in range(dim)}
@@ -100,5 +102,5 @@ def located(
                 None if deviations is None else deviations[:, own] @ view.T,
             )
             if part.p_value is not None and part.p_value >= 0:
-                places.append((j + snapshots - len(loss.features), i, part.p_value, part.chi2 / part.dof))
+                places.append((j + snapshots - len(features), i, part.p_value, part.chi2 / part.dof))
     return replace(test, places=tuple(places))

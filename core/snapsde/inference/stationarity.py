@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from snapsde.data.series import Series
-from snapsde.inference import replicates
 from snapsde.inference.goodness import GoodnessOfFit, tested
 from snapsde.linalg import Covariance, whitener
 from snapsde.losses.features import COVARIANCE_POINTS, Features, Room, means
+from snapsde.objectives import replicates
 from snapsde.objectives.space import ParameterSpace
 
 CHANGING = 1e-3
@@ -63,11 +63,12 @@ def speeds(space: ParameterSpace, resting: Tensor, theta: Tensor) -> Tensor:
     directions, values = replace(space, pinned=()).basis(theta).directions, dynamics.report(theta)
     slopes, to_reported = space.jacobian(theta) @ directions, dynamics.report_jacobian(theta) @ directions
     fields = [
-        dynamics.frame.power(term.role) * space.field(term, theta[slots]).unflatten(1, (len(resting), -1))
+        dynamics.frame.power(term.role) * space.field(term, theta[slots]).unflatten(1, (rows, -1))
         for term, slots in dynamics.named.items()
+        for rows in [len(dynamics.frame.unit(term.role))]
     ]
     for faster in (*resting.diag()[resting], resting):
-        change = space.joined([field * faster[:, None] for field in fields])
+        change = space.joined([field * (faster[:, None] if field.shape[1] == len(faster) else faster.all()) for field in fields])
         along = slopes.T @ change  # The directions are orthonormal in their effect on the fields.
         way = to_reported @ along
         moved = way.abs() > AFFECTED * values.abs()

@@ -31,6 +31,8 @@ RIDGE = 0.03
 """Added to the features' variances, as a share of their mean. It mutes the tails, which mislead far from the answer."""
 COVARIANCE_POINTS = 200_000
 CHUNK = 2**14
+SIZE_ERROR = 0.05
+"""Of each size of the population, as a share of it."""
 
 
 Pairs = list[tuple[int, int]]
@@ -71,12 +73,15 @@ class Features:
     In their means, a point counts by its own weight u, times the snapshot's `taper` f.
     """
 
-    def __init__(self, like: Tensor, room: Room, given: int = 0, taper: Taper | None = None) -> None:
+    def __init__(
+        self, like: Tensor, room: Room, given: int = 0, taper: Taper | None = None, counted: bool = False
+    ) -> None:
         """They suit the snapshot `like` (d, n).
 
-        None is of the first `given` coordinates alone, which no model can change.
+        None is of the first `given` coordinates alone, which no model can change. If the population is `counted`, the
+        last is a constant.
         """
-        self.taper, d = taper, len(like)
+        self.taper, self.counted, d = taper, counted, len(like)
         centre, spread = location(like[:, :COVARIANCE_POINTS]).to(like)[..., None]
         self.centre, self.gain = centre, 1 / (WIDTH * spread.clamp(min=0.01))
         self.order, self.joint, chosen = room.richest(d)
@@ -90,7 +95,7 @@ class Features:
         self.left, self.right = torch.tensor(pairs, dtype=torch.long, device=like.device).view(-1, 2).T
         self.factors = d * (self.joint - 1) * bool(pairs)
         self.kept = torch.arange(d * self.order, device=like.device).view(-1, d)[:, given:].flatten()
-        self.size, self.products = len(self.kept) + len(pairs), self.left * self.factors + self.right
+        self.size, self.products = len(self.kept) + len(pairs) + counted, self.left * self.factors + self.right
         self.coordinates = torch.stack([torch.cat([self.kept, side]) for side in (self.left, self.right)]) % d
         """(2, size): of each feature's two factors. They are the same for a polynomial alone."""
 
@@ -104,8 +109,19 @@ class Features:
 
     def __call__(self, z: Tensor) -> Tensor:
         """(..., d, n) -> (..., size, n)."""
+        return torch.cat([*self._parts(z), torch.ones_like(z[..., : int(self.counted), :])], -2)
+
+    def _parts(self, z: Tensor) -> list[Tensor]:
         singles = self._singles(z)
-        return torch.cat([singles[..., self.kept, :], singles[..., self.left, :] * singles[..., self.right, :]], -2)
+        left, right = (singles.index_select(-2, side) for side in (self.left, self.right))
+        return [singles.index_select(-2, self.kept), left * right]
+
+    def _totals(self, z: Tensor, weight: Tensor | None) -> list[Tensor]:
+        """Of each of the `_parts`. The products are never stored."""
+        singles = self._singles(z)
+        counted = singles if weight is None else singles * weight
+        products = (counted[..., : self.factors, :] @ singles[..., : self.factors, :].mT).flatten(-2)
+        return [counted.sum(-1).index_select(-1, self.kept), products.index_select(-1, self.products)]
 
     def weight(self, cloud: Particles) -> Tensor | None:
         """u f, as (..., 1, n), unless all points count alike."""
@@ -114,15 +130,15 @@ class Features:
         return None if cloud.log_weight is None else cloud.weight[..., None, :]
 
     def sums(self, cloud: Particles) -> Tensor:
-        """(..., d, n) -> (3, ..., size): Σ u f φ, Σ u f and Σ u. The products are never stored."""
+        """(..., d, n) -> (3, ..., size): Σ u f φ, Σ u f and Σ u."""
         z, weight = cloud.x, self.weight(cloud)
         total, size = z.new_zeros((), dtype=torch.float64), CHUNK if z.device.type == "cpu" else CHUNK * 16
         for k, part in enumerate(z.split(size, -1)):
-            singles = self._singles(part)
-            counted = singles if weight is None else singles * weight[..., k * size : (k + 1) * size]
-            products = (counted[..., : self.factors, :] @ singles[..., : self.factors, :].mT).flatten(-2)
-            both = [counted.sum(-1).index_select(-1, self.kept), products.index_select(-1, self.products)]
-            total = total + torch.cat(both, -1).double()
+            own = None if weight is None else weight[..., k * size : (k + 1) * size]
+            totals = self._totals(part, own)
+            if self.counted:
+                totals.append((torch.ones_like(part[..., :1, :]) * (1 if own is None else own)).sum(-1))
+            total = total + torch.cat(totals, -1).double()
         if weight is None:
             return torch.stack([total, *[torch.full_like(total, cloud.count)] * 2])
         totals = (each.sum(-1, dtype=torch.float64).expand_as(total) for each in (weight, cloud.weight[..., None, :]))
@@ -152,8 +168,9 @@ class Features:
         that a sample of equal points from the same law would have.
         """
         mean, scale = means(averages)[:, None].to(cloud.x), averages[1:, 0].to(cloud.x).clamp(min=1e-12)
-        deviations = (self(cloud.x) - mean) * ((self.taper(cloud.x) if self.taper else 1) / scale[0])
-        return deviations * cloud.weight, deviations * (cloud.weight * scale[1]).sqrt()
+        factor = (self.taper(cloud.x) if self.taper else 1) / scale[0]
+        deviations, weight = self(cloud.x) - mean, cloud.weight
+        return deviations * (factor * weight), deviations * (factor * (weight * scale[1]).sqrt())
 
 
 def means(sums: Tensor) -> Tensor:
@@ -164,7 +181,9 @@ class FeatureLoss:
     """The features of some snapshots, end to end, with the data's means and those means' covariance.
 
     `given` and each of the `tapers` are as for `Features`, and `linked` as for `Room`. `counts` are of equal points.
-    The snapshots may show the `same` particles.
+    The snapshots may show the `same` particles. `grown` is the mean weight that simulated particles should have in
+    each, if the population's sizes are known: their ratio to it is then the last feature. The features are of that
+    `kind`, and there are as many as if there were so many `snapshots`.
     """
 
     on_device = True
@@ -177,17 +196,21 @@ class FeatureLoss:
         tapers: Sequence[Taper] = (),
         linked: Pairs | None = None,
         same: bool = False,
+        grown: Sequence[float] = (),
+        kind: Callable[[Tensor, Room, int, Taper | None, bool], Features] = Features,
+        snapshots: int = 0,
     ) -> None:
-        self.same, self.counts = same, [cloud.effective_count for cloud in data]
-        usually, utmost = MAX_FEATURES / max(len(data), 4), UTMOST_FEATURES / max(len(data), 2)
+        self.same, self.counts, self.grown = same, [cloud.effective_count for cloud in data], grown
+        usually, utmost = MAX_FEATURES / max(snapshots or len(data), 4), UTMOST_FEATURES / max(snapshots or len(data), 2)
         rooms = [
             Room(order, min(usually, most := n / POINTS_PER_FEATURE), min(utmost, most), linked) for n in self.counts
         ]
         self.features = [
-            Features(cloud.resampled, room, given, taper) for cloud, room, taper in zip_longest(data, rooms, tapers)
+            kind(cloud.resampled, room, given, taper, bool(grown))
+            for cloud, room, taper in zip_longest(data, rooms, tapers)
         ]
         self.sizes, self.unit = [phi.size for phi in self.features], sum(self.counts) / len(data)
-        self.target = means(self.sums(data))
+        self.target = means(torch.cat([*map(Features.sums, self.features, data)], -1))
         self.snapshot = torch.cat([torch.full((n,), k, device=self.target.device) for k, n in enumerate(self.sizes)])
         actual, equal = zip(*map(_covariances, self.features, data), strict=True)
         self.data_covariance = self.sampling_covariance(torch.block_diag(*equal))
@@ -198,6 +221,10 @@ class FeatureLoss:
             self.data_covariance = torch.block_diag(*actual)
             shares, axes = torch.linalg.eigh(white @ self.data_covariance @ white.T)
             self.uneven = equal_part @ white.T @ (axes * shares.clamp(min=0).sqrt()) @ axes.T @ white
+        self.counted = torch.cat([torch.arange(n, device=self.target.device) == n - bool(grown) for n in self.sizes])
+        self.census = SIZE_ERROR**2 * (self.counted.outer(self.counted).double() + self.counted.diag())
+        """The covariance of the sizes, each over the first."""
+        self.data_covariance = self.data_covariance + self.census
         self.white = whitener(self.data_covariance)
 
     def shifted(self, change: Tensor) -> Self:
@@ -210,7 +237,7 @@ class FeatureLoss:
         """The loss for a first, rough search on so many simulated paths."""
         loss, count = copy.copy(self), self.target.new_tensor(self.counts)[self.snapshot]
         spread = self.data_covariance * count
-        spread = spread + RIDGE * spread.diag().mean() * torch.eye(len(spread)).to(spread)
+        spread = spread + RIDGE * spread.diag()[~self.counted].mean() * torch.eye(len(spread)).to(spread)
         loss.white = whitener(spread * (1 / count + 1 / paths))
         return loss
 
@@ -230,11 +257,22 @@ class FeatureLoss:
         return means(sums).float()[:, None] + self.influences(clouds, sums / clouds[0].count)[0]
 
     def influences(self, clouds: Iterable[Particles], averages: Tensor) -> list[Tensor]:
-        each = map(Features.influences, self.features, clouds, averages.split(self.sizes, 1))
-        return [*map(torch.cat, zip(*each, strict=True))]
+        """Of simulated particles."""
+        found = []
+        for k, (phi, cloud, own) in enumerate(zip(self.features, clouds, averages.split(self.sizes, 1), strict=True)):
+            found.append(both := phi.influences(cloud, own))
+            if self.grown:
+                both[0][-1], both[1][-1] = (cloud.weight - own[0, -1]) / self.grown[k], 0
+        return [*map(torch.cat, zip(*found, strict=True))]
 
     def sums(self, clouds: Iterable[Particles]) -> Tensor:
-        return torch.cat([phi.sums(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -1)
+        """Of simulated particles."""
+        found = []
+        for k, (phi, cloud) in enumerate(zip(self.features, clouds, strict=True)):
+            found.append(sums := phi.sums(cloud))
+            if self.grown:
+                sums[1, ..., -1] = cloud.count * self.grown[k]
+        return torch.cat(found, -1)
 
     def crossed_sums(self, clouds: Iterable[Particles]) -> Tensor:
         return torch.cat([phi.crossed_sums(cloud) for phi, cloud in zip(self.features, clouds, strict=True)], -1)

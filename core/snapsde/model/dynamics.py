@@ -1,7 +1,9 @@
 """A model's terms in one frame, over one vector of parameters."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from snapsde.data.frame import Frame
 from snapsde.data.particles import Particles
 from snapsde.errors import InputError
 from snapsde.model.observation import Observation
+from snapsde.model.process import Process
 from snapsde.model.term import Covariates, Field, Term
 from snapsde.rng import generator
 
@@ -22,7 +25,8 @@ ROUNDING = 1e-4
 class Dynamics:
     """θ holds the named parameters first, then any weights. Terms in the data's units that use one name share it.
 
-    Anything after those `size` numbers is ignored. `terms` has each term with its slots in θ.
+    Anything after those `size` numbers is ignored. `terms` has each term with its slots in θ. A `mean` function adds to
+    the drift, and `growth` is the net rate of birth less death.
     """
 
     def __init__(
@@ -32,9 +36,12 @@ class Dynamics:
         diffusion: Term,
         observations: Sequence[Observation] = (),
         covariates: Covariates | None = None,
+        mean: Term | None = None,
+        growth: Term | None = None,
     ) -> None:
         self.frame, self.drift, self.diffusion, self.observations = frame, drift, diffusion, observations
-        self.covariates, terms = covariates or {}, [drift, diffusion, *observations]
+        self.covariates, self.mean, self.growth = covariates or {}, mean, growth
+        terms = [drift, diffusion, *observations, *filter(None, [mean, growth])]
         for a, b in combinations(terms, 2):
             if (shared := {*a.names} & {*b.names}) and (a.scaled or b.scaled):
                 raise InputError(f"The name {shared.pop()!r} belongs to a built-in term. Rename it in the formula.")
@@ -50,6 +57,9 @@ class Dynamics:
         self.slots = self.terms[drift], self.terms[diffusion]
         self.named = {term: slots for term, slots in self.terms.items() if term.names}
         self.networks = {term: slots for term, slots in self.terms.items() if term.size > len(term.names)}
+        self.processes = {term: slots for term, slots in self.terms.items() if isinstance(term, Process)}
+        self.basis = next((term.basis for term in self.processes), None)
+        self.breaks = sorted({time for term in terms for time in term.breaks})
         for term in (term for term in terms if term.interacts is None):
             term.interacts = True  # So that the trial gives it a population.
             term.interacts = self._interacts(term)
@@ -64,7 +74,32 @@ class Dynamics:
     def bind(self, theta: Tensor, dtype: torch.dtype) -> tuple[Field, Field]:
         """The drift and the diffusion in the frame, at parameters `theta`, (B, size)."""
         f, g = (theta.index_select(1, slots) for slots in self.slots)
-        return self.field(self.drift, f, dtype), self.field(self.diffusion, g, dtype)
+        drift, diffusion = self.field(self.drift, f, dtype), self.field(self.diffusion, g, dtype)
+        if not self.mean:
+            return drift, diffusion
+        mean = self.bound(self.mean, theta, dtype)
+        return lambda z, t, population=None: drift(z, t, population) + mean(z, t, population), diffusion
+
+    def bound(self, term: Term, theta: Tensor, dtype: torch.dtype) -> Field:
+        """One term's field, likewise."""
+        return self.field(term, theta.index_select(1, self.terms[term]), dtype)
+
+    def during(self, theta: Tensor, time: float) -> Tensor:
+        """The parameters (..., size) that hold at that time, and until the next of the `breaks`."""
+        for term, slots in self.terms.items():
+            theta = theta.index_copy(-1, slots, term.during(theta[..., slots], time)) if term.breaks else theta
+        return theta
+
+    def without_growth(self) -> Self:
+        """Of a growth rate that has only weights, so that θ is this one's beginning."""
+        return type(self)(self.frame, self.drift, self.diffusion, self.observations, self.covariates, self.mean)
+
+    def replacing(self, others: Mapping[Term, Term]) -> Self:
+        """With other terms, of the same sizes, in place of the drift or the growth."""
+        new = copy.copy(self)
+        new.terms = {others.get(term, term): slots for term, slots in self.terms.items()}
+        new.drift, new.growth = others.get(self.drift, self.drift), self.growth and others.get(self.growth, self.growth)
+        return new
 
     def field(self, term: Term, own: Tensor, dtype: torch.dtype) -> Field:
         """One term's, in the frame, at its `own` parameters (B, term.size)."""
@@ -102,7 +137,8 @@ class Dynamics:
         field, t = self.field(term, own[None], z.dtype), z.new_full((), 0.5)
         alone, among = field(z, t), field(torch.cat([z, z + 0.01, z + 1], 2), t)[..., :TRIAL_POINTS]
         term.matrix, shape = alone.ndim == 4, tuple(alone.shape)
-        if shape[:-1] not in [(1, d), (1, d, d)][: 1 + (term.role == "diffusion")] or shape[-1] not in (1, z.shape[2]):
+        rows = 1 if term.role == "growth" else d
+        if shape[:-1] not in [(1, rows), (1, d, d)][: 1 + (term.role == "diffusion")] or shape[-1] not in (1, z.shape[2]):
             raise InputError(f"{term.label} turned points of shape {tuple(z.shape)} into shape {shape}.")
         return bool((alone - among).nan_to_num().abs().max() > ROUNDING * alone.nan_to_num().abs().max())
 

@@ -1,4 +1,4 @@
-"""A drift, a diffusion or a measurement noise, written as formulas in the data's own units."""
+"""A drift, a diffusion, a growth rate or a measurement noise, written as formulas in the data's own units."""
 
 import ast
 import math
@@ -10,7 +10,7 @@ from torch import Tensor
 from snapsde.data.frame import Frame
 from snapsde.errors import InputError
 from snapsde.model import naming, syntax
-from snapsde.model.term import Covariates, Field, Row, Term, plus
+from snapsde.model.term import NOISES, Covariates, Field, Row, Term, plus
 
 
 class Formulas(Term):
@@ -28,12 +28,12 @@ class Formulas(Term):
         used = list(dict.fromkeys(name for row in self.rows for entry in row for name in syntax.names(entry)))
         self.names = tuple(name for name in used if name not in (*self.columns, "t", "pi"))
         self.constant = not {*self.columns, "t"} & {*used}
-        if self.role != "drift" and self.constant and [len(row) for row in self.rows] == [1]:
+        if self.role in NOISES and self.constant and [len(row) for row in self.rows] == [1]:
             self.rows *= frame.dim  # One noise level serves every coordinate.
         self.matrix = any(len(row) != 1 for row in self.rows)
         self._check(used)
         self.entries = [syntax.build(entry) for row in self.rows for entry in row]
-        self.sparsity = [*map(self._sparsity, self.rows)]
+        self.sparsity = () if self.role == "growth" else [*map(self._sparsity, self.rows)]  # It reweights them all.
 
     def _sparsity(self, row: list[ast.expr]) -> Row:
         used = {name for entry in row for name in syntax.names(entry)}
@@ -42,7 +42,9 @@ class Formulas(Term):
 
     def _check(self, used: list[str]) -> None:
         role, d, columns = self.role, self.frame.dim, ", ".join(self.frame.columns)
-        if len(self.rows) != d:
+        if role == "growth" and len(self.rows) != 1:
+            raise InputError("The growth rate is one formula, as in 'g*x/(1 + x) - m'.")
+        if role != "growth" and len(self.rows) != d:
             raise InputError(
                 f"The {role} has {len(self.rows)} formula(s) for {d} column(s) ({columns}). Give one each, with ';'."
             )

@@ -66,6 +66,8 @@ class Term(ABC):
     """A row for each coordinate. With none, every number and coordinate may act on every other."""
     weights = 0
     """How many numbers a term with no names has, such as a network."""
+    breaks: tuple[float, ...] = ()
+    """Times in the frame at which its field may jump. Between them, it is bound to the parameters `during` that."""
 
     def __init__(self, frame: Frame, role: str | None = None) -> None:
         self.frame, self.role = frame, role or self.role
@@ -81,6 +83,10 @@ class Term(ABC):
     def start(self, rng: torch.Generator) -> Tensor:
         """Starting values, (size,), on the CPU."""
         return torch.ones(self.size, dtype=torch.float64)
+
+    def during(self, theta: Tensor, time: float) -> Tensor:
+        """For a term with `breaks`: the parameters (..., size) that hold at that time."""
+        return theta
 
     def canonical(self, theta: Tensor) -> Tensor:
         """Of the parameters (size,) that give the same law as these, the ones to show."""

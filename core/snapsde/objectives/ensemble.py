@@ -35,7 +35,15 @@ def feature_loss(experiment: Experiment, series: Series, order: int) -> FeatureL
     dynamics, pairs = experiment.dynamics, experiment.pairs
     links = Sparsity.of(dynamics).linked.tile(1 + pairs, 1 + pairs).triu(1).nonzero().tolist()
     given = dynamics.frame.dim if pairs and not experiment.start.learned else 0
-    return FeatureLoss(experiment.targets(series), order, given, series.tapers, [*map(tuple, links)], series.same)
+    targets = experiment.targets(series)
+    grown = expected_weights(experiment, series, 0)[-len(targets) :]
+    return FeatureLoss(targets, order, given, series.tapers, [*map(tuple, links)], series.same, grown)
+
+
+def expected_weights(experiment: Experiment, series: Series, first: int) -> list[float]:
+    """The mean weight at each time of particles that set out at the `first`, if they grow and the sizes are known."""
+    weight = 1.0 if experiment.start.learned else float(series.clouds[first].weight.double().mean())
+    return [weight * size / series.sizes[first] for size in series.sizes if experiment.dynamics.growth]
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +151,8 @@ class Ensemble:
             return loss.sampling_covariance(given + per_start.value * (share - 1)), own
         spread = per_path.products / per_path.count if weighted else per_path.value
         modelled = loss.sampling_covariance(spread, loss.same)
-        return starts + (modelled if loss.uneven is None else loss.uneven @ modelled @ loss.uneven.T), own
+        modelled = modelled if loss.uneven is None else loss.uneven @ modelled @ loss.uneven.T
+        return starts + modelled + loss.census, own
 
     def _halving(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
         """What halving the step adds to the means, and that estimate's covariance.

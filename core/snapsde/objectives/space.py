@@ -166,7 +166,7 @@ class ParameterSpace:
 
         def law(values: Tensor) -> Iterator[Tensor]:
             for term, slots in self.dynamics.named.items():
-                field = self.field(term, values[slots]).unflatten(1, (self.dynamics.frame.dim, -1))
+                field = self.field(term, values[slots]).unflatten(1, (len(self.dynamics.frame.unit(term.role)), -1))
                 yield field if term.role not in NOISES else field @ field.mT if term.matrix else field**2
 
         flipped = theta.clone()

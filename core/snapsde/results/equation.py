@@ -1,8 +1,11 @@
 """An equation with its parameters filled in, seen in the data's own units."""
 
+import math
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -13,10 +16,11 @@ from snapsde.data.particles import Particles
 from snapsde.data.snapshots import Array, numbers
 from snapsde.errors import InputError, whole
 from snapsde.model.dynamics import Dynamics
-from snapsde.model.term import Term, as_matrix
+from snapsde.model.term import Field, as_matrix
 from snapsde.rng import generator
 from snapsde.simulation.experiment import PILOT_PATHS, Experiment
 from snapsde.simulation.initial import Empirical
+from snapsde.simulation.paths import Paths
 from snapsde.simulation.propagator import Grid
 
 LONGEST_STEP = 1 / 16
@@ -29,6 +33,16 @@ MAX_STEPS = 10**6
 NODES = 32
 CURL = 1e-5
 """A drift is a gradient if its work around a triangle is under this share of that along the sides."""
+VALUES = 2**22
+"""Draws × coordinates × points at once."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pushed:
+    """Where some points went, (n, d), and how many descendants each is expected to have on its path, (n,)."""
+
+    points: Array
+    weights: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,27 +62,41 @@ class Equation:
         return dict(zip(self.dynamics.names, self.dynamics.report(self.theta).tolist(), strict=True))
 
     def drift(self, x: ArrayLike, t: float | None = None) -> Array:
-        """f at points (n, d) -> (n, d). `t` defaults to the first snapshot's time."""
-        return (self._field(self.dynamics.drift, x, t)[0] * self.dynamics.frame.unit("drift")).T.cpu().numpy()
+        """f at points (n, d) -> (n, d). With no `t`, it is the first snapshot's time, and no gap's deviation counts."""
+        return self._rates("drift", x, t, self.theta[None], lambda values: values[0])
+
+    def growth(self, x: ArrayLike, t: float | None = None) -> Array:
+        """The net rate of birth less death at points (n, d) -> (n,)."""
+        return self._rates("growth", x, t, self.theta[None], lambda values: values[0])[:, 0]
 
     def diffusion(self, x: ArrayLike, t: float | None = None) -> Array:
         """G at points (n, d) -> (n, d, d)."""
-        g = as_matrix(self._field(self.dynamics.diffusion, x, t))[0] * self.dynamics.frame.unit("diffusion")[..., None]
+        dynamics, term = self.dynamics, self.dynamics.diffusion
+        field = dynamics.field(term, term.canonical(self.theta[dynamics.terms[term]])[None], torch.float64)
+        g = as_matrix(torch.cat([*self._parts(field, x, t, 1)], -1))[0] * dynamics.frame.unit("diffusion")[..., None]
         return g.permute(2, 0, 1).contiguous().cpu().numpy()
 
     def simulate(self, x0: ArrayLike, times: ArrayLike, seed: int = 0) -> Array:
-        """Paths from the points x0 (n, d) at `times[0]` -> (len(times), n, d), with step control.
+        """Paths from the points x0 (n, d) at `times[0]` -> (len(times), n, d), with step control. Growth is left out.
 
         A path that escapes to infinity is NaN from then on, with a warning.
         """
+        later = self._follow(x0, times, seed)
+        return np.stack([self._points(x0).astype(np.float64), *map(self._outward, (cloud.x for cloud in later))])
+
+    def push(self, x: ArrayLike, t0: float, t1: float, seed: int = 0) -> Pushed:
+        """The points x (n, d), carried from t0 to t1, with the weights that their growth gives them."""
+        (cloud,), frame = self._follow(x, [t0, t1], seed), self.dynamics.frame
+        times = self._with_breaks([frame.time(float(t0)), frame.time(float(t1))])
+        level = sum((b - a) * float(self._level(self.theta[None], (a + b) / 2)) for a, b in pairwise(times))
+        return Pushed(self._outward(cloud.x), cloud.weight.cpu().numpy() * np.exp(-level))
+
+    def _follow(self, x: ArrayLike, times: ArrayLike, seed: int) -> list[Particles]:
         when, frame = numbers(times, "The times"), self.dynamics.frame
         if when.ndim != 1 or not len(when) or (np.diff(when) < 0).any():
             raise InputError("The times must be a list that does not decrease.")
-        points = self._points(x0)
-        later = self._carry(
-            frame.inward(points), [frame.time(float(t)) for t in when], generator(whole("seed", seed, 0), frame.device)
-        )
-        return np.stack([points.astype(np.float64), *later])
+        rng = generator(whole("seed", seed, 0), frame.device)
+        return self._carry(frame.inward(self._points(x)), [frame.time(float(t)) for t in when], rng, Paths())
 
     def potential(self, x: ArrayLike, t: float | None = None) -> Array | None:
         """U at points (n, d) -> (n,), zero at the data's centre, such that f = -∇U. None if the drift has no such U."""
@@ -88,15 +116,25 @@ class Equation:
             return None
         return -work(frame.centre.T.cpu().numpy(), points).sum(1)
 
+    def _with_breaks(self, times: list[float]) -> list[float]:
+        inner = [t for t in self.dynamics.breaks if times[0] < t < times[-1] and min(abs(t - s) for s in times) > 1e-9]
+        return sorted([*times, *inner])
+
     @torch.no_grad()
     def _carry(
-        self, z: Tensor, times: list[float], rng: torch.Generator, draws: Tensor | None = None, observed: bool = False
-    ) -> list[Array]:
-        """Points z (d, n) in the frame, carried to each of `times[1:]`, in the data's units.
+        self,
+        z: Tensor,
+        times: list[float],
+        rng: torch.Generator,
+        paths: Paths,
+        draws: Tensor | None = None,
+        observed: bool = False,
+    ) -> list[Particles]:
+        """Points z (d, n) in the frame, carried to each of `times[1:]`.
 
         Equal shares of them follow each row of `draws`, in place of θ. If they are `observed`, some may be missed.
         """
-        start, grid, n = Empirical(times[0], Particles(z)), Grid.over(times, LONGEST_STEP), z.shape[1]
+        start, grid, n = Empirical(times[0], Particles(z)), Grid.over(self._with_breaks(times), LONGEST_STEP), z.shape[1]
         if grid.steps > MAX_STEPS:
             raise InputError(
                 f"These times need {grid.steps:,} steps and the limit is {MAX_STEPS:,}. Are they in the data's units?"
@@ -107,17 +145,22 @@ class Equation:
             torch.cat([some, z.argmin(1), z.argmax(1)])
         ]  # The extremes are the first to need a short step.
         grid, resolved = experiment.step_control(self.theta, [pilot], TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
-        later = experiment.on(grid).carry(self.theta[None] if draws is None else draws, start.cloud, rng)
-        clouds = [self.dynamics.frame.outward(cloud.thinned(rng)) for cloud in later]
-        for cloud in clouds:
-            cloud[~np.isfinite(cloud).all(1)] = np.nan
-        if clouds and (lost := np.isnan(clouds[-1][:, 0]).sum()):
-            warnings.warn(f"{lost:,} of {n:,} paths escaped to infinity, and are NaN.", RuntimeWarning, stacklevel=4)
+        later = replace(experiment, grid=grid, propagator=paths).carry(
+            self.theta[None] if draws is None else draws, start.cloud, rng
+        )
+        clouds = [cloud for cloud, t in zip(later, grid.times[1:], strict=True) if t in times]
+        if clouds and (lost := int((~clouds[-1].x.isfinite().all(0)).sum())):
+            warnings.warn(f"{lost:,} of {n:,} paths escaped to infinity, and are NaN.", RuntimeWarning, stacklevel=5)
         elif not resolved:
             warnings.warn(
-                f"The paths still depend on the time step after {grid.steps:,} steps.", RuntimeWarning, stacklevel=4
+                f"The paths still depend on the time step after {grid.steps:,} steps.", RuntimeWarning, stacklevel=5
             )
         return clouds
+
+    def _outward(self, z: Tensor) -> Array:
+        points = self.dynamics.frame.outward(z)
+        points[~np.isfinite(points).all(1)] = np.nan
+        return points
 
     def _points(self, x: ArrayLike) -> Array:
         points, d = numbers(x, "The points"), len(self.columns)
@@ -127,11 +170,30 @@ class Equation:
             raise InputError(f"The points must have shape (n, {d}), not {points.shape}.")
         return points
 
+    def _level(self, theta: Tensor, time: float) -> Tensor:
+        """What is taken from the growth rate in the frame, for each row of θ, because no one can know it: (B, 1, 1)."""
+        return theta.new_zeros(len(theta), 1, 1)
+
     @torch.no_grad()
-    def _field(self, term: Term, x: ArrayLike, t: float | None) -> Tensor:
-        """Where particles interact, the points are the population."""
-        dynamics, z = self.dynamics, self.dynamics.frame.inward(self._points(x))[None]
-        field = dynamics.field(term, term.canonical(self.theta[dynamics.terms[term]])[None], z.dtype)
+    def _rates(
+        self, role: str, x: ArrayLike, t: float | None, theta: Tensor, summary: Callable[[Tensor], Tensor]
+    ) -> Array:
+        """The drift or the growth for each row of θ, (B, rows, n), through their `summary` -> (n, rows)."""
+        dynamics, time = self.dynamics, math.inf if t is None else self.dynamics.frame.time(t)
+        now, unit = dynamics.during(theta, time), dynamics.frame.unit(role)
+        if role == "drift":
+            field, level = dynamics.bind(now, theta.dtype)[0], theta.new_zeros(())
+        elif dynamics.growth:
+            field, level = dynamics.bound(dynamics.growth, now, theta.dtype), self._level(theta, time)
+        else:
+            return np.zeros((len(self._points(x)), 1))
+        parts = [summary(part - level) for part in self._parts(field, x, t, len(theta))]
+        return (torch.cat(parts, 1) * unit).T.cpu().numpy()
+
+    def _parts(self, field: Field, x: ArrayLike, t: float | None, rows: int) -> Iterator[Tensor]:
+        """Its values at a few points at a time. Where particles interact, the points are the population."""
+        dynamics, z = self.dynamics, self.dynamics.frame.inward(self._points(x))
         when = z.new_tensor(0 if t is None else dynamics.frame.time(t))
-        parts = [(field(part, when), part.shape[-1]) for part in ([z] if term.interacts else z.split(2**16, -1))]
-        return torch.cat([value.expand(*value.shape[:-1], n) for value, n in parts], -1)
+        for part in [z] if dynamics.interacts else z.split(min(2**14, VALUES // (rows * len(z)) + 1), -1):
+            value = field(part.expand(rows, -1, -1), when)
+            yield value.expand(*value.shape[:-1], part.shape[-1])

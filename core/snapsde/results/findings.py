@@ -53,6 +53,9 @@ class Findings:
     bounds: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
     losses: tuple[tuple[int, float], ...] = ()
     skipped: tuple[str, ...] = ()
+    growth_evidence: float | None = None
+    """The logarithm of the odds that the data give for growth, if they were asked."""
+    sizes: tuple[float, ...] = ()
 
     def interval(self, name: str) -> tuple[float, float] | None:
         """A parameter's or a combination's 95% interval, within its bounds."""

@@ -27,6 +27,7 @@ from snapsde.results.findings import Findings, Parameter
 from snapsde.rng import generator
 from snapsde.simulation.flow import ProbabilityFlow
 from snapsde.simulation.initial import Empirical, Learned
+from snapsde.simulation.paths import Paths
 
 KEPT_POINTS = 100_000
 """Of the first snapshot, for `sample` to start from."""
@@ -35,6 +36,10 @@ SHOWN_VALUES = 10**6
 """Of each snapshot and of them all, for the report."""
 MOST_LOSSES = 500
 DRAWS = 100
+DIFFERENCE = 1e-4
+"""As a share of a standard error."""
+LEVEL_POINTS = 1000
+"""Of each snapshot, for the mean growth rate."""
 MAX_PREDICTED = 10**9
 """Times × points × coordinates."""
 
@@ -82,15 +87,20 @@ class Fit(storage.Stored):
             bounds={name: (_finite(low), _finite(high)) for name, (low, high) in options.bounds.items()},
             losses=estimate.losses[:: 1 + len(estimate.losses) // MOST_LOSSES],
             skipped=estimate.skipped,
+            growth_evidence=estimate.growth_evidence,
+            sizes=data.sizes,
         )
         on_cpu = replace(frame, centre=frame.centre.cpu(), scale=frame.scale.cpu())
-        dynamics, links = sde.build(on_cpu, by.method.architecture, data.times), estimate.tracks
+        sde = sde if experiment.dynamics.growth or sde.grows == "none" else replace(sde, growth="none")
+        dynamics, links = sde.build(on_cpu, by.method.architecture, data.times, experiment.dynamics.basis), estimate.tracks
         found = tracks.table(links, data, [*orders(data, frame, options.seed, together=False)]) if links else None
         shown = min(SHOWN_POINTS, 1 + SHOWN_VALUES // (data.dim * len(data.times)))
         seen = tuple(z[:, :: 1 + (z.shape[1] - 1) // shown].cpu().clone() for z in series.points)
         score = flow.score.cpu() if isinstance(flow := experiment.propagator, ProbabilityFlow) else None
         known = estimate.uncertainty.known.cpu() if estimate.uncertainty else None
-        return cls(dynamics, estimate.theta.cpu(), sde, initial, findings, data.preparation, seen, found, score, known)
+        draws = None if estimate.draws is None else estimate.draws.float().cpu()
+        theta = estimate.theta.cpu()
+        return cls(dynamics, theta, sde, initial, findings, data.preparation, seen, found, score, known, draws)
 
     @property
     def params(self) -> dict[str, float | None]:
@@ -110,6 +120,43 @@ class Fit(storage.Stored):
     def p_value(self) -> float | None:
         """Of the goodness of fit: small if the model is wrong, and None where the method has no test."""
         return self.findings.test.p_value if self.findings.test else None
+
+    def drift_stderr(self, x: ArrayLike, t: float | None = None) -> Array:
+        """The standard error of `drift`, (n, d). It is NaN where the fit has no error bars to give."""
+        return self._stderr("drift", x, t)
+
+    def growth_stderr(self, x: ArrayLike, t: float | None = None) -> Array:
+        """The standard error of `growth`, (n,)."""
+        return self._stderr("growth", x, t)[:, 0]
+
+    def _stderr(self, role: str, x: ArrayLike, t: float | None) -> Array:
+        """To first order in each of some independent changes of θ."""
+        term, theta = getattr(self.dynamics, role), self.theta
+        if self.draws is not None:
+            changes = (self.draws - theta) / len(self.draws) ** 0.5
+        elif self.errors is not None and not self.findings.undetermined:
+            changes = self.errors.T
+        else:
+            changes = theta.new_full((1, len(theta)), math.nan if term and term.size else 0)
+        rows = theta + torch.nn.functional.pad(DIFFERENCE * changes, (0, 0, 1, 0))
+        errors = self._rates(role, x, t, rows, lambda values: (values[1:] - values[0]).norm(dim=0) / DIFFERENCE)
+        if term not in self.dynamics.processes:
+            return errors
+        frame = self.dynamics.frame
+        beyond = term.extrapolation(theta[self.dynamics.terms[term]], frame.inward(self._points(x)))
+        return np.hypot(errors, (beyond * frame.unit(role)).T.numpy())
+
+    def _level(self, theta: Tensor, time: float) -> Tensor:
+        """Without sizes, a growth rate that was learned is given relative to its mean over the snapshots."""
+        dynamics, growth = self.dynamics, self.dynamics.growth
+        if not (growth and growth.size) or self.findings.sizes:
+            return super()._level(theta, time)
+        field, times = dynamics.bound(growth, dynamics.during(theta, time), theta.dtype), self.findings.times
+        each = [
+            field(z[:, :LEVEL_POINTS].to(theta).expand(len(theta), -1, -1), theta.new_tensor(dynamics.frame.time(t)))
+            for z, t in zip(self.seen, times, strict=True)
+        ]
+        return torch.stack([values.mean(2, keepdim=True) for values in each]).mean(0)
 
     @property
     def _facts(self) -> list[str]:
@@ -146,7 +193,9 @@ class Fit(storage.Stored):
         if (size := len(times) * n * frame.dim) > MAX_PREDICTED:
             raise InputError(f"That would be {size:,} values and the limit is {MAX_PREDICTED:,}.")
         ends = [max(begin, frame.time(t)) for t in times]
-        return self._carry(self.initial.sample(n, rng)[0].x.double(), [begin, *ends], rng, draws, observed)
+        z = self.initial.sample(n, rng)[0].x.double()
+        clouds = self._carry(z, [begin, *ends], rng, Paths(branching=True), draws, observed)
+        return [self._outward(cloud.thinned(rng)) for cloud in clouds]
 
     def predict(self, times: ArrayLike, n: int = 10_000, seed: int = 0) -> pd.DataFrame:
         """n particles at each time, as a long table in the data's own units, or in their principal components.
@@ -166,9 +215,11 @@ class Fit(storage.Stored):
 
     def _draws(self, count: int, seed: int) -> Tensor:
         """Opposite pairs, so that their mean is the estimate, less any that lie out of bounds."""
+        rng = generator(whole("seed", seed, 0) + 1, self.theta.device)
+        if self.draws is not None:
+            return self.draws[torch.randperm(len(self.draws), generator=rng)[:count]].double()
         if self.errors is None:
             return self.theta[None]
-        rng = generator(whole("seed", seed, 0) + 1, self.theta.device)
         half = torch.randn(5 * count, self.errors.shape[1], generator=rng, dtype=torch.float64) @ self.errors.T
         draws = self.theta + torch.stack([half, -half], 1).flatten(0, 1)
         if self.findings.bounds:

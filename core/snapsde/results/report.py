@@ -87,11 +87,15 @@ def _sides(dynamics: Dynamics, findings: Findings, lost: str) -> list[list[str]]
     shown = {
         name: lost if p.value is None else _rounded(p.value, p.stderr, 4) for name, p in findings.parameters.items()
     }
-    drifts, kicks, *observations = (term.text([shown[name] for name in term.names]) for term in dynamics.terms)
+    texts = {term: term.text([shown[name] for name in term.names]) for term in dynamics.terms}
+    drifts, kicks = texts[dynamics.drift], texts[dynamics.diffusion]
+    if dynamics.mean:
+        drifts = [plus([part for part in both if part != "0"]) for both in zip(drifts, texts[dynamics.mean], strict=True)]
     return [
         drifts,
         [re.sub(r" dB(?=\d*( |$))", " dL", kick) if dynamics.frame.jumps else kick for kick in kicks],
-        *observations,
+        *(texts[each] for each in dynamics.observations),
+        *([f"growth rate = {texts[dynamics.growth][0]}"] for _ in [dynamics.growth] if dynamics.growth),
     ]
 
 

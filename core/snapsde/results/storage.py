@@ -17,6 +17,7 @@ from snapsde.data.preparation import Preparation
 from snapsde.errors import InputError
 from snapsde.estimators.method import Method
 from snapsde.inference.goodness import GoodnessOfFit
+from snapsde.model.basis import Basis
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.module import UserModule
 from snapsde.model.sde import SDE
@@ -26,10 +27,10 @@ from snapsde.results.findings import Findings, Parameter
 from snapsde.results.folders import RESULT, TENSORS, TRACKS, inert, whole_fit
 from snapsde.simulation.initial import Empirical, Generative, Learned, Mixture
 
-FORMAT = 2
-"""Format 1 has no `observation`, `skipped` or `log_weights`, so it is read with their defaults."""
+FORMAT = 3
+"""Each format adds to the one before, so an earlier one is read with the defaults of what it lacks."""
 
-_OBSERVED = ("noise", "measurement_noise", "window", "observation")
+_OBSERVED = ("noise", "measurement_noise", "window", "observation", "growth")
 _APART = ("method", "parameters", "combinations", "test", "warnings", "columns")
 _PLAIN = [field.name for field in fields(Findings) if field.name not in _APART]
 _ARRAYS = ("mean", "spread", "axes")
@@ -51,13 +52,17 @@ class Stored(Equation):
     """The weights of the network that `flow` learned for ∇ log P."""
     errors: Tensor | None = None
     """Independent errors (p, r) of the named part of θ, along the directions that the data determine."""
+    draws: Tensor | None = None
+    """Of θ from a posterior, (R, size), in single precision."""
 
 
 def encode(fit: Stored) -> dict[str, bytes]:
     sde, dynamics, initial, findings, tracks = fit.sde, fit.dynamics, fit.initial, fit.findings, fit.tracks
     frame, test, preparation = dynamics.frame, findings.test, dict(vars(fit.preparation))
+    optional = {"score": fit.score, "errors": fit.errors, "draws": fit.draws}
     tensors = {"theta": fit.theta, "centre": frame.centre, "scale": frame.scale}
-    tensors |= {name: value for name, value in (("score", fit.score), ("errors", fit.errors)) if value is not None}
+    tensors |= {name: value for name, value in optional.items() if value is not None}
+    tensors |= {f"basis.{name}": value for name, value in (dynamics.basis.tensors if dynamics.basis else {}).items()}
     tensors |= {f"seen.{k}": cloud for k, cloud in enumerate(fit.seen)}
     arrays = {name: preparation.pop(name) for name in _ARRAYS}
     tensors |= {f"preparation.{name}": torch.tensor(x.copy()) for name, x in arrays.items() if x is not None}
@@ -142,7 +147,8 @@ def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module
         if spec is None:
             raise InputError(f"This fit's {role} is your own module. Pass one like it: load(folder, {role}=module).")
     sde = SDE(**specs, **{name: model.get(name) for name in _OBSERVED})
-    dynamics = sde.build(frame, architecture, findings.times)
+    basis = {name.removeprefix("basis."): value for name, value in tensors.items() if name.startswith("basis.")}
+    dynamics = sde.build(frame, architecture, findings.times, Basis(**basis) if basis else None)
     for role, module in _modules(dynamics).items():
         try:
             module.load_state_dict(
@@ -166,7 +172,8 @@ def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module
     order = [*map(names.index, dynamics.names)]
     theta, errors = torch.cat([theta[order], theta[len(names) :]]), None if errors is None else errors[order]
     findings = replace(findings, parameters={name: findings.parameters[name] for name in dynamics.names})
-    return Stored(dynamics, theta, sde, initial, findings, preparation, seen, tracks, tensors.get("score"), errors)
+    score, draws = tensors.get("score"), tensors.get("draws")
+    return Stored(dynamics, theta, sde, initial, findings, preparation, seen, tracks, score, errors, draws)
 
 
 def _record(kind: type[Record], stored: dict[str, Any], **given: Any) -> Record:

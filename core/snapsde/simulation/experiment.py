@@ -103,11 +103,11 @@ class Experiment:
     def fusing(self, steps: int) -> Self:
         return replace(self, propagator=self.propagator.fusing(steps)) if steps else self
 
-    def resolved(self, theta: Tensor, tolerance: float = STEP_TOLERANCE) -> Self:
-        """With the longest steps that suit θ, for a fit."""
+    def resolved(self, theta: Tensor, tolerance: float = STEP_TOLERANCE, paths: int = PILOT_PATHS, most: int = 0) -> Self:
+        """With the longest steps that suit θ, for a fit. They are judged on so many `paths`."""
         start = self.start.at(theta[self.dynamics.size :])
-        pilot = start.sample(PILOT_PATHS, generator(0, theta.device))
-        return self.on(self.step_control(theta, pilot, tolerance, self.grid.steps << MOST_HALVINGS)[0])
+        pilot = start.sample(paths, generator(0, theta.device))
+        return self.on(self.step_control(theta, pilot, tolerance, most or self.grid.steps << MOST_HALVINGS)[0])
 
     @torch.no_grad()
     def step_control(self, theta: Tensor, pilot: Sequence[Particles], tolerance: float, most: int) -> tuple[Grid, bool]:

@@ -19,14 +19,21 @@ from snapsde.simulation.propagator import Grid, Propagator
 
 @dataclass(frozen=True, eq=False)
 class Paths(Propagator):
-    """By a scheme of weak order 2 or, as published, by `euler`'s. So many steps at a time are `fused`, if not 0."""
+    """By a scheme of weak order 2 or, as published, by `euler`'s. So many steps at a time are `fused`, if not 0.
+
+    Growth multiplies a path's weight by exp ∫g dt. With `branching`, paths divide and die instead, and stay as many.
+    If they are `antithetic`, each second path has the opposite noise to the one before.
+    """
 
     euler: bool = False
     fused: int = 0
+    branching: bool = False
+    antithetic: bool = False
 
     def capturable(self, dynamics: Dynamics) -> bool:
         """Sub-steps after jumps vary in number and size."""
-        return (self.euler or not dynamics.frame.jumps) and all(term.capturable for term in dynamics.terms)
+        plain = all(term.capturable for term in dynamics.terms) and not (dynamics.growth or dynamics.breaks)
+        return (self.euler or not dynamics.frame.jumps) and plain
 
     def fusing(self, steps: int) -> Self:
         return replace(self, fused=steps)
@@ -35,25 +42,51 @@ class Paths(Propagator):
         self, dynamics: Dynamics, theta: Tensor, starts: Sequence[Particles], grid: Grid, rng: torch.Generator
     ) -> Iterator[Particles]:
         cloud, frame, fused = starts[0], dynamics.frame, self.fused if self.fused and self.capturable(dynamics) else 0
-        (scheme, rows), (f, g) = schemes.select(dynamics, self.euler), dynamics.bind(theta, cloud.x.dtype)
+        (scheme, rows), dtype = schemes.select(dynamics, self.euler), cloud.x.dtype
         normal = partial(torch.randn, generator=rng, device=frame.device, dtype=torch.float32)
         draw: Callable[..., Tensor] = partial(jumps.stable, frame.alpha, rng=rng) if frame.jumps else normal
-        wall, remaining = cloud.x.new_full((), self.wall), iter(starts)
+        draw = partial(_opposed, draw) if self.antithetic else draw
+        wall, remaining, bound = cloud.x.new_full((), self.wall), iter(starts), list[Field]()
         for (begin, end), count in zip(pairwise(grid.times), grid.counts, strict=True):
+            if dynamics.breaks or not bound:
+                now = dynamics.during(theta, (begin + end) / 2)
+                bound = [*dynamics.bind(now, dtype), *(dynamics.bound(g, now, dtype) for g in [dynamics.growth] if g)]
             cloud = next(remaining, cloud)
             z = cloud.x.expand(len(theta), -1, -1).contiguous()
-            fields = (_among(f, cloud), _among(g, cloud)) if dynamics.interacts else (f, g)
+            f, g, *growth = [_among(field, cloud) for field in bound] if dynamics.interacts else bound
             h = z.new_full((), (end - begin) / max(count, 1))
             clock = begin + h * torch.arange(count, device=z.device)
+            gain = z.new_zeros(len(z), z.shape[2])
             for first in range(0, count, fused or 1):
                 times = clock[first : first + (fused or 1)]
+                if growth:  # By the trapezoidal rule.
+                    gain = gain + growth[0](z, times[0])[:, 0] * (h if first else h / 2)
+                    z, gain = (_branched(z, gain, rng), 0 * gain) if self.branching else (z, gain)
                 noise = draw(shape := (len(times), rows, z.shape[-1]))
                 noise = (noise if grid.merge == 1 else (noise + draw(shape)) / 2 ** (1 / frame.alpha)).to(z.dtype)
                 if len(times) == fused:
                     z = compiled(_bound_steps, z.is_cpu)(dynamics, theta, scheme, z, times, h, noise, wall)
                 else:
-                    z = _steps(*fields, scheme, z, times, h, noise, self.wall)
-            yield (cloud := cloud.moved(z))
+                    z = _steps(f, g, scheme, z, times, h, noise, self.wall)
+            cloud = cloud.moved(z)
+            if growth and count:
+                gain = gain + growth[0](z, z.new_full((), end))[:, 0] * (h / 2)
+                cloud = cloud.moved(_branched(z, gain, rng)) if self.branching else cloud.grown(gain)
+            elif growth:
+                cloud = cloud if self.branching else cloud.grown(gain)
+            yield cloud
+
+
+def _opposed(draw: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+    half = draw((*shape[:-1], (shape[-1] + 1) // 2))
+    return torch.stack([half, -half], -1).flatten(-2)[..., : shape[-1]]
+
+
+def _branched(z: Tensor, gain: Tensor, rng: torch.Generator) -> Tensor:
+    """For one θ, by systematic resampling, so that few paths are lost or doubled in one step."""
+    gain = gain[0].nan_to_num(-torch.inf).double()
+    shift = torch.rand((), generator=rng, device=z.device, dtype=torch.float64)
+    return Particles(z, (gain - gain.max()).nan_to_num(0, 0, -torch.inf)).systematic(shift)
 
 
 def _among(field: Field, cloud: Particles) -> Field:

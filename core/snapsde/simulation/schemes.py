@@ -62,7 +62,7 @@ def select(dynamics: Dynamics, first_order: bool = False) -> tuple[Scheme, int]:
     d, alpha = dynamics.frame.dim, dynamics.frame.alpha
     if dynamics.frame.jumps:
         return partial(jumps.clipped_euler, alpha) if first_order else partial(
-            jumps.split, alpha, dynamics.interacts
+            jumps.split, alpha, dynamics.interacts or bool(dynamics.processes)
         ), d
     if first_order:
         return euler, d

@@ -34,14 +34,17 @@ def read(
     log1p: bool = False,
     pca: int | None = None,
     standardize: bool = False,
+    sizes: Sequence[float] | str | None = None,
+    growth_prior: str | None = None,
 ) -> Snapshots:
     """Reads delimited text, Parquet, xlsx, npz or h5ad. By default every column of numbers is a coordinate.
 
     `times` are those of files with no time column, if their names do not tell. `part` is a workbook's sheet, or a key
-    of an AnnData's `obsm` or `layers`. `id`, `weight` and `replicate` name columns.
+    of an AnnData's `obsm` or `layers`. `id`, `weight`, `replicate` and `growth_prior` name columns. `sizes` are the
+    population's at each time, the earliest first, or "rows" if the counts of rows are in proportion to those.
     """
     pca = None if pca is None else whole("pca", pca, 1, MAX_DIMENSION)
-    roles = _Roles(time, [columns] if isinstance(columns, str) else columns, id, weight, replicate, pca)
+    roles = _Roles(time, [columns] if isinstance(columns, str) else columns, id, weight, replicate, pca, growth_prior)
     wanted = formats.Wanted(time, part, roles.columns, bool(pca), roles.chosen)
     sheets = [sheet for each in _sources(source) for sheet in formats.sheets(each, wanted)]
     if not sheets or all(not len(sheet.cells) for sheet in sheets):
@@ -71,6 +74,8 @@ def read(
         weights=each(weight, _weights),
         replicates=each(replicate, Sheet.labels),
         preparation=preparation,
+        sizes=sizes,
+        growth_prior=each(growth_prior, Sheet.numbers),
     )
 
 
@@ -110,10 +115,11 @@ class _Roles:
     weight: str | None
     replicate: str | None
     pca: int | None
+    growth_prior: str | None = None
 
     def chosen(self, sheet: Sheet) -> tuple[list[int], list[str]]:
         """The places of the coordinates among the sheet's columns, or its matrix's; and notes on those left out."""
-        named = (self.time if sheet.has(self.time) else None, self.id, self.weight, self.replicate)
+        named = (self.time if sheet.has(self.time) else None, self.id, self.weight, self.replicate, self.growth_prior)
         others, notes = [find(name, sheet.names) for name in named if name is not None], list(sheet.notes)
         names, others = (sheet.names, others) if sheet.matrix is None else (list(sheet.variables), [])
         if self.columns is not None and tuple(self.columns) != tuple(names):
@@ -126,7 +132,7 @@ class _Roles:
             advice = "Choose some with --columns" + ", or reduce them with --pca" * (not self.pca)
             raise InputError(f"There are {len(chosen):,} coordinates and the limit is {limit:,}. {advice}.")
         if {*chosen} & {*others}:
-            raise InputError("A column of times, ids, weights or replicates cannot also be a coordinate.")
+            raise InputError("A column of times, ids, weights, replicates or growth rates cannot also be a coordinate.")
         return chosen, notes
 
 

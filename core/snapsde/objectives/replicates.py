@@ -23,7 +23,7 @@ def _deviations(series: Series, groups: Tensor, sums: Callable[[Tensor], Tensor]
     """
     parts = {g: sums(groups == g) for g in groups.unique().tolist()}
     total = torch.stack([*parts.values()]).sum(0)
-    found = total.new_zeros(1 + max(int(own.max()) for own in series.groups), total.shape[1])
+    found = total.new_zeros(series.replicates, total.shape[1])
     for g, part in parts.items():
         share = part[1] / total[1]
         found[g] = share * (means(part) - means(total)) / (1 - share).clamp(min=1e-6).sqrt()

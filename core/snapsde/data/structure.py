@@ -1,0 +1,58 @@
+"""Places and directions that stand out in some points. They are found on the CPU, so every device gets the same."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor
+
+from snapsde.linalg import whitener
+
+CLUSTERED = 3000
+ROUNDS = 60
+MOST_COMPONENTS = 12
+UNLIKE_GAUSSIAN = 5.0
+"""In standard errors of the contrast. Among many directions, chance alone gives some nearly this."""
+PARALLEL = 0.98
+"""A component whose correlation with a coordinate exceeds this adds nothing to it."""
+GAUSSIAN_CONTRAST = (1 / math.sqrt(2), 0.1)
+"""The mean of exp(-u²/2) for a standard Gaussian u, and its deviation once the variance is fixed."""
+
+
+def centres(z: Tensor, count: int) -> Tensor:
+    """At most so many distinct places (count, d) that stand for the points z (d, n), by k-means."""
+    from scipy.cluster.vq import kmeans2  # Slow to import.
+
+    points = z[:, :: 1 + z.shape[1] // CLUSTERED].T.double().cpu()
+    with warnings.catch_warnings(action="ignore"):  # An empty cluster keeps its centre.
+        found = kmeans2(points.numpy(), min(count, len(points.unique(dim=0))), minit="++", seed=0)[0]
+    return torch.from_numpy(found).view(-1, len(z))
+
+
+def spacing(places: Tensor) -> Tensor:
+    """The usual distance from one of some places (count, d) to the next."""
+    if len(places) < 2:
+        return places.new_ones(())
+    return torch.cdist(places, places).fill_diagonal_(math.inf).amin(1).mean().clamp(min=1e-2)
+
+
+def independent_components(z: Tensor) -> tuple[Tensor, Tensor]:
+    """Of centred points z (d, n), by FastICA (Hyvärinen, 1999): those that are neither Gaussian nor a coordinate.
+
+    Returns the rows (a, d) that give each one, and the direction (a, d) along which it alone changes.
+    """
+    z, n = z.double().cpu(), z.shape[1]
+    white = whitener(covariance := z @ z.T / n, 1e-6)
+    u = (white @ z).float()
+    turn = torch.linalg.qr(torch.randn(len(u), len(u), generator=torch.Generator().manual_seed(0))).Q
+    for _ in range(ROUNDS):
+        bell = ((s := turn @ u).square() / -2).exp()
+        left, _, right = torch.linalg.svd((s * bell) @ u.T / n - ((1 - s * s) * bell).mean(1, keepdim=True) * turn)
+        turn = left @ right
+    mean, deviation = GAUSSIAN_CONTRAST
+    contrast = (((turn @ u).square() / -2).exp().mean(1) - mean).abs() * n**0.5 / deviation
+    rows = turn.double() @ white
+    directions = rows @ covariance
+    new = (directions / covariance.diag().sqrt().clamp(min=1e-12)).abs().amax(1) < PARALLEL
+    best = (contrast * new).argsort(descending=True)[: int((contrast * new > UNLIKE_GAUSSIAN).sum())]
+    return rows[best[:MOST_COMPONENTS]], directions[best[:MOST_COMPONENTS]]

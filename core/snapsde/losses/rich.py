@@ -1,0 +1,52 @@
+"""More features, for a field with no formula: of what single coordinates and their pairs do not show."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from snapsde._accel.kernels import tanh
+from snapsde.data.series import Taper
+from snapsde.data.structure import centres, spacing
+from snapsde.losses.features import Features, Room
+
+BUMPS = (4, 32)
+"""The fewest and the most."""
+BROAD = 3.0
+"""In the frame: the width of the features that see where a distant cloud should go."""
+BROAD_DIMENSIONS = 12
+
+
+class RichFeatures(Features):
+    """Also polynomials of the `components` (a, d), bumps around the snapshot's clusters, and broad coordinates."""
+
+    def __init__(
+        self, components: Tensor, like: Tensor, room: Room, given: int, taper: Taper | None, counted: bool
+    ) -> None:
+        super().__init__(like, room, given, taper, counted)
+        self.components = torch.nn.functional.pad(components, (0, len(like) - components.shape[1])).to(like)
+        self.along = None
+        if len(components) and not given:
+            self.along = Features(self.components @ like, Room(self.order, self.order * len(components), linked=[]))
+        places = centres(self._scaled(like), int(min(max(room.usually / 4, BUMPS[0]), BUMPS[1])))
+        gain = math.log2(math.e) / spacing(places) ** 2
+        self.pulls = (gain * torch.cat([places, -0.5 * torch.ones_like(places[:, :1])], 1)).to(like)
+        self.heights = (-gain * places.square().sum(1, keepdim=True) / 2).to(like)
+        self.broad = slice(given, given + BROAD_DIMENSIONS)
+        self.size += sum(len(part) for part in self._more(like[:, :1]))
+
+    def _scaled(self, z: Tensor) -> Tensor:
+        return ((z - self.centre) * self.gain).clamp(-1e3, 1e3)
+
+    def _more(self, z: Tensor) -> list[Tensor]:
+        u = self._scaled(z)
+        exponents = (self.pulls @ torch.cat([u, u.square().sum(-2, keepdim=True)], -2)).add_(self.heights)
+        broad = BROAD * tanh((z - self.centre)[..., self.broad, :] / BROAD)
+        return [*([self.along(self.components @ z)] if self.along else []), exponents.clamp_(min=-60).exp2_(), broad]
+
+    def _parts(self, z: Tensor) -> list[Tensor]:
+        return [*super()._parts(z), *self._more(z)]
+
+    def _totals(self, z: Tensor, weight: Tensor | None) -> list[Tensor]:
+        more = [part.sum(-1) if weight is None else (part @ weight.mT)[..., 0] for part in self._more(z)]
+        return [*super()._totals(z, weight), *more]

@@ -1,0 +1,189 @@
+"""The posterior of a model with Gaussian processes, given the features. It is linearised about θ, for Gauss-Newton."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from snapsde._accel.kernels import product
+from snapsde.objectives.priors import NoisePrior, Unknowns
+from snapsde.objectives.shooting import Shooting, Shot
+from snapsde.optimize.evidence import LinearModel, Posterior, cholesky, denoised, gram
+from snapsde.optimize.line_search import Proposal
+
+TEMPERING = 0.15
+"""While the features are far off, each gains this share of their mean squared excess as variance. That mutes the fine
+ones, which mislead from afar."""
+UPDATES, STILL = (1, 6), 2.0
+"""Of the prior's variances, for each Jacobian."""
+FORGETTING = 0.25
+COOLING = 0.5
+"""While that falls to less than this share in a step, the search goes on."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linearisation:
+    """About θ. The linear model's weights are steps along the `directions`, and then the processes' shared weights.
+
+    Its rows are each leg's features, through that leg's whitener, and then the prior on the noise. `omega` is the
+    features' own covariance, and `heat` is what tempering added to its diagonal.
+    """
+
+    unknowns: Unknowns
+    shooting: Shooting
+    shots: list[Shot]
+    theta: Tensor
+    directions: Tensor
+    omega: Tensor
+    heat: Tensor
+    whites: list[Tensor]
+    design: Tensor
+    noise: NoisePrior
+
+    def whitened(self, rows: Tensor) -> Tensor:
+        return torch.cat([white @ rows[own] for white, own in zip(self.whites, self.shooting.blocks, strict=True)])
+
+    def residual(self, theta: Tensor, shots: list[Shot]) -> Tensor:
+        return torch.cat([self.whitened(self.shooting.residual(shots)), self.noise.residual(theta[None])[0]])
+
+    @cached_property
+    def deviations(self) -> list[list[tuple[Tensor, slice, Tensor]]]:
+        """For each process that deviates, and each epoch: its slots in θ, and the rows and the design that it has."""
+        found = []
+        for term in self.unknowns.deviating:
+            epochs: dict[int, slice] = {}
+            for leg, rows in zip(self.shooting.legs, self.shooting.blocks, strict=True):
+                epoch = term.epoch(sum(leg.experiment.grid.times[:2]) / 2)
+                epochs[epoch] = slice(epochs.get(epoch, rows).start, rows.stop)
+            own = self.design[:, self.directions.shape[1] :][:, self.unknowns.columns[term]]
+            found.append([(self.unknowns.slots[term][1 + k], rows, own[rows]) for k, rows in epochs.items()])
+        return found
+
+    @cached_property
+    def model(self) -> LinearModel:
+        """Its components are as `Unknowns` orders them."""
+        unknowns, theta, rows = self.unknowns, self.theta, len(self.noise.covariance)
+        y = -self.residual(theta, self.shots).nan_to_num()
+        y[: len(self.design)] += self.design[:, self.directions.shape[1] :].double() @ theta[unknowns.weights]
+        plain, none = self.shooting.plain, theta.new_zeros(rows, rows)
+        misfit = [(white * plain[own]) @ white.T for white, own in zip(self.whites, self.shooting.blocks, strict=True)]
+        sampling = self.whitened(self.whitened(self.omega).T)
+        components = [torch.block_diag(*misfit, none), torch.block_diag(sampling, none), torch.block_diag(0 * self.omega, torch.eye(rows).to(none))]
+        for term, epochs in zip(unknowns.deviating, self.deviations, strict=True):
+            for slots, own, design in epochs:
+                y[own] += design.double() @ theta[slots]
+            scale = term.variances.sqrt().float()
+            components.append(torch.block_diag(*(gram(design * scale) for _, _, design in epochs), none))
+        slopes = torch.nn.functional.pad(self.noise.slopes, (0, len(unknowns.weights))).float()
+        return LinearModel(torch.cat([self.design, slopes]), y, self.covariance(self.omega, self.heat), components)
+
+    def covariance(self, omega: Tensor, heat: Tensor) -> Tensor:
+        """Of the rows."""
+        features = self.whitened(self.whitened(omega + (self.shooting.floor(omega) + heat).diag()).T)
+        return torch.block_diag(features, self.noise.covariance)
+
+    def placed(self, posterior: Posterior, duals: Tensor) -> Tensor:
+        """The changes of θ (R, size) that some `duals` (R, K) imply, with the processes' weights taken from zero."""
+        q, weights = self.directions.shape[1], posterior.weights(duals)
+        found = weights[:, :q] @ self.directions.T
+        found[:, self.unknowns.weights] = weights[:, q:]
+        for epochs, variances in zip(self.deviations, self.unknowns.of_deviations(posterior.variances), strict=True):
+            for slots, rows, design in epochs:
+                found[:, slots] = duals[:, rows] @ design.double() * variances
+        return found
+
+    def surprise(self, posterior: Posterior, theta: Tensor, residual: Tensor) -> float:
+        """Twice the negative log posterior, less a constant."""
+        white = torch.linalg.solve_triangular(posterior.partial_root(3), residual[:, None], upper=False)
+        return float((white.square().sum() + self.unknowns.penalty(theta, posterior.variances)).nan_to_num(math.inf))
+
+
+@dataclass(eq=False)
+class FeaturePosterior:
+    """`eta` has the prior's learned numbers by name. Each proposal changes those, `last` and `posterior`."""
+
+    shooting: Shooting
+    unknowns: Unknowns
+    eta: dict[Hashable, float] = field(default_factory=dict)
+    denoise: bool = True
+    tempering: float = 0.0
+    last: Linearisation = field(init=False)
+    posterior: Posterior = field(init=False)
+    _shots: tuple[Tensor, Shooting, list[Shot]] | None = None
+    _mean: tuple[int, Tensor, list[Tensor]] | None = None
+
+    def shots(self, theta: Tensor) -> list[Shot]:
+        if self._shots is None or self._shots[0] is not theta or self._shots[1] is not self.shooting:
+            self._shots = theta, self.shooting, self.shooting.shoot(theta)
+        return self._shots[2]
+
+    def _jacobians(self, theta: Tensor, directions: Tensor, shots: list[Shot]) -> list[Tensor]:
+        """Near the answer they hardly change, so each is averaged with those before, which lessens its noise."""
+        if not self.denoise:
+            return self.shooting.jacobians(theta, directions, shots)
+        turn, before, earlier = self._mean or (0, directions, [])
+        found, q = self.shooting.jacobians(theta, directions, shots, turn), before.shape[1]
+        if earlier and before.shape == directions.shape:
+            turned, share = (torch.linalg.pinv(before) @ directions).float(), max(1 / (1 + turn), FORGETTING)
+            for new, old in zip(found, earlier, strict=True):
+                old[..., :q] = old[..., :q] @ turned
+                new.lerp_(old, 1 - share)
+        self._mean = turn + 1, directions, found
+        return found
+
+    def linearised(self, theta: Tensor) -> Linearisation:
+        shooting, unknowns, shots = self.shooting, self.unknowns, self.shots(theta)
+        directions, omega, plain = unknowns.directions(theta), shooting.covariance(shots), shooting.plain
+        variances = unknowns.variances(unknowns.hyperprior.vector(self.eta), directions)
+        excess = shooting.residual(shots).nan_to_num().square() - omega.diag()
+        heat = self.tempering * torch.where(plain > 0, excess @ plain / plain.sum(), excess).clamp(min=0)
+        seen = omega + (shooting.floor(omega) + heat + unknowns.discrepancy(variances) * plain).diag()
+        whites = [_inverse_root(seen[rows, rows]) for rows in shooting.blocks]
+        parts = zip(whites, self._jacobians(theta, directions, shots), strict=True)
+        groups = torch.cat([product(white.float().expand(len(own), -1, -1), own) for white, own in parts], 1)
+        design = denoised(groups, unknowns.reach(variances)) if self.denoise else groups.mean(0)
+        noise = NoisePrior.at(unknowns.space, theta, directions)
+        return Linearisation(unknowns, shooting, shots, theta, directions, omega, heat, whites, design, noise)
+
+    def propose(self, theta: Tensor) -> Proposal:
+        heat = float(self.last.heat.sum()) if self._shots else 0
+        if heat:  # The field is still changing fast.
+            self.shooting = self.shooting.resolved(theta)
+        self.last = last = self.linearised(theta)
+        unknowns, prior, q = self.unknowns, self.unknowns.hyperprior, last.directions.shape[1]
+        eta = prior.vector(self.eta)
+        for turn in range(UPDATES[1]):
+            squares, seen = last.model.at(unknowns.variances(eta, last.directions)).statistics
+            before, eta = eta, prior.updated(eta, squares[q:], seen[q:])
+            moved = seen[q:] @ (prior.variances(eta) / prior.variances(before)).log().square()
+            if turn + 1 >= UPDATES[0] and (moved < STILL or last.heat.any()):
+                break
+        self.eta = self.eta | dict(zip(prior.names, eta.tolist(), strict=True))
+        self.posterior = posterior = last.model.at(unknowns.variances(eta, last.directions))
+        goal = unknowns.space.clipped(unknowns.cleared(theta) + last.placed(posterior, posterior.dual[None])[0])
+        self.determined = unknowns.determined(seen)
+
+        def merit(at: Tensor) -> float:
+            return last.surprise(posterior, at, last.residual(at, self.shots(at)))
+
+        cooling = float(last.heat.sum()) < COOLING * heat
+        return Proposal(goal, merit, float(last.model.y @ posterior.dual), self.determined, cooling)
+
+    def evidence(self, theta: Tensor, shooting: Shooting, omega: Tensor, heat: Tensor) -> float:
+        """Its logarithm, by Laplace's method at θ, on these steps and with this covariance of the features.
+
+        Rivals must share those, or chance in their simulations would decide between them.
+        """
+        last, prior = self.last, self.unknowns.hyperprior
+        posterior = replace(last.model, noise=last.covariance(omega, heat)).at(self.posterior.variances)
+        volume = posterior.root.diagonal().log().sum() - sum(white.diagonal().log().sum() for white in last.whites)
+        shots = self.shots(theta) if shooting is self.shooting else shooting.shoot(theta)
+        surprise = last.surprise(posterior, theta, replace(last, shooting=shooting).residual(theta, shots))
+        return -surprise / 2 - float(volume) - prior.surprise(prior.vector(self.eta))
+
+
+def _inverse_root(covariance: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(cholesky(covariance), torch.eye(len(covariance)).to(covariance), upper=False)

@@ -1,0 +1,123 @@
+"""What is assumed of a model with Gaussian processes, before the data."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from snapsde.model.term import START_NOISE
+from snapsde.objectives.space import ParameterSpace
+from snapsde.optimize.evidence import Hyperprior
+
+VAGUE = 3.0
+"""In the frame: how far one step may take a named parameter's field, if the data say nothing. A law's weights get 1."""
+NOISE_LEVEL, NOISE_UNITS, NOISE_SPREAD, ALIKE = 1.5, 0.5, 0.4, 0.02
+"""Deviations of the coordinates' log noise in the frame: of its common level; of the power of each coordinate's scale
+that it follows; a first guess at what is each one's own; and the least of that."""
+DEVIATION, DISCREPANCY = 0.003, 1e-6
+"""First guesses: at a deviation's variance, as a share of the weights'; and at each feature's own misfit."""
+DISPERSION = 0.01
+OPEN, LOOSE = 5.0, 2.0
+"""How far the logarithms of those two may stray, and of the noise's spread."""
+DIFFERENCE = 1e-4
+PROBES = 256
+
+
+class Unknowns:
+    """Steps along some directions of the named parameters, and the processes' shared `weights`, as slots in θ.
+
+    Their variances are followed by those of the model's discrepancy, the noise's spread, and each process's deviations.
+    """
+
+    def __init__(self, space: ParameterSpace, deviations: bool = True) -> None:
+        self.space, processes = space, space.dynamics.processes
+        self.slots = {term: slots.view(-1, term.shared) for term, slots in processes.items()}
+        self.weights = torch.cat([slots[0] for slots in self.slots.values()])
+        ends = pairwise(accumulate((term.shared for term in processes), initial=0))
+        self.columns = {term: slice(*own) for term, own in zip(processes, ends, strict=True)}
+        self.deviating = [term for term in processes if term.breaks and deviations]
+        others = [("discrepancy", DISCREPANCY, OPEN), ("dispersion", DISPERSION, OPEN), ("noise", NOISE_SPREAD**2, LOOSE)]
+        others += [((term.role, "deviation"), DEVIATION, OPEN) for term in self.deviating]
+        guesses = [weight.variance for term in processes for weight in term.prior] + [guess for _, guess, _ in others]
+        groups = [weight.groups for term in processes for weight in term.prior]
+        groups += [((name, spread),) for name, _, spread in others]
+        self.hyperprior, self.others = Hyperprior.of(space.dynamics.frame.scale.new_tensor(guesses), groups), len(others)
+
+    def directions(self, theta: Tensor) -> Tensor:
+        """(len(θ), q). θ ends with the weights of any initial law."""
+        named, size = self.space.basis(theta, within_curvature=True).directions, self.space.dynamics.size
+        law = torch.eye(len(theta) - size).to(theta) / VAGUE
+        return torch.block_diag(torch.nn.functional.pad(named, (0, 0, 0, size - len(named))), law)
+
+    def variances(self, eta: Tensor, directions: Tensor) -> Tensor:
+        return torch.cat([eta.new_full(directions.shape[1:], VAGUE**2), self.hyperprior.variances(eta)])
+
+    def discrepancy(self, variances: Tensor) -> Tensor:
+        return variances[-self.others]
+
+    def of_deviations(self, variances: Tensor) -> list[Tensor]:
+        shares = variances[len(variances) - len(self.deviating) :]
+        return [share * term.variances for term, share in zip(self.deviating, shares, strict=True)]
+
+    def reach(self, variances: Tensor) -> Tensor:
+        """Each column's variance within one epoch."""
+        total = variances[: -self.others].clone()
+        for term, more in zip(self.deviating, self.of_deviations(variances), strict=True):
+            total[-len(self.weights) :][self.columns[term]] += more
+        return total
+
+    def determined(self, seen: Tensor) -> float:
+        """How many numbers in θ the data determine, from how many each variance accounts for."""
+        return float(seen.sum() - seen[-self.others :][:3].sum())
+
+    def cleared(self, theta: Tensor) -> Tensor:
+        """With every process at its prior's mean."""
+        return theta.index_fill(0, torch.cat([slots.flatten() for slots in self.slots.values()]), 0)
+
+    def penalty(self, theta: Tensor, variances: Tensor) -> Tensor:
+        total = (theta[self.weights].square() / variances[: -self.others][-len(self.weights) :]).sum()
+        for term, own in zip(self.deviating, self.of_deviations(variances), strict=True):
+            total += (theta[self.slots[term][1:]].square() / own).sum()
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class NoisePrior:
+    """The coordinates have about the same noise, in their own units or in the frame's, or anywhere between.
+
+    Snapshots can barely tell a noise from a drift that spreads them, so what is clear in one coordinate helps the rest.
+    It has a row for each whose noise is `learned`, with its `slopes` along some directions.
+    """
+
+    space: ParameterSpace
+    learned: Tensor
+    slopes: Tensor
+
+    @classmethod
+    def at(cls, space: ParameterSpace, theta: Tensor, directions: Tensor) -> Self:
+        every = cls(space, torch.arange(space.dynamics.frame.dim, device=theta.device), theta)
+        levels = every.residual(theta + torch.nn.functional.pad(DIFFERENCE * directions.T, (0, 0, 1, 0)))
+        slopes = (levels[1:] - levels[0]).T / DIFFERENCE
+        learned = slopes.any(1).nonzero()[:, 0]
+        return replace(every, learned=learned, slopes=slopes[learned])
+
+    @property
+    def _units(self) -> Tensor:
+        scale = self.space.dynamics.frame.scale[self.learned, 0].log()
+        return scale - scale.mean()
+
+    @property
+    def covariance(self) -> Tensor:
+        units = self._units
+        return NOISE_LEVEL**2 + NOISE_UNITS**2 * units.outer(units) + ALIKE**2 * torch.eye(len(units)).to(units)
+
+    def residual(self, theta: Tensor) -> Tensor:
+        """For each row of θ."""
+        dynamics = self.space.dynamics
+        z = self.space.series.pooled(1 if dynamics.diffusion.constant else PROBES).double()
+        g = dynamics.bound(dynamics.diffusion, theta, z.dtype)(z.expand(len(theta), -1, -1), z.new_tensor(0.5))
+        squares = (g.square().sum(2) if g.ndim == 4 else g.square()).mean(2)[:, self.learned]
+        return squares.clamp(min=1e-30).log() / 2 - math.log(START_NOISE) + NOISE_UNITS * self._units

@@ -1,0 +1,269 @@
+"""Multiple shooting: each snapshot is carried to the next, so that no error in the field builds up over the record.
+
+Snapshots that are noisy or truncated cannot be carried. One leg then leads from a learned law through them all.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import accumulate, combinations, pairwise
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from snapsde._accel.kernels import product
+from snapsde._accel.threads import shared
+from snapsde.data.particles import Particles
+from snapsde.data.series import Series
+from snapsde.losses.features import SIZE_ERROR, UTMOST_FEATURES, FeatureLoss, Features, means
+from snapsde.losses.rich import RichFeatures
+from snapsde.model.dynamics import Dynamics
+from snapsde.objectives.adjoint import jacobians
+from snapsde.objectives.ensemble import expected_weights
+from snapsde.objectives.replicates import of_snapshot
+from snapsde.rng import Seed, Stream
+from snapsde.simulation.experiment import Experiment
+from snapsde.simulation.initial import Empirical
+from snapsde.simulation.paths import Paths
+from snapsde.simulation.propagator import Grid
+
+GROUPS = 4
+"""Of paths, whose Jacobians' scatter measures the noise of their mean."""
+CHUNK = {"cpu": 2**12, "cuda": 2**18}
+FLOOR, COMMON_FLOOR = 2e-3, 1e-4
+"""Added to each feature's variance, as shares of it and of the median one. A sample cannot tell any less."""
+JACOBIAN_VALUES = 2**23
+"""Rows × coordinates × paths in the Jacobian's simulation."""
+PILOT_PATHS, FEWEST_STEPS, MOST_STEPS = 512, 4, 64
+"""Steps are those of one gap."""
+BUDGET = 4
+LEVEL_PATHS = 2048
+ALL_ORDERS = 20
+"""In more dimensions, a lower order leaves room for the leading pairs."""
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """In each leg: the most `starts`, the fewest `paths` from them all, and the paths of the `jacobian`.
+
+    The `tolerance` is step control's.
+    """
+
+    starts: int
+    paths: int
+    jacobian: int
+    tolerance: float
+
+
+@dataclass(frozen=True, eq=False)
+class Leg:
+    """An experiment from snapshot `first`, and the features of what it must match."""
+
+    experiment: Experiment
+    loss: FeatureLoss
+    first: int
+    targets: list[Particles]
+
+
+@dataclass(frozen=True, eq=False)
+class Shot:
+    """A leg's snapshots, in which each start has so many `copies` side by side, and their features' `averages`."""
+
+    clouds: list[Particles]
+    copies: int
+    averages: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Shooting:
+    legs: tuple[Leg, ...]
+    series: Series
+    seed: Seed
+    fidelity: Fidelity
+    offset: Tensor | float = 0.0
+    """What shorter steps would add to the means."""
+
+    @classmethod
+    def of(cls, whole: Experiment, series: Series, order: int, seed: Seed, fidelity: Fidelity) -> Self:
+        """For the `whole` experiment's model, start and steps."""
+        dynamics, d, legs = whole.dynamics, len(series.clouds[0].x), []
+        whole = replace(whole, propagator=Paths(whole.propagator.wall, antithetic=True))
+        components, count = next(iter(dynamics.processes)).basis.axes[d:], len(whole.times)
+        order = order if d <= ALL_ORDERS else min(order, 4)
+        linked = sorted(combinations(range(d), 2), key=lambda pair: pair[::-1])
+        linked = linked[: max(UTMOST_FEATURES // max(count, 4) - d * (order + 2), 0)]
+        for k in range(1 if whole.start.learned else count):
+            experiment, own = whole, series
+            if not whole.start.learned:
+                grid = Grid(series.times[k : k + 2], whole.grid.counts[k : k + 1], whole.grid.fixed)
+                experiment = replace(whole, start=Empirical(series.times[k], series.clouds[k]), grid=grid)
+                own = replace(series, clouds=series.clouds[k : k + 2])
+            targets, given = experiment.targets(own), d * (whole.pairs and not whole.start.learned)
+            grown = expected_weights(experiment, series, k)[k : k + len(own.clouds)][-len(targets) :]
+            pairs = [(i, d + j) for j in range(d) for i in range(d + j)] if whole.pairs else linked
+            kind = partial(RichFeatures, components)
+            loss = FeatureLoss(targets, order, given, series.tapers, pairs, series.same, grown, kind, max(count, BUDGET))
+            legs.append(Leg(experiment, loss, k, targets))
+        return cls(tuple(legs), series, seed, fidelity)
+
+    @property
+    def features(self) -> list[Features]:
+        return [phi for leg in self.legs for phi in leg.loss.features]
+
+    @property
+    def blocks(self) -> list[slice]:
+        """Each leg's part of the residual."""
+        return [slice(*ends) for ends in pairwise(accumulate((len(leg.loss.target) for leg in self.legs), initial=0))]
+
+    @property
+    def steps(self) -> int:
+        return sum(leg.experiment.grid.steps for leg in self.legs)
+
+    @cached_property
+    def plain(self) -> Tensor:
+        """1 for each feature, and 0 for each size."""
+        return torch.cat([~leg.loss.counted for leg in self.legs]).double()
+
+    @property
+    def unbiased(self) -> float:
+        """The inverse of a sample's covariance is too large, unless it is multiplied by this (Hartlap et al., 2007)."""
+        counts = [count for leg in self.legs for count in leg.loss.counts]
+        shares = [(phi.size, max(1 - (phi.size + 2) / n, 0.2)) for phi, n in zip(self.features, counts, strict=True)]
+        return sum(size * share for size, share in shares) / sum(size for size, _ in shares)
+
+    def of_model(self, dynamics: Dynamics) -> Self:
+        """Another model, on the same features, steps and noise."""
+        legs = (replace(leg, experiment=replace(leg.experiment, dynamics=dynamics)) for leg in self.legs)
+        return replace(self, legs=(*legs,))
+
+    def corrected(self, theta: Tensor) -> Self:
+        """With the `offset` at θ, from halved steps on the same Brownian paths. Their error is of second order."""
+
+        def one(leg: Leg) -> Tensor:
+            if (grid := leg.experiment.grid).fixed:
+                return torch.zeros_like(leg.loss.target)
+            legs = (replace(leg, experiment=leg.experiment.on(each)) for each in grid.coupled())
+            coarse, fine = (means(self._shot(each, theta, LEVEL_PATHS // 2, LEVEL_PATHS).averages) for each in legs)
+            return 4 / 3 * (fine - coarse)
+
+        return replace(self, offset=torch.cat([*shared(one, self.legs)]).nan_to_num())
+
+    def resolved(self, theta: Tensor, afresh: bool = False) -> Self:
+        """With steps that suit θ: no longer than now, unless they are chosen `afresh`. Itself, if none changes."""
+
+        def one(leg: Leg) -> Leg:
+            grid = leg.experiment.grid
+            if afresh and not grid.fixed:
+                grid = replace(grid, counts=tuple(FEWEST_STEPS * bool(count) for count in grid.counts))
+            most = MOST_STEPS * len(grid.counts)
+            experiment = leg.experiment.on(grid).resolved(theta, self.fidelity.tolerance, PILOT_PATHS, most)
+            return leg if experiment.grid == leg.experiment.grid else replace(leg, experiment=experiment)
+
+        legs = (*shared(one, self.legs),)
+        return self if legs == self.legs else replace(self, legs=legs, offset=0.0)
+
+    def _starts(self, leg: Leg, most: int, paths: int, multiple: int = 1, turn: int = 0) -> tuple[Particles, int]:
+        """So many, each repeated for as many antithetic pairs as make up the `paths`; and those copies."""
+        pool = leg.experiment.pool(max(paths // 2, multiple))
+        used = max(min(pool.count, most) // multiple, 1) * multiple
+        copies = 2 * max(math.ceil(paths / (2 * used) - 0.25), 1 + (self.series.same and multiple == 1))
+        places = torch.arange(turn * used, (turn + 1) * used, device=pool.x.device).repeat_interleave(copies)
+        return pool[places % pool.count], copies
+
+    def _shot(self, leg: Leg, theta: Tensor, most: int, paths: int) -> Shot:
+        starts, copies = self._starts(leg, most, paths)
+        rng = self.seed.of(Stream.FORECAST, leg.first).on(theta.device)
+        chunks = leg.experiment.chunks(theta[None], starts, rng, CHUNK[theta.device.type])
+        parts = [[cloud.single() for cloud in clouds] for clouds in chunks]
+        averages = sum(map(leg.loss.sums, parts), theta.new_zeros(())) / starts.count
+        return Shot([*map(Particles.joined, zip(*parts, strict=True))], copies, averages)
+
+    def shoot(self, theta: Tensor) -> list[Shot]:
+        return [*shared(lambda leg: self._shot(leg, theta, self.fidelity.starts, self.fidelity.paths), self.legs)]
+
+    def residual(self, shots: Sequence[Shot]) -> Tensor:
+        each = [means(shot.averages) - leg.loss.target for leg, shot in zip(self.legs, shots, strict=True)]
+        return torch.cat(each) + self.offset
+
+    def jacobians(self, theta: Tensor, directions: Tensor, shots: Sequence[Shot], turn: int = 0) -> list[Tensor]:
+        """Of each leg, as `adjoint.jacobians`. Each `turn` takes other starts and other noise."""
+        d = len(self.series.clouds[0].x)
+        paths = min(self.fidelity.jacobian, JACOBIAN_VALUES // (d * (1 + max(directions.shape[1], d))))
+
+        def one(job: tuple[Leg, Shot]) -> Tensor:
+            (leg, shot), rng = job, self.seed.of(Stream.LOW_FIDELITY, job[0].first, turn).on(theta.device)
+            starts, _ = self._starts(leg, paths // 2, paths, GROUPS, turn)
+            return jacobians(leg.experiment, leg.loss, shot.averages, theta, directions, starts, GROUPS, rng)
+
+        return [*shared(one, zip(self.legs, shots, strict=True))]
+
+    def covariance(self, shots: Sequence[Shot], batches: bool = True) -> Tensor:
+        """Ω, of the residual. A fresh snapshot ends one leg and starts the next, so it correlates the two.
+
+        With `batches`, it also has the scatter of any replicates in each snapshot.
+        """
+        blocks, like = self.blocks, shots[0].averages
+        omega = like.new_zeros(blocks[-1].stop, blocks[-1].stop)
+        for k, (own, before) in enumerate(shared(partial(self._covariances, shots), range(len(self.legs)))):
+            omega[blocks[k], blocks[k]] += own
+            if before is not None:
+                omega[blocks[k - 1], blocks[k - 1]] += before[0]
+                omega[blocks[k - 1], blocks[k]], omega[blocks[k], blocks[k - 1]] = before[1], before[1].T
+        for pulls in self._pulls(shots) if batches else ():
+            omega.addmm_(pulls.T, pulls)
+        return omega
+
+    def deviations(self, shots: Sequence[Shot]) -> Tensor | None:
+        """Each replicate's pull on the residual, (groups, K), if there are any."""
+        return torch.stack([*self._pulls(shots)]).sum(0) if self.series.groups else None
+
+    def _pulls(self, shots: Sequence[Shot]) -> Iterator[Tensor]:
+        """Through each snapshot in turn: as what is matched, and as what particles start from."""
+        series, learned = self.series, self.legs[0].experiment.start.learned
+        ends = [0, *accumulate(phi.size for phi in self.features)]
+        for k, (cloud, groups) in enumerate(zip(series.clouds, series.groups, strict=False)):
+            found = shots[0].averages.new_zeros(series.replicates, ends[-1])
+            if (j := k - (not learned)) >= 0:
+                found[:, ends[j] : ends[j + 1]] = -of_snapshot(series, self.features[j], cloud, groups)
+            if not learned and k < len(self.legs):
+                (phi,), (carried,) = self.legs[k].loss.features, shots[k].clouds
+                own = groups.repeat_interleave(shots[k].copies)[: carried.count]
+                found[:, self.blocks[k]] = of_snapshot(series, phi, carried, own)
+            yield found
+
+    def floor(self, omega: Tensor) -> Tensor:
+        return FLOOR * omega.diag() + COMMON_FLOOR * omega.diag().median()
+
+    def _covariances(self, shots: Sequence[Shot], k: int) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        """Leg k's own; and what its first snapshot adds to the leg before, and between the two."""
+        leg, shot, learned = self.legs[k], shots[k], self.legs[k].experiment.start.learned
+        simulated, sampled = leg.loss.influences(shot.clouds, shot.averages)
+        each, n = simulated.unflatten(1, (-1, shot.copies)), self.series.clouds[k].count
+        by_start, used = sum(each.unbind(2)) / shot.copies, each.shape[1]
+        starts = _products(by_start, by_start)
+        if self.series.same and learned:
+            return starts / used + leg.loss.sampling_covariance(_products(sampled, sampled), joint=True), None
+        if self.series.same:  # Only the variance given a start is left, and what the starts that were not used add.
+            pairs = (each[..., ::2] + each[..., 1::2]).flatten(1) / 2
+            chance = (_products(pairs, pairs) - starts) / (shot.copies / 2 - 1)
+            given = _products(simulated, simulated) - starts + chance
+            return (given + chance) / n + starts * (1 / used - 1 / n), None
+        own = starts / used + (leg.loss.data_covariance if k + 1 == len(self.legs) else leg.loss.census)
+        if learned or not k:
+            return own, None
+        ends = self.target_influences(k - 1, used)
+        between = -_products(ends, by_start) / n
+        between[-1, -1] -= SIZE_ERROR**2 * bool(leg.loss.grown)
+        return own, (_products(ends, ends) / n, between)
+
+    def target_influences(self, k: int, count: int) -> Tensor:
+        """Of the first so many points of the snapshot that ends leg k."""
+        (phi,), (cloud,) = self.legs[k].loss.features, self.legs[k].targets
+        return phi.influences(cloud[:count], phi.sums(cloud[:count]) / count)[0]
+
+
+def _products(a: Tensor, b: Tensor) -> Tensor:
+    """The mean of the outer products of their columns."""
+    return product(a[None], b.T[None])[0].double() / a.shape[1]

@@ -1,0 +1,193 @@
+"""A linear model with a Gaussian prior, whose variances maximise the evidence (MacKay, 1992). It is solved in the dual."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from snapsde._accel.kernels import product
+
+STRONG = 100.0
+"""The columns that say more than this, against their prior, are multiplied in double precision."""
+LONGEST_MOVE = 2.0
+"""Of a log variance, in one step of Newton's method."""
+NEWTON_STEPS = 2
+PERTURBED_UPDATES = 3
+SEEN = 0.03
+"""A direction that says less than this, against its prior, is left as it is by `denoised`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Hyperprior:
+    """Log variances are their `guess` (P,), plus a number for each of their `groups` (F, P).
+
+    Those numbers η are Gaussian about zero, each with its own `spread`. Group 0 is for padding.
+    """
+
+    guess: Tensor
+    groups: Tensor
+    spread: Tensor
+    names: tuple[Hashable, ...]
+
+    @classmethod
+    def of(cls, variances: Tensor, groups: Sequence[Sequence[tuple[Hashable, float]]]) -> Self:
+        spreads: dict[Hashable, float] = {None: 1e-6} | {name: spread for own in groups for name, spread in own}
+        places, depth = {name: k for k, name in enumerate(spreads)}, max(map(len, groups))
+        index = [[places[name] for name, _ in own] + [0] * (depth - len(own)) for own in groups]
+        table = torch.tensor(index, device=variances.device).T
+        return cls(variances.log(), table, variances.new_tensor([*spreads.values()]), (*spreads,))
+
+    def vector(self, known: Mapping[Hashable, float]) -> Tensor:
+        """η, from those of its numbers that are known by name."""
+        return self.spread.new_tensor([known.get(name, 0.0) for name in self.names])
+
+    def variances(self, eta: Tensor) -> Tensor:
+        return (self.guess + eta[self.groups].sum(0)).exp()
+
+    def surprise(self, eta: Tensor) -> float:
+        return float((eta / self.spread).square().sum() / 2)
+
+    def total(self, values: Tensor) -> Tensor:
+        """Over each group's members."""
+        return torch.zeros_like(self.spread).index_add(0, self.groups.flatten(), values.repeat(len(self.groups)))
+
+    def curvature(self, values: Tensor) -> Tensor:
+        """Of the surprise, plus a sum whose curvature in each log variance is `values`."""
+        n, depth = len(self.spread), len(self.groups)
+        pairs = (self.groups[:, None] * n + self.groups).flatten()
+        return (self.spread**-2).diag().flatten().index_add(0, pairs, values.repeat(depth**2)).view(n, n)
+
+    def updated(self, eta: Tensor, squares: Tensor, seen: Tensor, tilt: Tensor | float = 0) -> Tensor:
+        """MacKay's rule: each variance counts as measured by a sum of `squares`, on `seen` degrees of freedom."""
+        for _ in range(NEWTON_STEPS):
+            ratio = squares / self.variances(eta)
+            slope = self.total(ratio - seen) / 2 - eta / self.spread**2 + tilt
+            root = torch.linalg.cholesky(self.curvature((ratio + seen) / 4))
+            eta = eta + torch.cholesky_solve(slope[:, None], root)[:, 0].clamp(-LONGEST_MOVE, LONGEST_MOVE)
+        return eta
+
+    def perturbed(self, eta: Tensor, best: "Posterior", sign: int, rng: torch.Generator) -> "Posterior":
+        """At a draw of the variances: the maximum, once the slope has been tilted by as much as chance would.
+
+        That is exact for a Gaussian posterior (Oliver, He and Reynolds, 1996). Unlike Laplace's method, it also heeds
+        a variance that may be as small as it likes, and no larger. The `best`'s first variances are fixed.
+        """
+        fixed, posterior = len(best.variances) - len(self.guess), best
+        own, of_groups = (sign * torch.randn(len(each), generator=rng).to(eta) for each in (self.guess, eta))
+        tilt = self.total(own * (best.statistics[1][fixed:] / 2).sqrt()) + of_groups / self.spread
+        for _ in range(PERTURBED_UPDATES):
+            eta = self.updated(eta, *(each[fixed:] for each in posterior.statistics), tilt)  # type: ignore[misc]
+            posterior = best.model.at(torch.cat([best.variances[:fixed], self.variances(eta)]))
+        return posterior
+
+
+@dataclass(frozen=True, eq=False)
+class LinearModel:
+    """y = `design` w + errors, with w (p,) independent. The errors' covariance is `noise` plus some `components`.
+
+    Its variances are those of the weights, and then each component's multiple.
+    """
+
+    design: Tensor
+    y: Tensor
+    noise: Tensor
+    components: Sequence[Tensor] = ()
+
+    def at(self, variances: Tensor) -> "Posterior":
+        own, multiples = variances.tensor_split([self.design.shape[1]])
+        total = self.noise + gram(self.design * own.sqrt().float())
+        for multiple, component in zip(multiples.tolist(), self.components, strict=True):
+            total.add_(component, alpha=multiple)
+        return Posterior(self, variances, cholesky(total))
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """`root` is Cholesky's, of y's covariance C with the weights integrated out."""
+
+    model: LinearModel
+    variances: Tensor
+    root: Tensor
+    _roots: dict[int, Tensor] = field(default_factory=dict)
+
+    def partial_root(self, count: int) -> Tensor:
+        """Of the errors' covariance, with only so many components."""
+        if count not in self._roots:
+            multiples, model = self.variances[self.model.design.shape[1] :], self.model
+            self._roots[count] = cholesky(sum(map(torch.mul, multiples[:count], model.components), model.noise))
+        return self._roots[count]
+
+    @cached_property
+    def dual(self) -> Tensor:
+        """C⁻¹ y."""
+        return torch.cholesky_solve(self.model.y[:, None], self.root)[:, 0]
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return self.weights(self.dual[None])[0]
+
+    def weights(self, duals: Tensor) -> Tensor:
+        """(R, K) -> (R, p)."""
+        design = self.model.design
+        return duals @ design.double() * self.variances[: design.shape[1]]
+
+    @property
+    def evidence(self) -> float:
+        """Its logarithm, less a constant."""
+        return -float(self.model.y @ self.dual / 2 + self.root.diagonal().log().sum())
+
+    @cached_property
+    def _white(self) -> Tensor:
+        eye = torch.eye(len(self.root), dtype=torch.float32, device=self.root.device)
+        return torch.linalg.solve_triangular(self.root.float(), eye, upper=False)
+
+    @cached_property
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        """For each variance: the sum of squares that it accounts for, and how many numbers the data determine."""
+        design, white, components = self.model.design, self._white, self.model.components
+        inverse = product(white.T[None], white[None])[0].double() if components else white
+        more = [torch.stack([self.dual @ each @ self.dual, (inverse * each).sum()]) for each in components]
+        own = product(white[None], design[None])[0].square().sum(0).double()
+        found = torch.column_stack([torch.stack([(self.dual @ design.double()).square(), own]), *more]).clamp(min=0)
+        return found[0] * self.variances**2, found[1] * self.variances
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """Rounding can leave a covariance a little short of positive, so its diagonal is raised until it has a root."""
+    for power in range(-12, 1):
+        root, failed = torch.linalg.cholesky_ex(matrix)
+        if not failed:
+            return root
+        matrix = matrix + (10.0**power * matrix.diag().abs().max()).expand(len(matrix)).diag()
+    raise FloatingPointError("A covariance is not finite.")
+
+
+def gram(columns: Tensor) -> Tensor:
+    """A Aᵀ in double precision, of A in single."""
+    strength = columns.square().sum(0)
+    strong, weak = columns[:, strength > STRONG].double(), columns[:, (strength <= STRONG) & (strength > 1e-6)]
+    return product(weak[None], weak.T[None])[0].double().addmm_(strong, strong.T)
+
+
+def denoised(groups: Tensor, variances: Tensor) -> Tensor:
+    """The mean of independent estimates (G, K, p) of a whitened design, with its noise taken out.
+
+    Noise looks like information, most of all where there is none. So each direction shrinks by the share of its
+    precision that the groups' scatter explains: regression calibration (Carroll et al., 2006).
+    """
+    scale, mean, count = variances.sqrt().float(), groups.mean(0), len(groups)
+    used = ((mean * scale).square().sum(0) > SEEN / 10).nonzero()[:, 0]
+    a = (mean[:, used] * scale[used])[None]
+    wide = len(used) > len(mean)
+    squares, axes = torch.linalg.eigh((product(a, a.mT) if wide else product(a.mT, a))[0])
+    squares, axes = squares[keep := squares > SEEN + 1e-6 * squares[-1:].sum()], axes[None][..., keep]
+    axes = product(a.mT, axes) / squares.sqrt() if wide else axes
+    along = product(groups[..., used].flatten(0, 1)[None], axes * scale[used, None])[0].view(count, len(mean), -1)
+    whitened = along / (1 + squares).sqrt()
+    scatter = (whitened - whitened.mean(0)).flatten(0, 1)[None] / (count * (count - 1)) ** 0.5
+    shares, turn = torch.linalg.eigh(product(scatter.mT, scatter)[0])
+    lost = whitened.mean(0) @ ((turn * shares.clamp(0, 1)) @ turn.T * (1 + squares).sqrt())
+    return mean.index_add(1, used, product(lost[None], axes.mT)[0] / scale[used], alpha=-1)
