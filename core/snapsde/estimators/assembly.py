@@ -73,7 +73,7 @@ def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options,
         if data.weights and (worth := cloud.effective_count) < MIN_POINTS - 1e-6:
             raise InputError(f"At t = {t:g}, the weights leave {worth:.1f} points of the {MIN_POINTS} needed.")
     bayes = sde.processes and method.optimiser == "gauss-newton"
-    basis = Basis.of(series, epochs=bayes and method.start != "learned") if sde.processes else None
+    basis = Basis.of(series, epochs=bayes and method.start != "learned" and len(data.times) > 2) if sde.processes else None
     dynamics = sde.build(frame, method.architecture, data.times, basis)
     if not dynamics.size and method.start != "learned":
         raise InputError("The equation has no unknowns. Name a parameter in it, or use start=learned.")

@@ -13,11 +13,13 @@ from snapsde.errors import InputError
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.matching import UNRESOLVED
 from snapsde.estimators.maximisation import ExpectedLikelihood, Maximisation
+from snapsde.inference.bands import likelihood_draws
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.information import Information
 from snapsde.losses.pairings import bethe
 from snapsde.objectives.likelihood import Known, Unknown, UnpairableError, labelled, lost, turnover_for
 from snapsde.objectives.transition_density import MOST_SUBSTEPS, TransitionDensity
+from snapsde.objectives.weight_prior import WeightPrior
 from snapsde.optimize.monitor import Monitor
 from snapsde.optimize.stopping import EarlyStopping
 from snapsde.rng import Stream
@@ -61,11 +63,12 @@ class Likelihood(Estimator):
         return self.method.loss == "pairings"
 
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
-        series, networks, pairing = self.space.series, self.space.dynamics.networks, self._pairing(first[0])
+        series, pairing = self.space.series, self._pairing(first[0])
+        networks = self.space.dynamics.networks and self.method.optimiser == "adam"
         x = max((self._opening(pairing, theta) for theta in first), key=lambda found: found[0])[1]
         turnover, trained = self.summed and isinstance(pairing, Unknown), True
         x[-1] = FIRST_TURNOVER * turnover
-        fit = Maximisation(pairing, self._density(pairing), self.space, self.monitor, x)
+        fit = Maximisation(pairing, self._density(pairing), self.space, self.monitor, x, self._prior())
         try:
             if networks:
                 adam, setting = self.training(max(self.method.steps - LAST_STEPS, 1), STAGE)
@@ -86,6 +89,9 @@ class Likelihood(Estimator):
             if isinstance(pairing, Unknown) and pairing.crowded
             else self._finished(fit, turnover, trained)
         )
+
+    def _prior(self) -> WeightPrior | None:
+        return WeightPrior(self.space.dynamics) if self.space.dynamics.processes and self.method.optimiser == "bfgs" else None
 
     def forgotten(self, x: Tensor) -> Estimate:
         return replace(Estimate.at(self.experiment(), x), refusal=FORGOTTEN)
@@ -115,7 +121,8 @@ class Likelihood(Estimator):
     def _opening(self, pairing: Known, theta: Tensor) -> tuple[float, Tensor]:
         """The named parameters that suit a sample of the first transitions, after their likelihood."""
         some, x = Known(pairing.transitions.thinned(OPENING_TRANSITIONS)), torch.nn.functional.pad(theta, (0, 1))
-        (fit := Maximisation(some, self._density(pairing), self.space, Monitor(OPENING_STEPS), x)).ascend(slack=ROUGH)
+        fit = Maximisation(some, self._density(pairing), self.space, Monitor(OPENING_STEPS), x, self._prior())
+        fit.ascend(slack=ROUGH)
         return fit.value if math.isfinite(fit.value) else -math.inf, fit.x
 
     def _finished(self, fit: Maximisation, turnover: bool, trained: bool) -> Estimate:
@@ -124,11 +131,10 @@ class Likelihood(Estimator):
         warnings += (TOO_NEAR,) * (not self.summed and isinstance(pairing, Unknown) and bool(dynamics.diffusion.size))
         fit.x, summed = self.space.with_positive_signs(fit.x), self.summed and math.isfinite(fit.value)
         basis, information, tracks = self.space.basis(fit.x), None, None
+        directions = fit.directions(True) if dynamics.networks else basis.directions
         if isinstance(pairing, Unknown):
             if summed and fit.settled and dynamics.frame.dim <= EXACT_DIMENSIONS:
-                information = self._exactly(
-                    fit, pairing, fit.directions(True) if dynamics.networks else basis.directions, turnover
-                )
+                information = self._exactly(fit, pairing, directions, turnover)
             else:
                 pairing.expect(density, fit.x)
             tracks = pairing.tracks()
@@ -136,19 +142,19 @@ class Likelihood(Estimator):
         found = replace(found, undetermined=frozenset(compress(dynamics.names, basis.redundant)), tracks=tracks)
         if not summed:
             return found
-        if dynamics.networks:  # The probes stand in for the weights, whose own error hides a small bias.
+        if dynamics.networks and not fit.prior:  # The probes stand in for the weights, whose own error hides a small bias.
             information = Information.of(
                 Known(pairing.transitions), density, fit.x, basis.directions[:, :0], False, self.seed
             )
             return replace(found, biased=information.bias_size(len(information.bias)) > BIASED + len(information.bias))
-        information = information or Information.of(pairing, density, fit.x, basis.directions, turnover, self.seed)
-        test, biased = information.test(q := basis.directions.shape[1], n), information.bias_size(q) > BIASED
-        uncertainty = information.uncertainty(basis.directions, n).widened(test.misfit**0.5)
+        information = information or Information.of(pairing, density, fit.x, directions, turnover, self.seed)
+        test, biased = information.test(q := directions.shape[1], n), information.bias_size(q) > BIASED
+        uncertainty = information.uncertainty(directions[: len(dynamics.names)], n).widened(test.misfit**0.5)
         errors, determined = uncertainty.of(dynamics.report_jacobian(fit.x))
         undetermined = found.undetermined | {*compress(dynamics.names, ~determined)}
-        return replace(
-            found, errors=errors, test=test, undetermined=undetermined, biased=biased, uncertainty=uncertainty
-        )
+        draws = likelihood_draws(fit.prior, found.theta, uncertainty.known, self.seed) if fit.prior else None
+        found = replace(found, errors=errors, test=test, undetermined=undetermined, biased=biased)
+        return replace(found, uncertainty=uncertainty, draws=draws)
 
     def _exactly(self, fit: Maximisation, pairing: Unknown, basis: Tensor, turnover: bool) -> Information:
         """From the maximum of Bethe's sum to that of the exact one: Newton's method, on pairings from a Markov chain.

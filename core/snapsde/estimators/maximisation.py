@@ -12,6 +12,7 @@ from snapsde.objectives.likelihood import Known, Unknown
 from snapsde.objectives.space import ParameterSpace
 from snapsde.objectives.training import Setting, Training
 from snapsde.objectives.transition_density import PILOT_POINTS, STEP_TOLERANCE, TransitionDensity
+from snapsde.objectives.weight_prior import WeightPrior
 from snapsde.optimize.bfgs import BFGS, Reached, Smooth
 from snapsde.optimize.monitor import Monitor
 from snapsde.optimize.optimizer import State
@@ -34,13 +35,17 @@ MOST_TESTED = 2**14
 
 @dataclass(eq=False)
 class Maximisation:
-    """x is θ and then the turnover. `settled` says that the last ascent ended at a maximum, with sub-steps to suit."""
+    """x is θ and then the turnover. `settled` says that the last ascent ended at a maximum, with sub-steps to suit.
+
+    With a `prior`, the maximum is the posterior's.
+    """
 
     pairing: Known
     density: TransitionDensity
     space: ParameterSpace
     monitor: Monitor
     x: Tensor
+    prior: WeightPrior | None = None
     value: float = -math.inf
     settled: bool = False
 
@@ -65,17 +70,23 @@ class Maximisation:
 
         def surprise(x: Tensor) -> tuple[float, Tensor]:
             value, slope = self.pairing(self.density, x)
-            return -value, -slope
+            belief, pull = self.prior(x) if self.prior else (0, 0)
+            return -value - belief, -slope - pull
 
         def far(now: Reached) -> bool:
             return now.distance**2 > 2 * FAR * size
 
         while True:
             resolved, before = self.prepare(tolerance), self.monitor.steps
-            basis = torch.block_diag(self.directions(True), self.x.new_full((1, int(turnover)), (8 * n) ** -0.5))
-            optimizer = BFGS((2 * STRIDE * size) ** 0.5, slack * NEGLIGIBLE * (5 + basis.shape[1]))
+            basis = self.directions(not self.prior)
+            unknowns = basis.shape[1] + turnover + (self.prior.determined if self.prior else 0)
+            if self.prior:
+                basis = torch.block_diag(basis, self.prior.update(self.density, self.pairing.transitions, self.x))
+            basis = torch.block_diag(basis, self.x.new_full((1, int(turnover)), (8 * n) ** -0.5))
+            optimizer = BFGS((2 * STRIDE * size) ** 0.5, slack * NEGLIGIBLE * (5 + unknowns))
             end = self.monitor.run(optimizer, Smooth(surprise, basis, self.pairing.noise, n), self.x, ROUND, far)
             self.x, self.value, self.settled = end.theta, -end.loss * n, False
+            self.value -= self.prior(self.x)[0] if self.prior else 0
             if self.monitor.exhausted:
                 return
             at_maximum = self.monitor.steps < before + ROUND and not far(end)

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snapsde.data.couplings import SHARES, straight_lines
 from snapsde.data.snapshots import Array, numbers
 from snapsde.errors import InputError, unknown
 from snapsde.model.magnitudes import START_MEASUREMENT_NOISE, Balance
+from snapsde.model.process import GrowthProcess
 from snapsde.model.term import START_NOISE, Term, as_matrix
 from snapsde.objectives.bounds import Bounds
 from snapsde.objectives.space import ParameterSpace
@@ -26,6 +28,11 @@ SPEEDS = (0.3, 30)
 """The range of the guesses' drifts, in the frame."""
 SCATTER = 0.7
 """Of the logarithm of a guess, about its natural size."""
+LINE_ERROR = 2.0
+"""In the frame: how far the velocity of a usual straight line is taken to lie from the field."""
+ROBUST_ROUNDS = 4
+QUIETER = (0.05, 0.5)
+"""The range of the noise that goes with straight lines, as a share of the usual start."""
 
 
 def starts(space: ParameterSpace, init: Mapping[str, float], seed: Seed) -> list[Tensor]:
@@ -78,6 +85,36 @@ def guesses(space: ParameterSpace, first: Tensor, init: Mapping[str, float], see
                 new[i] = rng.uniform(low, high) if math.isfinite(high - low) else beyond
         theta[free] = new[free]
     return torch.stack([*map(space.clipped, first.new_tensor(found))])
+
+
+def at_rest(space: ParameterSpace, first: Tensor, given: bool) -> Tensor:
+    """For Gaussian processes: no drift, and the growth that the data suggest."""
+    if not isinstance(growth := space.dynamics.growth, GrowthProcess):
+        return first
+    return first.index_copy(0, space.dynamics.terms[growth][: growth.shared], growth.begun(space.series))
+
+
+def along_transport(space: ParameterSpace, first: Tensor, given: bool) -> Tensor:
+    """Likewise, with the drift nearest the straight lines of optimal transport, and the noise that they leave.
+
+    A line that goes against its neighbours stands for growth or for chance, so the regression is a robust one. Values
+    that the user has `given` stay.
+    """
+    dynamics, rest = space.dynamics, at_rest(space, first, given)
+    (drift, slots), (z, velocities) = next(iter(dynamics.processes.items())), straight_lines(space.series)
+    z, velocities, errors = z.to(rest), velocities.to(rest), rest.new_full(z.shape[1:], LINE_ERROR)
+
+    def missed(theta: Tensor) -> Tensor:
+        return velocities - dynamics.bind(theta[None], z.dtype)[0](z[None], z.new_tensor(0.5))[0]
+
+    for _ in range(ROBUST_ROUNDS):
+        theta = rest.index_copy(0, slots[: drift.shared], drift.nearest(z, missed(rest), errors))
+        squares = missed(theta).square().mean(0).view(-1, SHARES).mean(1)
+        errors = LINE_ERROR * (1 + squares / (4 * squares.median() + 1e-6)).sqrt().repeat_interleave(SHARES)
+    if dynamics.diffusion.scaled and not (given or space.bounds):
+        level = (squares.median() / (len(space.series.times) - 1)).sqrt()
+        theta[dynamics.slots[1]] *= (level / START_NOISE).clamp(*QUIETER)
+    return theta
 
 
 def _with_values(space: ParameterSpace, theta: Tensor, init: Mapping[str, float]) -> Tensor:

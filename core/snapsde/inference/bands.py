@@ -1,68 +1,92 @@
 """Draws from the posterior of a model with Gaussian processes, and the test of its fit."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import compress
+
 import torch
 from torch import Tensor
 
-from snapsde._accel.threads import shared
+from snapsde.inference.error_bars import student
+from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import GoodnessOfFit, located, tested
 from snapsde.linalg import whitener
 from snapsde.objectives.posterior import FeaturePosterior, Linearisation
-from snapsde.optimize.evidence import Posterior
+from snapsde.objectives.priors import ERRORS, VAGUE
+from snapsde.objectives.space import ParameterSpace
+from snapsde.objectives.weight_prior import WeightPrior
+from snapsde.optimize.evidence import Hyperprior, Posterior, inverse_root
 from snapsde.rng import Seed, Stream
 
+CPU = torch.device("cpu")
+DRAWS = 192
 PRIORS = 8
 """Draws of the prior's variances, among which the draws of θ are shared."""
 
 
-def draws(objective: FeaturePosterior, theta: Tensor, count: int, seed: Seed) -> Tensor:
-    """About the estimate θ, (count, size). They count the uncertainty of the prior's variances, and any replicates'."""
-    last, unknowns, best = objective.last, objective.unknowns, objective.posterior
-    prior, centre = unknowns.hyperprior, last.placed(best, best.dual[None])
+def _posteriors(
+    prior: Hyperprior, eta: Tensor, best: Posterior, count: int, seed: Seed
+) -> Iterator[tuple[Posterior, int, torch.Generator]]:
+    """At opposite pairs of draws of the variances. Each has its share of the `count`, and random numbers for those."""
+    for turn in range(min(PRIORS, count)):
+        posterior = prior.perturbed(eta, best, (-1) ** turn, seed.of(Stream.VARIANCES, turn // 2).on(CPU))
+        yield posterior, len(range(turn, count, PRIORS)), seed.of(Stream.POSTERIOR, turn).on(CPU)
 
-    def some(turn: int) -> Tensor:
-        rng, sign = seed.of(Stream.VARIANCES, turn // 2).on(torch.device("cpu")), (-1) ** turn
-        posterior = prior.perturbed(prior.vector(objective.eta), best, sign, rng)
-        own = len(range(turn, count, PRIORS))
-        return _conditioned(last, posterior, own, seed.of(Stream.POSTERIOR, turn).on(torch.device("cpu"))) - centre
 
-    found = torch.cat([*shared(some, range(min(PRIORS, count)))])
+def draws(objective: FeaturePosterior, theta: Tensor, share: float, seed: Seed) -> Tensor:
+    """That share of them, about the estimate θ. They count the uncertainty of the prior's variances, and replicates'."""
+    last, prior, best = objective.last, objective.unknowns.hyperprior, objective.posterior
+    each = _posteriors(prior, prior.vector(objective.eta), best, round(DRAWS * share), seed)
+    found = torch.cat([_conditioned(last, *own) for own in each]) - last.placed(best, best.dual[None])
     if (deviations := last.shooting.deviations(last.shots)) is not None:
-        from scipy.special import stdtrit  # Slow to import.
-
-        rows = torch.nn.functional.pad(last.whitened(deviations.T), (0, 0, 0, len(last.noise.slopes)))
-        pulls = last.placed(best, torch.cholesky_solve(rows, best.root).T)
-        normal = torch.randn(count, len(pulls), generator=seed.of(Stream.REPLICATES).on(torch.device("cpu")))
-        found += normal.to(pulls) @ pulls * ((float(stdtrit(len(pulls) - 1, 0.975)) / 1.96) ** 2 - 1) ** 0.5
+        rows = torch.nn.functional.pad(last.whitened(deviations.T).T, (0, len(last.noise.slopes)))
+        normal = torch.randn(len(found), len(rows), generator=seed.of(Stream.REPLICATES).on(CPU)).to(rows)
+        found += normal @ last.placed(best, best.solved(rows)) * (student(len(rows)) - 1) ** 0.5
     return theta + found
 
 
 def _conditioned(last: Linearisation, posterior: Posterior, count: int, rng: torch.Generator) -> Tensor:
     """Draws from the prior, each moved by the difference between the data and its own (Matheron's rule)."""
-    unknowns, model, variances, q = last.unknowns, last.model, posterior.variances, last.directions.shape[1]
-
-    def normal(scale: Tensor) -> Tensor:
-        return torch.randn(count, len(scale), generator=rng).to(scale) * scale
-
-    weights = normal(variances[: model.design.shape[1]].sqrt())
-    found, y = weights[:, :q] @ last.directions.T, (weights.float() @ model.design.T).double()
+    unknowns, q, (weights, y) = last.unknowns, last.directions.shape[1], posterior.simulated(count, ERRORS, rng)
+    found, variances = weights[:, :q] @ last.directions.T, unknowns.of_deviations(posterior.variances)
     found[:, unknowns.weights] = weights[:, q:]
-    for term, epochs, own in zip(unknowns.deviating, last.deviations, unknowns.of_deviations(variances), strict=True):
+    for term, epochs, own in zip(unknowns.deviating, last.deviations, variances, strict=True):
         for slots in unknowns.slots[term][1:]:
-            found[:, slots] = normal(own.sqrt())
+            found[:, slots] = torch.randn(count, len(own), generator=rng).to(own) * own.sqrt()
         for slots, rows, design in epochs:
             y[:, rows] += found[:, slots] @ design.double().T
-    y += normal(torch.ones_like(model.y)) @ posterior.partial_root(3).T
-    return found + last.placed(posterior, torch.cholesky_solve((model.y - y).T, posterior.root).T)
+    return found + last.placed(posterior, posterior.solved(last.model.y - y))
 
 
-def goodness(objective: FeaturePosterior, theta: Tensor) -> GoodnessOfFit:
+def likelihood_draws(prior: WeightPrior, theta: Tensor, errors: Tensor, seed: Seed) -> Tensor:
+    """Likewise. The named parameters have their own independent `errors` (p, r)."""
+    best, parts = prior.posterior, []
+    for posterior, count, rng in _posteriors(prior.hyperprior, prior.eta, best, DRAWS, seed):
+        weights, y = posterior.simulated(count, 0, rng)
+        named = torch.randn(count, errors.shape[1], generator=rng).to(errors) @ errors.T
+        parts.append(torch.cat([named, weights + posterior.weights(posterior.solved(best.model.y - y)) - best.mean], 1))
+    return theta + torch.cat(parts)
+
+
+def with_draws(found: Estimate, space: ParameterSpace, draws: Tensor) -> Estimate:
+    """And the named parameters' errors. One whose field they spread nearly as widely as the prior does is undetermined."""
+    dynamics, theta, count = space.dynamics, space.with_positive_signs(found.theta), len(space.dynamics.names)
+    draws = draws * torch.where(theta == found.theta, 1, -1)
+    changes, slopes = (draws - theta)[:, :count] / len(draws) ** 0.5, dynamics.report_jacobian(theta)
+    basis, errors = space.basis(theta, within_curvature=True), (changes @ slopes.T).norm(dim=0)
+    vague = basis.redundant | (errors > VAGUE / 2 * (slopes @ basis.directions).norm(dim=1))
+    undetermined = frozenset(compress(dynamics.names, vague))
+    return replace(found, theta=theta, errors=errors, draws=draws, undetermined=undetermined)
+
+
+def goodness(objective: FeaturePosterior, theta: Tensor, places: bool = True) -> GoodnessOfFit:
     """Of the features under their sampling covariance alone, less a degree of freedom for each number determined."""
-    shooting, shots = objective.shooting, objective.shots(theta)
-    omega, residual = shooting.covariance(shots, batches=False), shooting.residual(shots)
-    white = whitener(omega + (floor := shooting.floor(omega)).diag(), scaled=True)
-    white = whitener(omega + floor.diag(), 0)
-    dof = len(white) - float(white.square().sum(0) @ floor) - objective.determined
-    deviations, series = shooting.deviations(shots), shooting.series
+    shooting, shots, series = objective.shooting, objective.shots(theta), objective.shooting.series
+    omega, residual, deviations = shooting.covariance(shots, False), shooting.residual(shots), shooting.deviations(shots)
+    floor = shooting.floor(omega)
+    white = whitener(omega + floor.diag(), 0) if places else inverse_root(omega + floor.diag())
+    dof = max(round(len(white) - float(white.square().sum(0) @ floor) - objective.determined), 1)
     white = white * shooting.unbiased**0.5
-    test = tested(float((white @ residual).square().sum()), round(dof), None if deviations is None else deviations @ white.T)
-    return located(test, shooting.features, white, residual, deviations, (len(series.times), len(series.clouds[0].x)))
+    test = tested(float((white @ residual).square().sum()), dof, None if deviations is None else deviations @ white.T)
+    shape = len(series.times), len(series.clouds[0].x)
+    return located(test, shooting.features, white, residual, deviations, shape) if places else test

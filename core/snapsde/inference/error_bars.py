@@ -113,6 +113,13 @@ def _raised(space: ParameterSpace, theta: Tensor, among: Tensor) -> Tensor:
     return raised
 
 
+def student(replicates: int) -> float:
+    """The factor on a variance that so many measure, which makes a Gaussian's 95% interval Student's."""
+    from scipy.special import stdtrit  # Slow to import.
+
+    return (float(stdtrit(replicates - 1, 0.975)) / Z) ** 2
+
+
 def _with_batches(
     errors: Tensor, uncertainty: Uncertainty, pulls: Tensor, to_reported: Tensor
 ) -> tuple[Tensor, Uncertainty]:
@@ -120,9 +127,7 @@ def _with_batches(
 
     Their scatter is enlarged by Student's t, since few replicates measure it. No error falls below sampling's.
     """
-    from scipy.special import stdtrit  # Slow to import.
-
-    student = (float(stdtrit(pulls.shape[1] - 1, 0.975)) / Z) ** 2
-    shares, axes = torch.linalg.eigh(student * pulls @ pulls.T)
-    between = student**0.5 * (to_reported @ uncertainty.known @ pulls).norm(dim=1)
+    wider = student(pulls.shape[1])
+    shares, axes = torch.linalg.eigh(wider * pulls @ pulls.T)
+    between = wider**0.5 * (to_reported @ uncertainty.known @ pulls).norm(dim=1)
     return errors.maximum(between), replace(uncertainty, known=uncertainty.known @ axes * shares.clamp(min=1).sqrt())

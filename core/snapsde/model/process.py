@@ -159,11 +159,11 @@ class Process(ScaledTerm):
         scale = torch.nn.functional.pad((self.variances / LEVEL[self.role]).sqrt(), (0, self.size - self.shared))
         return lambda change: change * scale
 
-    def nearest(self, z: Tensor, values: Tensor, noise: float) -> Tensor:
-        """The shared weights whose field is near `values` (rows, n) at points z, if those have that variance."""
-        scale, rows = self.variances.sqrt(), len(values)
-        design = self.at_points(z).flatten(1) * scale[:, None]
-        return ridge_regression(design, values.reshape(1, rows * z.shape[1]), noise)[0] * scale
+    def nearest(self, z: Tensor, values: Tensor, errors: Tensor) -> Tensor:
+        """The shared weights whose field is near `values` (rows, n) at points z, if those have such `errors` (n,)."""
+        scale = self.variances.sqrt()
+        design = (self.at_points(z) / errors).flatten(1) * scale[:, None]
+        return ridge_regression(design, (values / errors).reshape(1, -1), 1)[0] * scale
 
     def at_points(self, z: Tensor) -> Tensor:
         """Each shared weight's own field, (shared, rows, n)."""
@@ -197,14 +197,14 @@ class DirectProcess(Process):
         each = by_output.flatten(1, 2).contiguous() @ slopes
         return product(functions[None], each.view(1, n * count, -1))[0].unflatten(1, (rows, -1)).permute(2, 1, 0)
 
-    def nearest(self, z: Tensor, values: Tensor, noise: float) -> Tensor:
+    def nearest(self, z: Tensor, values: Tensor, errors: Tensor) -> Tensor:
         """Row by row, and with no ties."""
-        functions, width, found = self.basis(z), len(self.basis.mix), z.new_zeros(self.shared)
+        functions, width, found = self.basis(z) / errors, len(self.basis.mix), z.new_zeros(self.shared)
         for k, row in enumerate(self.rows):
             own = (self.free // width == k).nonzero()[:, 0]
             scale = self.variances[own].sqrt()
             design = functions[self.free[own] % width] * scale[:, None]
-            found[own] = ridge_regression(design, values[row : row + 1], noise)[0] * scale
+            found[own] = ridge_regression(design, values[row : row + 1] / errors, 1)[0] * scale
         return found
 
 

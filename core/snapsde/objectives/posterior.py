@@ -4,22 +4,24 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from snapsde._accel.kernels import product
-from snapsde.objectives.priors import NoisePrior, Unknowns
+from snapsde.objectives.priors import ERRORS, NoisePrior, Unknowns
 from snapsde.objectives.shooting import Shooting, Shot
-from snapsde.optimize.evidence import LinearModel, Posterior, cholesky, denoised, gram
+from snapsde.optimize.evidence import LinearModel, Posterior, denoised, gram, inverse_root
 from snapsde.optimize.line_search import Proposal
 
 TEMPERING = 0.15
 """While the features are far off, each gains this share of their mean squared excess as variance. That mutes the fine
 ones, which mislead from afar."""
-UPDATES, STILL = (1, 6), 2.0
-"""Of the prior's variances, for each Jacobian."""
+UPDATES, STILL = 6, 2.0
+"""The most updates of the prior's variances for one Jacobian, and a move that ends them, in squared standard errors."""
 FORGETTING = 0.25
+"""The least share that the newest Jacobian has in their mean."""
 COOLING = 0.5
 """While that falls to less than this share in a step, the search goes on."""
 
@@ -68,22 +70,44 @@ class Linearisation:
         unknowns, theta, rows = self.unknowns, self.theta, len(self.noise.covariance)
         y = -self.residual(theta, self.shots).nan_to_num()
         y[: len(self.design)] += self.design[:, self.directions.shape[1] :].double() @ theta[unknowns.weights]
-        plain, none = self.shooting.plain, theta.new_zeros(rows, rows)
-        misfit = [(white * plain[own]) @ white.T for white, own in zip(self.whites, self.shooting.blocks, strict=True)]
-        sampling = self.whitened(self.whitened(self.omega).T)
-        components = [torch.block_diag(*misfit, none), torch.block_diag(sampling, none), torch.block_diag(0 * self.omega, torch.eye(rows).to(none))]
+        misfit, none = self._diagonal(self.shooting.plain), theta.new_zeros(rows, rows)
+        components = [torch.block_diag(*misfit, none), torch.block_diag(self._sampling, none), torch.block_diag(0 * self.omega, torch.eye(rows).to(none))]
         for term, epochs in zip(unknowns.deviating, self.deviations, strict=True):
             for slots, own, design in epochs:
                 y[own] += design.double() @ theta[slots]
             scale = term.variances.sqrt().float()
             components.append(torch.block_diag(*(gram(design * scale) for _, _, design in epochs), none))
         slopes = torch.nn.functional.pad(self.noise.slopes, (0, len(unknowns.weights))).float()
-        return LinearModel(torch.cat([self.design, slopes]), y, self.covariance(self.omega, self.heat), components)
+        return LinearModel(torch.cat([self.design, slopes]), y, self._floored(self._sampling, self.omega, self.heat), components)
+
+    def expected(self, theta: Tensor) -> Tensor:
+        """The `residual` there, to first order."""
+        steps = torch.linalg.pinv(self.directions[self._moved]) @ (theta - self.theta)[self._moved]
+        found = self.model.design.double() @ torch.cat([steps, theta[self.unknowns.weights]]) - self.model.y
+        for slots, rows, design in chain(*self.deviations):
+            found[rows] += design.double() @ theta[slots]
+        return found
+
+    @cached_property
+    def _moved(self) -> Tensor:
+        return self.directions.any(1)
+
+    @cached_property
+    def _sampling(self) -> Tensor:
+        return self.whitened(self.whitened(self.omega).T)
+
+    def _diagonal(self, variances: Tensor) -> list[Tensor]:
+        """Independent errors of the features, as the blocks of the rows' covariance."""
+        each = zip(self.whites, self.shooting.blocks, strict=True)
+        return [(white * variances[own]) @ white.T for white, own in each]
+
+    def _floored(self, sampling: Tensor, omega: Tensor, heat: Tensor) -> Tensor:
+        features = sampling + torch.block_diag(*self._diagonal(self.shooting.floor(omega) + heat))
+        return torch.block_diag(features, self.noise.covariance)
 
     def covariance(self, omega: Tensor, heat: Tensor) -> Tensor:
-        """Of the rows."""
-        features = self.whitened(self.whitened(omega + (self.shooting.floor(omega) + heat).diag()).T)
-        return torch.block_diag(features, self.noise.covariance)
+        """Of the rows, if the features had these."""
+        return self._floored(self.whitened(self.whitened(omega).T), omega, heat)
 
     def placed(self, posterior: Posterior, duals: Tensor) -> Tensor:
         """The changes of θ (R, size) that some `duals` (R, K) imply, with the processes' weights taken from zero."""
@@ -97,23 +121,30 @@ class Linearisation:
 
     def surprise(self, posterior: Posterior, theta: Tensor, residual: Tensor) -> float:
         """Twice the negative log posterior, less a constant."""
-        white = torch.linalg.solve_triangular(posterior.partial_root(3), residual[:, None], upper=False)
+        white = torch.linalg.solve_triangular(posterior.partial_root(ERRORS), residual[:, None], upper=False)
         return float((white.square().sum() + self.unknowns.penalty(theta, posterior.variances)).nan_to_num(math.inf))
 
 
 @dataclass(eq=False)
 class FeaturePosterior:
-    """`eta` has the prior's learned numbers by name. Each proposal changes those, `last` and `posterior`."""
+    """`eta` has the prior's learned numbers by name. Each proposal changes those, `last` and `posterior`.
+
+    A `rough` one is tempered. Its Jacobian keeps its noise, since a distant fit needs every direction.
+    """
 
     shooting: Shooting
     unknowns: Unknowns
     eta: dict[Hashable, float] = field(default_factory=dict)
-    denoise: bool = True
-    tempering: float = 0.0
+    rough: bool = False
     last: Linearisation = field(init=False)
     posterior: Posterior = field(init=False)
+    determined: float = field(init=False)
     _shots: tuple[Tensor, Shooting, list[Shot]] | None = None
     _mean: tuple[int, Tensor, list[Tensor]] | None = None
+
+    @property
+    def begun(self) -> bool:
+        return self._shots is not None
 
     def shots(self, theta: Tensor) -> list[Shot]:
         if self._shots is None or self._shots[0] is not theta or self._shots[1] is not self.shooting:
@@ -122,7 +153,7 @@ class FeaturePosterior:
 
     def _jacobians(self, theta: Tensor, directions: Tensor, shots: list[Shot]) -> list[Tensor]:
         """Near the answer they hardly change, so each is averaged with those before, which lessens its noise."""
-        if not self.denoise:
+        if self.rough:
             return self.shooting.jacobians(theta, directions, shots)
         turn, before, earlier = self._mean or (0, directions, [])
         found, q = self.shooting.jacobians(theta, directions, shots, turn), before.shape[1]
@@ -139,27 +170,27 @@ class FeaturePosterior:
         directions, omega, plain = unknowns.directions(theta), shooting.covariance(shots), shooting.plain
         variances = unknowns.variances(unknowns.hyperprior.vector(self.eta), directions)
         excess = shooting.residual(shots).nan_to_num().square() - omega.diag()
-        heat = self.tempering * torch.where(plain > 0, excess @ plain / plain.sum(), excess).clamp(min=0)
+        heat = TEMPERING * self.rough * torch.where(plain > 0, excess @ plain / plain.sum(), excess).clamp(min=0)
         seen = omega + (shooting.floor(omega) + heat + unknowns.discrepancy(variances) * plain).diag()
-        whites = [_inverse_root(seen[rows, rows]) for rows in shooting.blocks]
+        whites = [inverse_root(seen[rows, rows]) for rows in shooting.blocks]
         parts = zip(whites, self._jacobians(theta, directions, shots), strict=True)
         groups = torch.cat([product(white.float().expand(len(own), -1, -1), own) for white, own in parts], 1)
-        design = denoised(groups, unknowns.reach(variances)) if self.denoise else groups.mean(0)
+        design = groups.mean(0) if self.rough else denoised(groups, unknowns.reach(variances))
         noise = NoisePrior.at(unknowns.space, theta, directions)
         return Linearisation(unknowns, shooting, shots, theta, directions, omega, heat, whites, design, noise)
 
     def propose(self, theta: Tensor) -> Proposal:
-        heat = float(self.last.heat.sum()) if self._shots else 0
+        heat = float(self.last.heat.sum()) if self.begun else 0
         if heat:  # The field is still changing fast.
             self.shooting = self.shooting.resolved(theta)
         self.last = last = self.linearised(theta)
         unknowns, prior, q = self.unknowns, self.unknowns.hyperprior, last.directions.shape[1]
         eta = prior.vector(self.eta)
-        for turn in range(UPDATES[1]):
+        for _ in range(UPDATES):
             squares, seen = last.model.at(unknowns.variances(eta, last.directions)).statistics
             before, eta = eta, prior.updated(eta, squares[q:], seen[q:])
             moved = seen[q:] @ (prior.variances(eta) / prior.variances(before)).log().square()
-            if turn + 1 >= UPDATES[0] and (moved < STILL or last.heat.any()):
+            if moved < STILL or last.heat.any():
                 break
         self.eta = self.eta | dict(zip(prior.names, eta.tolist(), strict=True))
         self.posterior = posterior = last.model.at(unknowns.variances(eta, last.directions))
@@ -169,8 +200,13 @@ class FeaturePosterior:
         def merit(at: Tensor) -> float:
             return last.surprise(posterior, at, last.residual(at, self.shots(at)))
 
+        def corrected(trial: Tensor, at: Tensor) -> Tensor:
+            """The trial, less the error of the linearisation `at` a point near it, as far as the same Jacobian can mend that."""
+            error = (last.residual(at, self.shots(at)) - last.expected(at)).nan_to_num()
+            return unknowns.space.clipped(trial - last.placed(posterior, posterior.solved(error)[None])[0])
+
         cooling = float(last.heat.sum()) < COOLING * heat
-        return Proposal(goal, merit, float(last.model.y @ posterior.dual), self.determined, cooling)
+        return Proposal(goal, merit, corrected, float(last.model.y @ posterior.dual), self.determined, cooling)
 
     def evidence(self, theta: Tensor, shooting: Shooting, omega: Tensor, heat: Tensor) -> float:
         """Its logarithm, by Laplace's method at θ, on these steps and with this covariance of the features.
@@ -183,7 +219,3 @@ class FeaturePosterior:
         shots = self.shots(theta) if shooting is self.shooting else shooting.shoot(theta)
         surprise = last.surprise(posterior, theta, replace(last, shooting=shooting).residual(theta, shots))
         return -surprise / 2 - float(volume) - prior.surprise(prior.vector(self.eta))
-
-
-def _inverse_root(covariance: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(cholesky(covariance), torch.eye(len(covariance)).to(covariance), upper=False)

@@ -17,11 +17,13 @@ VAGUE = 3.0
 NOISE_LEVEL, NOISE_UNITS, NOISE_SPREAD, ALIKE = 1.5, 0.5, 0.4, 0.02
 """Deviations of the coordinates' log noise in the frame: of its common level; of the power of each coordinate's scale
 that it follows; a first guess at what is each one's own; and the least of that."""
-DEVIATION, DISCREPANCY = 0.003, 1e-6
-"""First guesses: at a deviation's variance, as a share of the weights'; and at each feature's own misfit."""
-DISPERSION = 0.01
+DEVIATION, DISCREPANCY, DISPERSION = 0.003, 1e-6, 0.01
+"""First guesses at variances: a deviation's, as a share of the weights'; each feature's own misfit; and the excess of
+the data's scatter, as a share of sampling's."""
 OPEN, LOOSE = 5.0, 2.0
-"""How far the logarithms of those two may stray, and of the noise's spread."""
+"""How far the logarithms of the first two may stray; and of the third, and the noise's spread."""
+ERRORS = 3
+"""Of the variances after the weights', so many are errors, and the rest are of deviations."""
 DIFFERENCE = 1e-4
 PROBES = 256
 
@@ -29,17 +31,18 @@ PROBES = 256
 class Unknowns:
     """Steps along some directions of the named parameters, and the processes' shared `weights`, as slots in θ.
 
-    Their variances are followed by those of the model's discrepancy, the noise's spread, and each process's deviations.
+    Their variances are followed by those of the model's discrepancy, the data's dispersion beyond sampling, the
+    noise's spread, and each process's deviations. A search may do without `deviations` and `dispersion`.
     """
 
-    def __init__(self, space: ParameterSpace, deviations: bool = True) -> None:
+    def __init__(self, space: ParameterSpace, deviations: bool = True, dispersion: bool = True) -> None:
         self.space, processes = space, space.dynamics.processes
         self.slots = {term: slots.view(-1, term.shared) for term, slots in processes.items()}
         self.weights = torch.cat([slots[0] for slots in self.slots.values()])
         ends = pairwise(accumulate((term.shared for term in processes), initial=0))
         self.columns = {term: slice(*own) for term, own in zip(processes, ends, strict=True)}
         self.deviating = [term for term in processes if term.breaks and deviations]
-        others = [("discrepancy", DISCREPANCY, OPEN), ("dispersion", DISPERSION, OPEN), ("noise", NOISE_SPREAD**2, LOOSE)]
+        others = [("discrepancy", DISCREPANCY, OPEN), ("dispersion", DISPERSION, LOOSE if dispersion else 1e-6), ("noise", NOISE_SPREAD**2, LOOSE)]
         others += [((term.role, "deviation"), DEVIATION, OPEN) for term in self.deviating]
         guesses = [weight.variance for term in processes for weight in term.prior] + [guess for _, guess, _ in others]
         groups = [weight.groups for term in processes for weight in term.prior]
@@ -71,7 +74,7 @@ class Unknowns:
 
     def determined(self, seen: Tensor) -> float:
         """How many numbers in θ the data determine, from how many each variance accounts for."""
-        return float(seen.sum() - seen[-self.others :][:3].sum())
+        return float(seen.sum() - seen[-self.others :][:ERRORS].sum())
 
     def cleared(self, theta: Tensor) -> Tensor:
         """With every process at its prior's mean."""

@@ -27,7 +27,7 @@ from snapsde.rng import Seed, Stream
 from snapsde.simulation.experiment import Experiment
 from snapsde.simulation.initial import Empirical
 from snapsde.simulation.paths import Paths
-from snapsde.simulation.propagator import Grid
+from snapsde.simulation.propagator import Grid, step_control
 
 GROUPS = 4
 """Of paths, whose Jacobians' scatter measures the noise of their mean."""
@@ -38,7 +38,8 @@ JACOBIAN_VALUES = 2**23
 """Rows × coordinates × paths in the Jacobian's simulation."""
 PILOT_PATHS, FEWEST_STEPS, MOST_STEPS = 512, 4, 64
 """Steps are those of one gap."""
-BUDGET = 4
+BUDGET = 10
+LARGE_OFFSET = 1.0
 LEVEL_PATHS = 2048
 ALL_ORDERS = 20
 """In more dimensions, a lower order leaves room for the leading pairs."""
@@ -118,6 +119,10 @@ class Shooting:
         return [slice(*ends) for ends in pairwise(accumulate((len(leg.loss.target) for leg in self.legs), initial=0))]
 
     @property
+    def dynamics(self) -> Dynamics:
+        return self.legs[0].experiment.dynamics
+
+    @property
     def steps(self) -> int:
         return sum(leg.experiment.grid.steps for leg in self.legs)
 
@@ -138,17 +143,29 @@ class Shooting:
         legs = (replace(leg, experiment=replace(leg.experiment, dynamics=dynamics)) for leg in self.legs)
         return replace(self, legs=(*legs,))
 
-    def corrected(self, theta: Tensor) -> Self:
-        """With the `offset` at θ, from halved steps on the same Brownian paths. Their error is of second order."""
+    def corrected(self, theta: Tensor, whites: Sequence[Tensor]) -> Self:
+        """With the `offset` at θ, from halved steps on the same Brownian paths. Their error is of second order.
 
-        def one(leg: Leg) -> Tensor:
-            if (grid := leg.experiment.grid).fixed:
-                return torch.zeros_like(leg.loss.target)
-            legs = (replace(leg, experiment=leg.experiment.on(each)) for each in grid.coupled())
-            coarse, fine = (means(self._shot(each, theta, LEVEL_PATHS // 2, LEVEL_PATHS).averages) for each in legs)
-            return 4 / 3 * (fine - coarse)
+        A leg's steps are shortened until that is not large beside the errors that its `whites` stand for.
+        """
 
-        return replace(self, offset=torch.cat([*shared(one, self.legs)]).nan_to_num())
+        def one(job: tuple[Leg, Tensor]) -> tuple[Leg, Tensor]:
+            (leg, white), change = job, torch.zeros_like(job[0].loss.target)
+
+            def on(grid: Grid) -> Leg:
+                return replace(leg, experiment=leg.experiment.on(grid))
+
+            def accurate(grid: Grid) -> bool:
+                shots = (self._shot(on(each), theta, LEVEL_PATHS // 2, LEVEL_PATHS) for each in grid.coupled())
+                coarse, fine = (means(shot.averages) for shot in shots)
+                change.copy_(4 / 3 * (fine - coarse).nan_to_num())
+                return bool((white @ change).square().mean() < LARGE_OFFSET * max(min(leg.loss.counts) / LEVEL_PATHS, 1))
+
+            grid = leg.experiment.grid
+            return on(step_control(grid, accurate, MOST_STEPS * len(grid.counts))[0]), change
+
+        legs, changes = zip(*shared(one, zip(self.legs, whites, strict=True)), strict=True)
+        return replace(self, legs=legs, offset=torch.cat(changes))
 
     def resolved(self, theta: Tensor, afresh: bool = False) -> Self:
         """With steps that suit θ: no longer than now, unless they are chosen `afresh`. Itself, if none changes."""

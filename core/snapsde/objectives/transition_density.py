@@ -14,6 +14,7 @@ from snapsde.simulation.propagator import Grid, step_control
 
 CHUNK = 2**18
 """Entries of the covariances that are worked on at once."""
+PROCESS_WIDTH = 48
 PILOT_POINTS = 512
 STEP_TOLERANCE = 0.1
 """The divergence, over all the data, that halving the sub-step may make. No estimate then moves by half its error."""
@@ -113,6 +114,11 @@ class TransitionDensity:
         return self.dynamics.drift.affine and self.dynamics.diffusion.constant
 
     @property
+    def _width(self) -> int:
+        """A Gaussian process holds many functions at each point."""
+        return PROCESS_WIDTH if self.dynamics.processes else 1
+
+    @property
     def rough(self) -> Self:
         """For a metric, one step will do over a short gap. Not with formulas, whose noise may miss a coordinate."""
         diffusion = self.dynamics.diffusion
@@ -147,7 +153,7 @@ class TransitionDensity:
         return Gaussians(mean.mT, torch.linalg.solve_triangular(root(covariance), eye, upper=False))
 
     def at(self, theta: Tensor, transitions: Transitions) -> Gaussians:
-        parts = [self(theta, part) for part in transitions.chunks()]
+        parts = [self(theta, part) for part in transitions.chunks(self._width)]
         return Gaussians(torch.cat([part.mean for part in parts]), torch.cat([part.white for part in parts]))
 
     def log_likelihood(self, theta: Tensor, transitions: Transitions) -> Tensor:
@@ -161,7 +167,7 @@ class TransitionDensity:
     @torch.enable_grad()
     def value_and_slope(self, theta: Tensor, transitions: Transitions) -> tuple[float, Tensor]:
         at, total, slope = theta.detach().requires_grad_(), 0.0, torch.zeros_like(theta)
-        for part in transitions.chunks():
+        for part in transitions.chunks(self._width):
             value = self.log_likelihood(at, part)
             total, slope = total + float(value.detach()), slope + torch.autograd.grad(value, at)[0]
         return total, slope
@@ -171,7 +177,7 @@ class TransitionDensity:
         perturbed = theta + torch.nn.functional.pad(DIFFERENCE * basis.T, (0, len(theta) - len(basis), 1, 0))
 
         def direct(some: Transitions) -> Tensor:
-            each = (self._carried(perturbed, part) for part in some.chunks(len(perturbed)))
+            each = (self._carried(perturbed, part) for part in some.chunks(self._width * len(perturbed)))
             changes = torch.cat([found[0].change(found[1:]).permute(1, 2, 0) for found in each])
             return changes.nan_to_num(0, 0, 0) / DIFFERENCE
 

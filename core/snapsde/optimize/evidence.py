@@ -58,13 +58,13 @@ class Hyperprior:
         """Of the surprise, plus a sum whose curvature in each log variance is `values`."""
         n, depth = len(self.spread), len(self.groups)
         pairs = (self.groups[:, None] * n + self.groups).flatten()
-        return (self.spread**-2).diag().flatten().index_add(0, pairs, values.repeat(depth**2)).view(n, n)
+        return (self.spread ** -2).diag().flatten().index_add(0, pairs, values.repeat(depth**2)).view(n, n)
 
     def updated(self, eta: Tensor, squares: Tensor, seen: Tensor, tilt: Tensor | float = 0) -> Tensor:
         """MacKay's rule: each variance counts as measured by a sum of `squares`, on `seen` degrees of freedom."""
         for _ in range(NEWTON_STEPS):
             ratio = squares / self.variances(eta)
-            slope = self.total(ratio - seen) / 2 - eta / self.spread**2 + tilt
+            slope = self.total(ratio - seen) / 2 - eta / self.spread ** 2 + tilt
             root = torch.linalg.cholesky(self.curvature((ratio + seen) / 4))
             eta = eta + torch.cholesky_solve(slope[:, None], root)[:, 0].clamp(-LONGEST_MOVE, LONGEST_MOVE)
         return eta
@@ -76,8 +76,8 @@ class Hyperprior:
         a variance that may be as small as it likes, and no larger. The `best`'s first variances are fixed.
         """
         fixed, posterior = len(best.variances) - len(self.guess), best
-        own, of_groups = (sign * torch.randn(len(each), generator=rng).to(eta) for each in (self.guess, eta))
-        tilt = self.total(own * (best.statistics[1][fixed:] / 2).sqrt()) + of_groups / self.spread
+        normal = sign * torch.randn(len(self.guess), generator=rng).to(eta)
+        tilt = self.total(normal * (best.statistics[1][fixed:] / 2).sqrt())
         for _ in range(PERTURBED_UPDATES):
             eta = self.updated(eta, *(each[fixed:] for each in posterior.statistics), tilt)  # type: ignore[misc]
             posterior = best.model.at(torch.cat([best.variances[:fixed], self.variances(eta)]))
@@ -122,8 +122,11 @@ class Posterior:
 
     @cached_property
     def dual(self) -> Tensor:
-        """C⁻¹ y."""
-        return torch.cholesky_solve(self.model.y[:, None], self.root)[:, 0]
+        return self.solved(self.model.y)
+
+    def solved(self, y: Tensor) -> Tensor:
+        """C⁻¹ y, for one y or for rows of them."""
+        return torch.cholesky_solve(torch.atleast_2d(y).T, self.root).T.reshape(y.shape)
 
     @cached_property
     def mean(self) -> Tensor:
@@ -134,10 +137,12 @@ class Posterior:
         design = self.model.design
         return duals @ design.double() * self.variances[: design.shape[1]]
 
-    @property
-    def evidence(self) -> float:
-        """Its logarithm, less a constant."""
-        return -float(self.model.y @ self.dual / 2 + self.root.diagonal().log().sum())
+    def simulated(self, count: int, components: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Weights (count, p) from the prior, and a y (count, K) for each, with errors of so many `components`."""
+        design = self.model.design
+        weights, errors = (torch.randn(count, size, generator=rng).to(self.root) for size in design.T.shape)
+        weights *= self.variances[: design.shape[1]].sqrt()
+        return weights, (weights.float() @ design.T).double() + errors @ self.partial_root(components).T
 
     @cached_property
     def _white(self) -> Tensor:
@@ -163,6 +168,10 @@ def cholesky(matrix: Tensor) -> Tensor:
             return root
         matrix = matrix + (10.0**power * matrix.diag().abs().max()).expand(len(matrix)).diag()
     raise FloatingPointError("A covariance is not finite.")
+
+
+def inverse_root(covariance: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(cholesky(covariance), torch.eye(len(covariance)).to(covariance), upper=False)
 
 
 def gram(columns: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from snapsde.optimize.optimizer import Optimizer, Point, State
 
 SHARES = (1, 0.5, 0.2, 0.05)
+CORRECTIONS = 2
 SUFFICIENT = 0.3
 """The share of its promise that a step must keep (Armijo's rule)."""
 SLACK = 0.1
@@ -25,6 +26,7 @@ class Proposal:
 
     goal: Tensor
     merit: Callable[[Tensor], float]
+    corrected: Callable[[Tensor, Tensor], Tensor]
     expects: float
     unknowns: float
     provisional: bool
@@ -57,11 +59,18 @@ class LineSearch(Optimizer[Proposing, Searched]):
             best, promise = Point(theta, before + slack), before - proposal.expects
             for share in SHARES:
                 trial = theta.lerp(proposal.goal, share)
-                if (tried := proposal.merit(trial)) < best.loss:
-                    best = Point(trial, tried)
+                enough, found = before + slack - SUFFICIENT * share * promise, Point(trial, proposal.merit(trial))
+                for _ in range(CORRECTIONS):
+                    if found.loss < enough:
+                        break
+                    if not (tried := proposal.merit(mended := proposal.corrected(trial, found.theta))) < found.loss:
+                        break
+                    found = Point(mended, tried)
+                if found.loss < best.loss:
+                    best = found
                 elif best.theta is not theta:
                     break
-                if tried < before + slack - SUFFICIENT * share * promise:
+                if found.loss < enough:
                     break
             after, little = before if best.theta is theta else best.loss, self.negligible * (1 + proposal.unknowns)
             settled = promise < little or (slow and before - after < little)

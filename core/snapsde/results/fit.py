@@ -97,7 +97,7 @@ class Fit(storage.Stored):
         shown = min(SHOWN_POINTS, 1 + SHOWN_VALUES // (data.dim * len(data.times)))
         seen = tuple(z[:, :: 1 + (z.shape[1] - 1) // shown].cpu().clone() for z in series.points)
         score = flow.score.cpu() if isinstance(flow := experiment.propagator, ProbabilityFlow) else None
-        known = estimate.uncertainty.known.cpu() if estimate.uncertainty else None
+        known = estimate.uncertainty.known.cpu() if estimate.uncertainty and estimate.draws is None else None
         draws = None if estimate.draws is None else estimate.draws.float().cpu()
         theta = estimate.theta.cpu()
         return cls(dynamics, theta, sde, initial, findings, data.preparation, seen, found, score, known, draws)

@@ -1,0 +1,61 @@
+"""A Gaussian process's prior beside a likelihood of transitions, with its variances chosen by the evidence."""
+
+import torch
+from torch import Tensor
+
+from snapsde.model.dynamics import Dynamics
+from snapsde.objectives.transition_density import TransitionDensity, Transitions
+from snapsde.optimize.evidence import Hyperprior, LinearModel, inverse_root
+
+WORK = 1e10
+"""Multiplications for the information of the weights. More transitions than that allows are sampled."""
+FEWEST = 1000
+VALUES = 2**22
+FAINTEST = 1e-4
+"""Against the first guess at the prior. Directions with less information are left out."""
+UPDATES = 8
+
+
+class WeightPrior:
+    """For the drift's weights, in its `slots` of θ. `posterior` is that of the last update."""
+
+    def __init__(self, dynamics: Dynamics) -> None:
+        ((self.term, self.slots),) = dynamics.processes.items()
+        self.hyperprior = Hyperprior.of(self.term.variances, [weight.groups for weight in self.term.prior])
+        self.eta = self.hyperprior.vector({})
+        self.variances, self.determined = self.hyperprior.variances(self.eta), 0.0
+
+    def __call__(self, x: Tensor) -> tuple[float, Tensor]:
+        """Its log density, less a constant, and the gradient."""
+        pull = x[self.slots] / self.variances
+        return -float(pull @ x[self.slots]) / 2, torch.zeros_like(x).index_copy(0, self.slots, -pull)
+
+    def update(self, density: TransitionDensity, transitions: Transitions, x: Tensor) -> Tensor:
+        """Chooses the variances for the likelihood as it is near x. Returns directions of one standard error each."""
+        information, scale = self._information(density, transitions, x), self.term.variances.sqrt()
+        strengths, axes = torch.linalg.eigh(information * scale.outer(scale))
+        roots, axes = strengths[kept := strengths > FAINTEST].sqrt()[:, None], axes.T[kept]
+        score = density.value_and_slope(x, transitions)[1][self.slots].nan_to_num()
+        design, eye = roots * axes / scale, torch.eye(len(roots)).to(x)
+        model = LinearModel(design.float(), design @ x[self.slots] + (axes * scale / roots) @ score, eye)
+        for _ in range(UPDATES):
+            squares, seen = model.at(self.variances).statistics
+            self.eta = self.hyperprior.updated(self.eta, squares, seen)
+            self.variances = self.hyperprior.variances(self.eta)
+        self.posterior, self.determined, scale = model.at(self.variances), float(seen.sum()), self.variances.sqrt()
+        return scale[:, None] * inverse_root(information * scale.outer(scale) + torch.eye(len(scale)).to(x)).T
+
+    def _information(self, density: TransitionDensity, transitions: Transitions, x: Tensor) -> Tensor:
+        """Fisher's, through each transition's mean by the midpoint rule. An unsure pairing gives less (Louis, 1982)."""
+        term, (p, d) = self.term, (len(self.slots), transitions.z.shape[1])
+        some, total = transitions.thinned(max(int(WORK / (d * p * p)), FEWEST)), x.new_zeros(p, p)
+        ahead = density.at(x, some)
+        middle, gap = ((some.z + ahead.mean) / 2).nan_to_num().T, some.gap[:, None, None]
+        slopes = term.slopes(term.at(x[None, self.slots]))(middle[None]).permute(2, 0, 1)
+        lost = (some.weight @ (ahead.white @ some.scatter * ahead.white).sum((1, 2)) / some.weight.sum() / d).nan_to_num()
+        gain = ahead.white @ torch.linalg.matrix_exp((gap / 2 * slopes).contiguous()) * gap
+        gain = (gain * (some.weight * (1 - lost).clamp(min=0.1)).sqrt()[:, None, None]).nan_to_num(0, 0, 0)
+        for z, own in zip(middle.split(size := VALUES // (p * d) + 1, 1), gain.split(size), strict=True):
+            design = (own @ term.at_points(z).permute(2, 1, 0)).flatten(0, 1)
+            total.addmm_(design.T, design)
+        return total * len(transitions) / len(some)
