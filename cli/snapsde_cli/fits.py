@@ -32,13 +32,24 @@ def fit(
     drift: Annotated[
         str,
         typer.Option(
-            help="Formulas split by ';', linear, cubic, poly:K, potential:FORMULA, neural, "
-            "neural-time, neural-potential, or your own module:Class."
+            help="gp (a Gaussian process), gp-potential, formulas split by ';', linear, cubic, poly:K, "
+            "potential:FORMULA, neural, neural-time, neural-potential, or your own module:Class."
         ),
-    ] = "neural",
+    ] = "gp",
     diffusion: Annotated[
         str, typer.Option(help="Formulas split by ';', a matrix of them, scalar, diagonal, bidiagonal, full or neural.")
     ] = "diagonal",
+    growth: Annotated[
+        str | None,
+        typer.Option(help="Birth less death: auto, none, gp or a formula. By default, auto with gp and otherwise none."),
+    ] = None,
+    sizes: Annotated[
+        str | None,
+        typer.Option(help="The population at each time, as 1,1.8,3.1; or rows, if the rows are in proportion to it."),
+    ] = None,
+    growth_prior: Annotated[
+        str | None, typer.Option(help="The column of a rough growth rate for each row, such as a proliferation score.")
+    ] = None,
     time: Annotated[str, typer.Option(help="The column of times.")] = "time",
     columns: Annotated[str | None, typer.Option(help="The coordinates, as A,B. By default, all other columns.")] = None,
     times: Annotated[
@@ -115,7 +126,7 @@ def fit(
     validating = context.info_name == "validate"
     stem = data[0].resolve().stem if len(data) == 1 else "snapshots"
     check_free(folder := out.expanduser() if out else _unused(Path(f"{stem}-{'validation' if validating else 'fit'}")))
-    sde = snapsde.SDE(drift, diffusion, noise, measurement_noise, window, observation)
+    sde = snapsde.SDE(drift, diffusion, noise, measurement_noise, window, observation, growth)
     first, within = assignments(items(init or "")), limits(items(bounds or ""))
     snapshots = snapsde.read(
         data if data[1:] else data[0],
@@ -129,6 +140,8 @@ def fit(
         log1p=log1p,
         pca=pca,
         standardize=standardize,
+        sizes=sizes,
+        growth_prior=growth_prior,
     )
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Fitting", total=None)

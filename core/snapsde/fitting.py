@@ -54,7 +54,7 @@ def fit(
     progress: Callable[[Progress], None] | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> Fit:
-    """Learns `sde` (by default a neural drift with diagonal noise) from snapshots.
+    """Learns `sde` (by default a Gaussian process with diagonal noise) from snapshots.
 
     `method` is a name, or a `Method` with every setting; `settings` replace some of whichever runs. `t0` is the time of
     a learned initial law, and `init` has starting values for named parameters, as `bounds` has (lowest, highest), with
@@ -113,4 +113,6 @@ def _usable(data: Snapshots, sde: SDE) -> tuple[Snapshots, list[str]]:
         notes.append(
             f"There is one replicate at t = {', '.join(lone)}, so no variation between replicates is counted there."
         )
+    if data.sizes and sde.grows == "none":
+        notes.append("The sizes are not used, because the model has no growth. Give --growth.")
     return data, notes

@@ -17,6 +17,11 @@ HEADINGS = {
     "rotation_found": "Share of the rotation found",
     "prediction_bias": r"Bias of the predicted move, in $D\Sigma^{-1}$",
     "links_found": "Share of the true links found",
+    "band_coverage": "Share of the drift within its 95% band",
+    "noise_ratio": "Noise, over the true one",
+    "growth_correlation": "Growth: correlation with the truth",
+    "committed": "Share of the first cells called committed",
+    "p_value": "The test's p-value",
 }
 MARKS = {
     "drift_entry": (0.1, "the paper's limit"),
@@ -24,8 +29,11 @@ MARKS = {
     "diffusion_trace": (1, None),
     "rotation_found": (1, None),
     "prediction_bias": (0, None),
+    "band_coverage": (0.95, None),
+    "noise_ratio": (1, None),
 }
 LINEAR = ("diffusion_trace", "rotation_found", "prediction_bias", "links_found")
+LINEAR += ("band_coverage", "noise_ratio", "growth_correlation", "committed", "p_value")
 FACTORS = {"n": "particles, N", "snapshots": "snapshots, K", "gap": "gap", "speed": "speed", "missing": "share missed"}
 
 

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from snapsde import Fit
-from snapsde_dashboards import comparison, estimates, landscape
+from snapsde_dashboards import bands, comparison, estimates, landscape
 from snapsde_dashboards.images import render
 
 
@@ -15,5 +15,5 @@ def figures(fit: Fit) -> dict[str, bytes]:
         return {}
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):  # Escaped paths show as missing area.
         drawn = [*comparison.figures(fit), *estimates.misfit(fit.findings), *landscape.figures(fit)]
-        drawn += [*estimates.intervals(fit.findings), *estimates.convergence(fit.findings)]
+        drawn += [*bands.figures(fit), *estimates.intervals(fit.findings), *estimates.convergence(fit.findings)]
         return {caption: render(figure, "png") for caption, figure in drawn}

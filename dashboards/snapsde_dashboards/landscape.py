@@ -20,11 +20,12 @@ FAINTEST = 0.1
 
 def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
     points = np.concatenate([fit.dynamics.frame.outward(cloud) for cloud in fit.seen])
-    points, t = points[:: 1 + len(points) // POINTS], (fit.findings.times[0] + fit.findings.times[-1]) / 2
+    points, times = points[:: 1 + len(points) // POINTS], fit.findings.times
+    t = None if fit.dynamics.breaks else (times[0] + times[-1]) / 2  # With deviations, it shows the field they share.
     d, timed = points.shape[1], not np.array_equal(fit.drift(points[:100], t), fit.drift(points[:100]))
     low, high = spanned(points[:, :2])
     tree = KDTree((points[:, :2] - low) / (high - low))
-    where = f" at t = {t:g}" * timed + ", faded where there are no data"
+    where = (f" at t = {t:g}" if timed else "") + ", faded where there are no data"
     where += ". Some of its parameters are not determined" * bool(fit.findings.undetermined)
 
     def mesh(side: int) -> tuple[Array, Array, np.ndarray]:
@@ -43,6 +44,9 @@ def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
             figure, plot = _axes(fit, name)
             plot.plot(x, values, color=COLOURS[0], alpha=0.2)
             plot.plot(x, np.where(clear > 0.5, values, np.nan), color=COLOURS[0], linewidth=2.5)
+            if name == "drift" and np.isfinite(reach := 1.96 * fit.drift_stderr(x, t)[:, 0]).all() and reach.any():
+                plot.fill_between(x[:, 0], values - reach, values + reach, color=COLOURS[0], alpha=0.2, linewidth=0)
+                name += " and its 95% band"
             plot.axhline(0, color=GREY, zorder=0)
             yield f"The {name}{where}", figure
         return

@@ -14,6 +14,7 @@ from snapsde.estimators.method import SETTINGS
 from snapsde.fitting import DEVICES
 from snapsde.losses.loss import Loss
 from snapsde.problems import OPTIONS, problem
+from snapsde.problems.formless import Formless
 from snapsde.problems.problem import missed_share
 from snapsde_cluster.session import input_path
 from snapsde_sweeps.inputs import Kit, Module
@@ -22,10 +23,10 @@ from snapsde_sweeps.trial import Trial
 PARTICLES = ("fresh", "same", "labelled")
 HOLDOUT = 0.2
 
-_MODEL = ("drift", "diffusion", "noise", "measurement_noise", "window", "observation")
+_MODEL = ("drift", "diffusion", "noise", "measurement_noise", "window", "observation", "growth")
 _READING = ("time", "columns", "id")
 _DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("problem", "data", *_READING, "dim", "n", "particles", *OPTIONS, "init", "t0", "holdout", "arm")),
+    **dict.fromkeys(("problem", "data", *_READING, "dim", "n", "particles", *OPTIONS, "init", "t0", "holdout", "arm", "sizes")),
     **dict.fromkeys(_MODEL, "parametric"),
     **{"missing": 0, "seed": 0, "device": "auto", "method": "moments"},
 }
@@ -95,6 +96,7 @@ class Maker:
             stop=self.stop,
             threads=self.threads,
             modules=self.modules if sde.classes or ":" in f"{fields['problem']}{method.loss}" else (),
+            sizes=_sizes(fields["sizes"], data),
             auto=settings if fields["method"] == "auto" else None,
         )
 
@@ -140,15 +142,28 @@ def _method(fields: Mapping[str, Any], data: _Data, sde: SDE, budget: str, earli
     unseen_start = earlier or not model.size
     if name == "auto":
         name = auto.first(sde, model, particles != "fresh", unseen_start)[0]
-    method = snapsde.preset(name, sde.parametric, budget, data.own["n"], data.own["dim"])
+    method = snapsde.preset(name, not sde.networks, budget, data.own["n"], data.own["dim"])
     # On their own problems, Yang et al.'s methods keep their learned start.
     afresh = particles == "same" and (method.start == "first" or "table" in data.own)
     method = method.suited(sde, afresh, particles == "labelled", unseen_start)
     method = replace(method, **{name: fields[name] for name in SETTINGS if name in fields})
-    method.check(sde, data.columns, data.times)
+    method.check(method.model(sde, particles != "fresh", bool(fields["sizes"])), data.columns, data.times)
     if ":" in method.loss:
         own_class(method.loss, Loss)
     return method
+
+
+def _sizes(given: object, data: _Data) -> tuple[float, ...] | str | None:
+    if given is None or (given == "rows" and "table" in data.own):
+        return given  # type: ignore[return-value]
+    if given == "known" and "table" not in data.own and isinstance(problem(data.own["problem"], data.own["dim"]), Formless):
+        return "known"
+    if not isinstance(given, list) or len(given) != len(data.times):
+        raise InputError(
+            f"sizes is a list of {len(data.times)} numbers, or rows for a data file, or known for a problem that has "
+            f"them, not {given!r}."
+        )
+    return tuple(number("A size", size, 1e-300) for size in given)
 
 
 def _starts(init: object) -> tuple[tuple[str, float], ...]:

@@ -75,7 +75,10 @@ def carried(equation: Equation, held: Snapshots) -> float:
             continue
         starts = before[np.resize(rng.permutation(len(before)), POINTS)]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            ends = equation.simulate(starts, times, seed=k)[1]
+            pushed = equation.push(starts, *times, seed=k)
+        ends, shares = pushed.points, np.nan_to_num(pushed.weights, nan=1)
+        if equation.dynamics.growth:
+            ends = ends[rng.choice(POINTS, POINTS, p=shares / shares.sum())]
         pairs += [(np.c_[starts, ends - starts], np.c_[before, after - before]) if held.labelled else (ends, after)]
     return _mean_energy(pairs)
 

@@ -16,6 +16,7 @@ import snapsde
 from snapsde import Fit, Snapshots
 from snapsde.optimize.monitor import Checkpoint
 from snapsde.problems import Problem, densities, problem
+from snapsde.problems.formless import Formless
 from snapsde.problems.matrices import links_found
 from snapsde.problems.problem import followed
 from snapsde.problems.scores import final_scores, pooled, scores
@@ -68,6 +69,8 @@ class Trial:
     modules: tuple[Module, ...] = ()
     observation: str | None = None
     auto: tuple[tuple[str, Any], ...] | None = None
+    growth: str | None = None
+    sizes: tuple[float, ...] | str | None = None
 
     @property
     def truth(self) -> Problem | None:
@@ -81,7 +84,7 @@ class Trial:
     @property
     def sde(self) -> snapsde.SDE:
         return snapsde.SDE(
-            self.drift, self.diffusion, self.noise, self.measurement_noise, self.window, self.observation
+            self.drift, self.diffusion, self.noise, self.measurement_noise, self.window, self.observation, self.growth
         )
 
     @property
@@ -91,13 +94,14 @@ class Trial:
     @cached_property
     def config(self) -> dict[str, object]:
         """Every field as text or a number, with the method's settings spelled out."""
-        apart = "table", "modules", "observation", "auto"
+        optional = "observation", "growth", "sizes"
+        apart = "table", "modules", "auto", *optional
         own = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in apart}
         settings = dict(vars(self.method))
         if self.auto is not None:
             settings = dict.fromkeys(settings) | {"name": "auto", **dict(self.auto)}
         own |= {"method": settings.pop("name"), **settings}
-        own |= {"observation": self.observation} if self.observation else {}  # Without one, a key is as it always was.
+        own |= {name: value for name in optional if (value := getattr(self, name))}  # Else a key is as it always was.
         own["init"] = ",".join(f"{name}={value!r}" for name, value in self.init) or None
         if table := self.table:
             own |= {"data": Path(table.path).name, "data_sha256": table.sha256, "time": table.time, "id": table.id}
@@ -120,6 +124,8 @@ class Trial:
             return 1 + 2e-4 * points * self.times / (5 if method.pairs else 1)
         if method.start == "previous" and method.loss != "features":
             return 1e-5 * method.steps * method.batch * self.times
+        if method.optimiser == "gauss-newton" and self.sde.processes:
+            return self.times * (0.3 + 0.3 * self.dim)
         if method.optimiser == "gauss-newton":
             shared = self.drift == "cubic" and method.start != "learned"  # Its coordinates share their simulations.
             sketches = self.dim / 2 if shared else self.dim**2 / 4
@@ -141,6 +147,7 @@ class Trial:
         table = own["table"] and own["table"] | {"columns": own["table"]["columns"] and tuple(own["table"]["columns"])}
         own |= {"method": snapsde.Method(**own["method"]), "table": table and Table(**table)}
         own |= {"init": tuple(map(tuple, own["init"])), "modules": tuple(Module(**each) for each in own["modules"])}
+        own["sizes"] = tuple(sizes) if isinstance(sizes := own.get("sizes"), list) else sizes
         if own.get("auto") is not None:
             own["auto"] = tuple((name, getattr(own["method"], name)) for name, _ in own["auto"])
         return cls(**own)
@@ -244,6 +251,9 @@ def _data(trial: Trial, bench: Bench) -> tuple[Snapshots, Snapshots | None, Snap
         assert trial.table
         data = bench.kit.data(trial.table)
         data = holdout.thinned(data, trial.n, trial.seed) if trial.n < max(data.counts) else data
+    if trial.sizes:
+        sizes = truth.sizes() if trial.sizes == "known" and isinstance(truth, Formless) else trial.sizes
+        data = Snapshots(data.times, data.clouds, data.columns, ids=data.ids or None, sizes=sizes)
     return (*holdout.split(data, trial.holdout, same, trial.seed), None) if trial.holdout else (data, None, known)
 
 

@@ -19,6 +19,8 @@ from snapsde.estimators.moments import Moments
 from snapsde.estimators.presets import preset
 from snapsde.estimators.regression import EnsembleRegression
 from snapsde.model.basis import Basis
+from snapsde.model.dynamics import Dynamics
+from snapsde.model.process import MOST_DIMENSIONS
 from snapsde.model.sde import SDE
 from snapsde.model.window import regions
 from snapsde.objectives.bounds import Bounds, Limits
@@ -27,6 +29,8 @@ from snapsde.optimize.monitor import Monitor
 from snapsde.rng import Seed
 
 MIN_POINTS = 10
+LIKELIHOOD_DIMENSIONS = 24
+FEW_COLUMNS = 3
 PACE = 20
 """A likelihood's unit of time is at most this many gaps, so that a long record's fields are of about unit size."""
 
@@ -78,10 +82,25 @@ def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options,
     if not dynamics.size and method.start != "learned":
         raise InputError("The equation has no unknowns. Name a parameter in it, or use start=learned.")
     space = ParameterSpace(dynamics, series, Bounds.of(dynamics, options.bounds) if options.bounds else None)
-    parts = method, space, monitor, Seed(options.seed), frame.time(options.t0), options.init
+    parts: tuple[Any, ...] = method, space, monitor, Seed(options.seed), frame.time(options.t0), options.init
+    if (simpler := _simpler(sde, method, dynamics, same, options)) is not None:
+        parts += (lambda: assembled(data, simpler, "moments", replace(options, settings={}), Monitor()).estimate(),)
     if bayes:
         return Bayes(*parts, optional=sde.grows == "auto" and not (data.sizes or data.growth_prior))
     return (Likelihood if method.likelihood else EnsembleRegression if method.optimiser == "adam" else Moments)(*parts)
+
+
+def _simpler(sde: SDE, method: Method, dynamics: Dynamics, same: bool, options: Options) -> SDE | None:
+    """The model for a pilot, if there is to be one.
+
+    Formulas are first fitted with no growth. A network's noise comes from a Gaussian process wherever snapshots hold
+    it only weakly: training prefers a gentle field, and that needs no noise to hold a cloud together.
+    """
+    if method.optimiser == "gauss-newton":
+        return replace(sde, growth="none") if sde.processes and not sde.flexible and dynamics.names else None
+    weak = method.loss == "transport" or (method.loss == "features" and dynamics.frame.dim > FEW_COLUMNS)
+    plain = not (same or options.init or options.bounds or method.published) and dynamics.frame.dim <= MOST_DIMENSIONS
+    return replace(sde, drift="gp", growth=sde.grows) if sde.neural and dynamics.diffusion.names and weak and plain else None
 
 
 def _check(data: Snapshots, sde: SDE, method: Method, same: bool, t0: float) -> None:
@@ -94,6 +113,11 @@ def _check(data: Snapshots, sde: SDE, method: Method, same: bool, t0: float) -> 
         raise InputError(
             "Sizes count the whole population from the first snapshot on, so they cannot be used with a window, an "
             "observation of your own or an earlier t0."
+        )
+    if method.likelihood and sde.flexible and data.dim > LIKELIHOOD_DIMENSIONS:
+        raise InputError(
+            f"By {method.name}, a Gaussian process takes at most {LIKELIHOOD_DIMENSIONS} coordinates, and there are "
+            f"{data.dim}. Use --method moments, or another --drift."
         )
     for t, count in zip(data.times, data.counts, strict=True):
         if count < MIN_POINTS and not method.likelihood:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from snapsde.data.snapshots import Snapshots
-from snapsde.estimators.assembly import MIN_POINTS, Options
+from snapsde.estimators.assembly import FEW_COLUMNS, LIKELIHOOD_DIMENSIONS, MIN_POINTS, Options
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.likelihood import Likelihood
 from snapsde.inference.estimate import Estimate
@@ -18,7 +18,8 @@ ALWAYS_TRIED = 500
 """Points in a snapshot. With more, a quick look at their neighbours decides whether to try pairing them."""
 MOST_ENTRIES = 2 * 10**7
 """Points × coordinates², above which `moments` is much the faster."""
-FEW_COLUMNS = 3
+FEW_TIMES, MANY_POINTS = 12, 200
+"""For a Gaussian process, so few snapshots of so many points are taken to lie far apart."""
 MISFIT = 0.05
 """χ² beyond chance, for each point of a snapshot. With less, a network is close, however surely it is rejected."""
 
@@ -54,10 +55,13 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
         return choice
 
     either = min(data.counts) >= MIN_POINTS and len(set(data.counts)) == 1 and not data.ragged
-    if either and data.labelled and sum(data.counts) * data.dim**2 > MOST_ENTRIES:
+    apart = sde.flexible and len(data.times) <= FEW_TIMES and min(data.counts) >= MANY_POINTS
+    wide = sde.flexible and data.dim > LIKELIHOOD_DIMENSIONS
+    if either and (wide or (data.labelled and (apart or sum(data.counts) * data.dim**2 > MOST_ENTRIES))):
         return run("moments", "it is much faster than pairings on so many particles")
     pairings = assemble("pairings")
-    series, quick_look = pairings.space.series, not (data.labelled or options.init) and min(data.counts) > ALWAYS_TRIED
+    series = pairings.space.series
+    quick_look = not (data.labelled or options.init) and (apart or min(data.counts) > ALWAYS_TRIED)
     if quick_look and isinstance(pairings, Likelihood) and not recognisable([z.T.double() for z in series.points]):
         found = pairings.forgotten(pairings.starts[0])
     else:

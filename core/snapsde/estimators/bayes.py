@@ -19,12 +19,12 @@ from snapsde.objectives.posterior import FeaturePosterior
 from snapsde.objectives.priors import Unknowns
 from snapsde.objectives.shooting import Fidelity, Shooting
 from snapsde.objectives.space import ParameterSpace
-from snapsde.optimize.line_search import LineSearch
+from snapsde.optimize.line_search import LineSearch, Searched
 from snapsde.simulation.experiment import Experiment
 
 ROUGH, FINE = Fidelity(2**10, 2**11, 2**10, 0.03), Fidelity(2**15, 12_000, 3000, 0.02)
-SEARCH, REFINEMENT = (LineSearch(0.3), 12), (LineSearch(0.04), 8)
-"""Each with its most steps."""
+SEARCH, REFINEMENT = (LineSearch(0.3), 12), (LineSearch(0.04), 6, 18)
+"""Each with its most steps, and how many more it may take while those gain much."""
 SETTLED = 0.3
 """A last step may gain this much χ² for each unknown. A draw from the posterior differs by 1."""
 POOR = 1.5
@@ -74,6 +74,8 @@ class Bayes(Estimator):
         experiment = self.experiment(next(mixtures(series, self.t0)) if self.method.start == "learned" else None)
         if dynamics.drift in dynamics.processes and dynamics.diffusion.size and self.resting.all():
             return replace(Estimate.at(experiment, experiment.start.after(first[0])), refusal=UNCHANGED)
+        if self.pilot and not self.space.pinned:
+            first = [torch.cat([(named := self.pilot().theta), first[0][len(named) :]])]
         with whole_jobs() if dynamics.frame.dim <= FEW_DIMENSIONS else nullcontext():
             return self._averaged(experiment, *self._readings(experiment, first[0]))
 
@@ -128,11 +130,16 @@ class Bayes(Estimator):
         objective.shooting = objective.shooting.corrected(theta, objective.last.whites)
         return self._run(objective, theta, *REFINEMENT)
 
-    def _run(self, objective: FeaturePosterior, theta: Tensor, optimizer: LineSearch, most: int) -> Reading:
+    def _run(self, objective: FeaturePosterior, theta: Tensor, optimizer: LineSearch, most: int, more: int = 0) -> Reading:
         objective.trace = lambda *a: TRACE and TRACE(objective, *a)
         report, dynamics, whole = self.monitor.report, objective.unknowns.space.dynamics, self.space.dynamics
         self.monitor.report = report and (lambda k, end, loss, at: report(k, end, loss, _padded(at, dynamics, whole)))
-        end = self.monitor.run(optimizer, objective, theta, most, lambda now: now.settled)
+        until = self.monitor.steps + most
+
+        def ended(now: Searched) -> bool:
+            return now.settled or (self.monitor.steps >= until and now.gain < SETTLED)
+
+        end = self.monitor.run(optimizer, objective, theta, most + more, ended)
         self.monitor.report = report
         if not objective.begun:  # The steps had run out.
             objective.propose(theta)

@@ -1,7 +1,7 @@
 """What every estimator does: it makes the method's experiment, keeps to bounds, and says what is left open."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -41,7 +41,10 @@ INDEPENDENT = (
 
 @dataclass(frozen=True, eq=False)
 class Estimator(ABC):
-    """The `space` holds the model and the data. `t0` is a learned law's time, in the frame, and `init` is `fit`'s."""
+    """The `space` holds the model and the data. `t0` is a learned law's time, in the frame, and `init` is `fit`'s.
+
+    A `pilot` fits a simpler model with the same named parameters.
+    """
 
     method: Method
     space: ParameterSpace
@@ -49,6 +52,7 @@ class Estimator(ABC):
     seed: Seed
     t0: float
     init: Mapping[str, float]
+    pilot: Callable[[], Estimate] | None = None
     slack = 1e-9
     """How far beyond a bound a parameter must lie to have left it."""
 

@@ -65,15 +65,15 @@ class Likelihood(Estimator):
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         series, pairing = self.space.series, self._pairing(first[0])
         networks = self.space.dynamics.networks and self.method.optimiser == "adam"
-        x = max((self._opening(pairing, theta) for theta in first), key=lambda found: found[0])[1]
+        opening = max((self._opening(pairing, theta) for theta in first), key=lambda found: found[0])[1]
         turnover, trained = self.summed and isinstance(pairing, Unknown), True
-        x[-1] = FIRST_TURNOVER * turnover
-        fit = Maximisation(pairing, self._density(pairing), self.space, self.monitor, x, self._prior())
+        opening.x[-1] = FIRST_TURNOVER * turnover
+        fit = Maximisation(pairing, self._density(pairing), self.space, self.monitor, opening.x, opening.prior)
         try:
             if networks:
                 adam, setting = self.training(max(self.method.steps - LAST_STEPS, 1), STAGE)
                 best = self.monitor.run(
-                    EarlyStopping(adam, PATIENCE, DECAY), ExpectedLikelihood(fit, setting, turnover), x[:-1]
+                    EarlyStopping(adam, PATIENCE, DECAY), ExpectedLikelihood(fit, setting, turnover), fit.x[:-1]
                 )
                 fit.x, trained = torch.cat([best.theta, fit.x[-1:]]), best.since == PATIENCE
             fit.ascend(turnover, ROUGH)
@@ -118,12 +118,12 @@ class Likelihood(Estimator):
         step = max(step / dynamics.frame.span, gap / MOST_SUBSTEPS) if step and gaussian.refined else gap
         return TransitionDensity(dynamics, gaussian, Grid.over([0, gap], step, fixed))
 
-    def _opening(self, pairing: Known, theta: Tensor) -> tuple[float, Tensor]:
-        """The named parameters that suit a sample of the first transitions, after their likelihood."""
+    def _opening(self, pairing: Known, theta: Tensor) -> tuple[float, Maximisation]:
+        """The parameters that suit a sample of the first transitions, after their likelihood."""
         some, x = Known(pairing.transitions.thinned(OPENING_TRANSITIONS)), torch.nn.functional.pad(theta, (0, 1))
         fit = Maximisation(some, self._density(pairing), self.space, Monitor(OPENING_STEPS), x, self._prior())
         fit.ascend(slack=ROUGH)
-        return fit.value if math.isfinite(fit.value) else -math.inf, fit.x
+        return fit.value if math.isfinite(fit.value) else -math.inf, fit
 
     def _finished(self, fit: Maximisation, turnover: bool, trained: bool) -> Estimate:
         pairing, density, dynamics, n = fit.pairing, fit.density, self.space.dynamics, len(fit.pairing.transitions)

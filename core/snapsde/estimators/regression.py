@@ -42,6 +42,11 @@ COARSE = "The Fokker-Planck grid does not suit this equation. Change its cells, 
 
 class EnsembleRegression(Estimator):
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
+        if self.pilot and not (pilot := self.pilot()).refusal:
+            named = len(self.space.dynamics.names)
+            held = replace(self, pilot=None).pinning(range(named))
+            found = held.minimise([torch.cat([pilot.theta[:named], first[0][named:]])])
+            return replace(found, errors=pilot.errors)
         method, space, experiment = self.method, self.space, self._experiment()
         theta, (adam, setting) = (
             experiment.start.after(first[0]),

@@ -11,9 +11,11 @@ WORK = 1e10
 """Multiplications for the information of the weights. More transitions than that allows are sampled."""
 FEWEST = 1000
 VALUES = 2**22
-FAINTEST = 1e-4
+FAINTEST = 1e-2
 """Against the first guess at the prior. Directions with less information are left out."""
-UPDATES = 8
+LARGEST_RESIDUAL = 2.0
+"""In standard errors. A larger one comes from what the information leaves out: the drift's effect on a variance."""
+UPDATES = 6
 
 
 class WeightPrior:
@@ -31,18 +33,22 @@ class WeightPrior:
         return -float(pull @ x[self.slots]) / 2, torch.zeros_like(x).index_copy(0, self.slots, -pull)
 
     def update(self, density: TransitionDensity, transitions: Transitions, x: Tensor) -> Tensor:
-        """Chooses the variances for the likelihood as it is near x. Returns directions of one standard error each."""
+        """Chooses the variances for the likelihood as it is near x. Returns directions of one standard error each.
+
+        x is taken to be the posterior's maximum so far, where the likelihood's slope is the opposite of the prior's.
+        """
         information, scale = self._information(density, transitions, x), self.term.variances.sqrt()
         strengths, axes = torch.linalg.eigh(information * scale.outer(scale))
         roots, axes = strengths[kept := strengths > FAINTEST].sqrt()[:, None], axes.T[kept]
-        score = density.value_and_slope(x, transitions)[1][self.slots].nan_to_num()
+        score = x[self.slots] / self.variances
         design, eye = roots * axes / scale, torch.eye(len(roots)).to(x)
-        model = LinearModel(design.float(), design @ x[self.slots] + (axes * scale / roots) @ score, eye)
-        for _ in range(UPDATES):
-            squares, seen = model.at(self.variances).statistics
-            self.eta = self.hyperprior.updated(self.eta, squares, seen)
+        left = ((axes * scale / roots) @ score).clamp(-LARGEST_RESIDUAL, LARGEST_RESIDUAL)
+        model = LinearModel(design.float(), design @ x[self.slots] + left, eye)
+        for _ in range(UPDATES if score.any() else 0):
+            self.eta = self.hyperprior.updated(self.eta, *model.at(self.variances).statistics)
             self.variances = self.hyperprior.variances(self.eta)
-        self.posterior, self.determined, scale = model.at(self.variances), float(seen.sum()), self.variances.sqrt()
+        self.posterior, scale = model.at(self.variances), self.variances.sqrt()
+        self.determined = float(self.posterior.statistics[1].sum())
         return scale[:, None] * inverse_root(information * scale.outer(scale) + torch.eye(len(scale)).to(x)).T
 
     def _information(self, density: TransitionDensity, transitions: Transitions, x: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class Hyperprior:
         for _ in range(NEWTON_STEPS):
             ratio = squares / self.variances(eta)
             slope = self.total(ratio - seen) / 2 - eta / self.spread ** 2 + tilt
-            root = torch.linalg.cholesky(self.curvature((ratio + seen) / 4))
+            root = cholesky(self.curvature((ratio + seen) / 4))
             eta = eta + torch.cholesky_solve(slope[:, None], root)[:, 0].clamp(-LONGEST_MOVE, LONGEST_MOVE)
         return eta
 

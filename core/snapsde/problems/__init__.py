@@ -7,6 +7,7 @@ from snapsde.errors import InputError, own_class, unknown, whole
 from snapsde.problems.beyond import Oscillator, SquareRoot, ToggleSwitch
 from snapsde.problems.double_well import CoupledWells, DoubleWell, LevyWell
 from snapsde.problems.followed import CirculatingOU, Followed, RoughWells
+from snapsde.problems.formless import Dividing, GeneRing, SelectedSwitch, Switch, Tristable, TurnedWells, VanDerPol, Wells
 from snapsde.problems.humps import TwoHumps
 from snapsde.problems.linear import DriftingBrownian, StationaryOU
 from snapsde.problems.potential import NoisyPotential, Potential, TruncatedPotential
@@ -29,6 +30,14 @@ PROBLEMS: dict[str, type[Problem]] = {
     "oscillator": Oscillator,
     "toggle-switch": ToggleSwitch,
     "square-root": SquareRoot,
+    "wells": Wells,
+    "turned-wells": TurnedWells,
+    "van-der-pol": VanDerPol,
+    "gene-ring": GeneRing,
+    "tristable": Tristable,
+    "dividing": Dividing,
+    "switch": Switch,
+    "selected-switch": SelectedSwitch,
 }
 OPTIONS = ("snapshots", "gap", "speed")
 

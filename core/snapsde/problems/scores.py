@@ -7,6 +7,7 @@ from torch.quasirandom import SobolEngine
 
 from snapsde.data.snapshots import Array, Snapshots
 from snapsde.problems.followed import Followed
+from snapsde.problems.formless import Formless, Switch, committed
 from snapsde.problems.matrices import matrix_scores
 from snapsde.problems.problem import Problem
 from snapsde.results.equation import Equation
@@ -39,6 +40,10 @@ OCCASIONAL = (
     "rotation_found",
     "prediction_bias",
     "links_found",
+    "band_coverage",
+    "noise_ratio",
+    "growth_correlation",
+    "committed",
     "held_out_energy",
     "stopped_at",
 )
@@ -47,6 +52,7 @@ DENSE = 0.05
 CELL = 0.25
 NODES = 4096
 DATA_POINTS = 30_000
+BAND_POINTS = 3000
 
 
 def pooled(data: Snapshots) -> Array:
@@ -78,6 +84,8 @@ def final_scores(fit: Fit, truth: Problem, points: Array) -> dict[str, float]:
         found["drift_rel_mse_dense"] = scores(fit, truth, dense)["drift_rel_mse_data"]
     if isinstance(truth, Followed):
         found |= matrix_scores(fit, truth, points)
+    if isinstance(truth, Formless):
+        found |= _formless_scores(fit, truth, points[:: 1 + len(points) // BAND_POINTS])
     values, true = truth.relabel(fit.values), truth.parameters(fit.sde)
     scored = {
         "drift": "drift_parameters_rel_rms",
@@ -89,6 +97,19 @@ def final_scores(fit: Fit, truth: Problem, points: Array) -> dict[str, float]:
             found[scored[term.role]] = float(np.sqrt(np.mean(np.square(errors))))
             if term is fit.dynamics.drift:
                 found["drift_parameters_bias"] = float(np.mean(errors))
+    return found
+
+
+def _formless_scores(fit: Fit, truth: Formless, x: Array) -> dict[str, float]:
+    fitted, true = (np.square(g(x[:256])).sum((1, 2)).mean() for g in (fit.diffusion, truth.noise))
+    found = {"noise_ratio": float(np.sqrt(fitted / true))}
+    if np.isfinite(errors := fit.drift_stderr(x)).all():
+        found["band_coverage"] = float(np.mean(abs(fit.drift(x) - truth.drift(x)) <= 1.96 * errors))
+    if (rate := truth.growth(x)) is not None:
+        found["growth_correlation"] = float(np.corrcoef(own, rate)[0, 1]) if np.ptp(own := fit.growth(x)) else 0.0
+    if isinstance(truth, Switch):
+        first = fit.dynamics.frame.outward(fit.seen[0])
+        found["committed"] = committed(lambda starts: fit.simulate(starts, [truth.times[0], truth.times[-1]])[1], first)
     return found
 
 

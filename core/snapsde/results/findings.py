@@ -1,9 +1,13 @@
 """What the data say about a model, as plain numbers in the data's units."""
 
+import math
 from dataclasses import dataclass, field
 
 from snapsde.estimators.method import Method
 from snapsde.inference.goodness import JOINT, GoodnessOfFit
+
+WIDE = 0.7
+"""A drift whose standard error is this share of its size could, within its 95% band, be nothing or its opposite."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,11 @@ class Findings:
     growth_evidence: float | None = None
     """The logarithm of the odds that the data give for growth, if they were asked."""
     sizes: tuple[float, ...] = ()
+    bands: tuple[tuple[float, float], ...] = ()
+    """For each coordinate, the root mean squares at the data of a Gaussian process's drift and its standard error, in
+    its own spread over the span of the times."""
+    deviation: float | None = None
+    """That of the gaps' deviations, as a share of the drift's."""
 
     def interval(self, name: str) -> tuple[float, float] | None:
         """A parameter's or a combination's 95% interval, within its bounds."""
@@ -76,13 +85,24 @@ class Findings:
         return [name for name, parameter in self.parameters.items() if not parameter.identified]
 
     @property
+    def band_share(self) -> float:
+        """The standard error of the drift over its size, with each coordinate in its own spread."""
+        sizes, errors = (math.hypot(*each) for each in zip(*self.bands, strict=True))
+        return errors / max(sizes, 1e-300)
+
+    @property
+    def grows(self) -> bool | None:
+        """Whether the evidence is for growth, if it was asked."""
+        return None if self.growth_evidence is None else self.growth_evidence > 0
+
+    @property
     def verdicts(self) -> list[str]:
         """What a reader must know before using the numbers, the gravest first."""
         if self.refusal:
             return [self.refusal]
         found = []
         if self.test and self.test.rejected:
-            widened = any(parameter.stderr for parameter in self.parameters.values())
+            widened = any(parameter.stderr for parameter in self.parameters.values()) and not self.bands
             found.append(
                 f"The model does not fit these data ({self.test}). This is the closest one found."
                 + "".join(
@@ -91,11 +111,17 @@ class Findings:
                 )
                 + f" Its error bars are widened {self.test.misfit**0.5:.2g} times, and omit the model's own error."
                 * widened
+                + " Its bands omit the model's own error." * bool(self.bands)
             )
         if self.undetermined:
             known = f"They do determine {', '.join(self.combinations)}." * bool(self.combinations)
             lost = f"These data cannot determine {', '.join(self.undetermined)}."
             found.append(" ".join(filter(None, [lost, known, *self.advice])))
+        if self.bands and self.band_share > WIDE:
+            found.append(
+                f"These data leave most of the drift open: its standard error is {self.band_share:.0%} of its size. "
+                "Read it only beside its bands. More times help more than more points do."
+            )
         if not self.converged and self.steps:
             found.append(f"The fit did not converge in {self.steps:,} step(s). Allow more, or give starting values.")
         return [*found, *self.warnings]

@@ -40,6 +40,8 @@ DIFFERENCE = 1e-4
 """As a share of a standard error."""
 LEVEL_POINTS = 1000
 """Of each snapshot, for the mean growth rate."""
+BAND_POINTS, BAND_TIMES = 600, 12
+"""At which the summary measures the bands."""
 MAX_PREDICTED = 10**9
 """Times × points × coordinates."""
 
@@ -100,7 +102,19 @@ class Fit(storage.Stored):
         known = estimate.uncertainty.known.cpu() if estimate.uncertainty and estimate.draws is None else None
         draws = None if estimate.draws is None else estimate.draws.float().cpu()
         theta = estimate.theta.cpu()
-        return cls(dynamics, theta, sde, initial, findings, data.preparation, seen, found, score, known, draws)
+        fit = cls(dynamics, theta, sde, initial, findings, data.preparation, seen, found, score, known, draws)
+        return replace(fit, findings=fit._with_bands()) if draws is not None and sde.flexible else fit
+
+    def _with_bands(self) -> Findings:
+        frame, times = self.dynamics.frame, self.findings.times
+        kept = range(0, len(times), 1 + len(times) // BAND_TIMES)
+        clouds = {times[k]: frame.outward(self.seen[k][:, : BAND_POINTS // len(kept)]) for k in kept}
+        points, unit = np.concatenate([*clouds.values()]), frame.unit("drift")[:, 0].numpy()
+        shared, own = self.drift(points), np.concatenate([self.drift(x, t) for t, x in clouds.items()])
+        errors = np.concatenate([self.drift_stderr(x, t) for t, x in clouds.items()])
+        size, error, deviation = (np.sqrt(np.mean((each / unit) ** 2, 0)) for each in (own, errors, own - shared))
+        share = float(np.linalg.norm(deviation) / max(np.linalg.norm(size), 1e-300)) if self.dynamics.breaks else None
+        return replace(self.findings, bands=(*zip(size.tolist(), error.tolist(), strict=True),), deviation=share)
 
     @property
     def params(self) -> dict[str, float | None]:

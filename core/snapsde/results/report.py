@@ -14,10 +14,14 @@ from snapsde.model.dynamics import Dynamics
 from snapsde.model.naming import written
 from snapsde.model.symbolic import latex
 from snapsde.model.term import plus
-from snapsde.results.findings import Findings
+from snapsde.results.findings import WIDE, Findings
 from snapsde.simulation.initial import Learned, Mixture, Start
 
 WIDTH = 100
+SURE = 0.02
+"""Within this of 0 or 1, the probability of growth is a finding."""
+DEVIATES = 0.1
+MOST_NAMED = 6
 
 
 def summary(dynamics: Dynamics, findings: Findings, facts: list[str]) -> str:
@@ -50,6 +54,8 @@ def facts_of(
         f"Run: {method.optimiser} {ended} after {findings.steps:,} steps; time step {findings.time_step:.3g}; "
         f"{findings.seconds:.1f} s on {findings.device}",
         f"Goodness of fit: {test}" if test else "Goodness of fit: not tested",
+        f"Growth: {_growth(dynamics, findings)}",
+        *(_bands(findings) if findings.bands else ()),
         *(f"Not checked: {check}" for check in findings.skipped),
     ]
     if isinstance(initial, Learned):
@@ -65,10 +71,16 @@ def facts_of(
         facts.insert(1, f"Window: {window}")
     if dynamics.frame.jumps:
         facts.insert(1, f"Noise: L is a symmetric {dynamics.frame.alpha:g}-stable process")
-    if dynamics.networks:
+    if dynamics.networks and not findings.bands and (dynamics.drift in dynamics.networks or not dynamics.processes):
+        what = f"Fitted by {method.name}, a Gaussian process" if dynamics.drift in dynamics.processes else "A network"
+        sound = any(parameter.stderr for parameter in findings.parameters.values())
         facts.append(
-            "A network has no error bars, and means nothing away from the data. Beside one, the noise is only a guide: "
-            "drift can imitate much of it."
+            f"{what} has no error bars, and means nothing away from the data. "
+            + (
+                "Its noise is that of a Gaussian process fitted first, since a network's drift would imitate it."
+                if sound
+                else "Beside one, the noise is only a guide: drift can imitate much of it."
+            )
         )
     if findings.unseen is not None:
         facts.append(
@@ -76,6 +88,43 @@ def facts_of(
             f"differ, and {findings.unseen:.0%} rest on the preference for a simple field. So does finer detail."
         )
     return facts
+
+
+def _growth(dynamics: Dynamics, findings: Findings) -> str:
+    """What was assumed, or found."""
+    level = "Its level comes from the sizes" if findings.sizes else "With no sizes, it is relative to the population's mean"
+    if (odds := findings.growth_evidence) is None:
+        if not dynamics.growth:
+            return "assumed to be none. If some particles divide or die more than others, that is read as motion."
+        given = "as given" if not dynamics.growth.size else f"assumed, and learned. {level}"
+        prior = ". The growth prior is its mean" * bool(dynamics.basis and len(dynamics.basis.rate))
+        return f"{given}{prior}."
+    chance = (1 + math.tanh(odds / 2)) / 2
+    if chance < SURE:
+        return "tested, and the data do not need it. Growth that is the same everywhere would not show."
+    if chance > 1 - SURE:
+        return f"tested, and the data need it (log odds {odds:.0f}). {level}."
+    kept = f"has it. {level}" if findings.grows else "has none"
+    return f"the data cannot tell (probability {chance:.0%}), so the bands cover both readings. The estimate {kept}."
+
+
+def _bands(findings: Findings) -> list[str]:
+    shares = {name: error / max(size, 1e-300) for name, (size, error) in zip(findings.columns, findings.bands, strict=True)}
+    lost = sorted((name for name in shares if shares[name] > WIDE), key=lambda name: -shares[name])
+    named = ", ".join(lost[:MOST_NAMED]) + f" and {len(lost) - MOST_NAMED} more" * (len(lost) > MOST_NAMED)
+    widest = max(shares, key=lambda name: shares[name])
+    found = [
+        f"Bands: where the data lie, the drift's standard error is {findings.band_share:.0%} of its size. "
+        + (f"Along {named}, it cannot be told from none. " if lost else "")
+        + (f"It is least sure along {widest} ({shares[widest]:.0%}). " if not lost and len(shares) > 1 else "")
+        + "The bands widen away from the data."
+    ]
+    if (findings.deviation or 0) > DEVIATES:
+        found.append(
+            f"Time: no one field explains every gap. Each gap's deviates from it, by {findings.deviation:.0%} of its "
+            "size. The cause may be a signal that changes, a coordinate that is missing, or a batch effect."
+        )
+    return found
 
 
 def _wrap(line: str) -> str:
@@ -95,7 +144,7 @@ def _sides(dynamics: Dynamics, findings: Findings, lost: str) -> list[list[str]]
         drifts,
         [re.sub(r" dB(?=\d*( |$))", " dL", kick) if dynamics.frame.jumps else kick for kick in kicks],
         *(texts[each] for each in dynamics.observations),
-        *([f"growth rate = {texts[dynamics.growth][0]}"] for _ in [dynamics.growth] if dynamics.growth),
+        *([f"growth rate = {texts[dynamics.growth][0]}"] for _ in [dynamics.growth] if dynamics.growth and findings.grows is not False),
     ]
 
 

@@ -1,0 +1,120 @@
+"""A Gaussian process's drift with its bands, what those leave open, and the growth rate."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm
+from matplotlib.figure import Figure
+
+from snapsde import Fit
+from snapsde.data.snapshots import Array
+from snapsde_dashboards.images import COLOURS, GREY, literal, spanned
+
+POINTS = 2000
+ARROWS = 250
+BINS = 16
+MOST_COLUMNS = 10
+MOST_BARS = 30
+DRAWS = 64
+Z = 1.96
+
+
+def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
+    points = np.concatenate([fit.dynamics.frame.outward(cloud) for cloud in fit.seen])
+    points = np.random.default_rng(0).permutation(points)[:POINTS]
+    if fit.findings.bands and points.shape[1] > 1:
+        shown = f", for the first {MOST_COLUMNS} columns" * (points.shape[1] > MOST_COLUMNS)
+        yield f"The drift of each column along that column, with its 95% band{shown}", _slices(fit, points)
+        yield "What the data leave open", _open(fit, points)
+    if fit.dynamics.growth and (fit.growth(points).any() or fit.growth_stderr(points).any()):
+        relative = ", relative to the population's mean" * bool(fit.dynamics.growth.size and not fit.findings.sizes)
+        unsure = ". The estimate has none, and the data cannot rule it out" * (fit.findings.grows is False)
+        yield f"The growth rate{relative}{unsure}", _growth(fit, points)
+
+
+def _curve(points: Array, i: int) -> Array:
+    """A path through the data along column i: in each of some bins, the point nearest their middle."""
+    middles, scale = [], points.std(0)
+    for part in np.array_split(points[points[:, i].argsort()], min(BINS, len(points))):
+        middles.append(part[(((part - np.median(part, 0)) / scale) ** 2).sum(1).argmin()])
+    return np.array(middles)
+
+
+def _slices(fit: Fit, points: Array) -> Figure:
+    count = min(points.shape[1], MOST_COLUMNS)
+    rows = -(-count // 5)
+    figure = Figure(figsize=(min(max(2.7 * count, 8), 13), 0.7 + 2.4 * rows), layout="constrained")
+    plots, drift = figure.subplots(rows, -(-count // rows), squeeze=False).flatten(), fit.drift(points)
+    for i, plot in enumerate(plots[:count]):
+        x = _curve(points, i)
+        plot.plot(points[:, i], drift[:, i], ".", color=GREY, markersize=2, label="at each point")
+        label = "at typical points, with the band"
+        plot.errorbar(x[:, i], fit.drift(x)[:, i], Z * fit.drift_stderr(x)[:, i], fmt="o", color=COLOURS[0], ms=3, label=label)
+        plot.axhline(0, color="black", linewidth=0.6)
+        plot.set(xlabel=literal(fit.columns[i]), xlim=[end[i] for end in spanned(points)])
+    for plot in plots[count:]:
+        plot.set_axis_off()
+    figure.supylabel("drift", size="medium")
+    figure.legend(*plots[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _open(fit: Fit, points: Array) -> Figure:
+    """Each column's error beside its drift; where the errors are; and the change that the draws most disagree on."""
+    figure = Figure(figsize=(13, 4.2), layout="constrained")
+    bars, where, way = figure.subplots(1, 3, width_ratios=(0.7, 1.15, 1))
+    sizes, errors = np.array(fit.findings.bands).T
+    shown = np.sort(np.argsort(-sizes - errors)[:MOST_BARS])
+    bars.barh(range(len(shown)), sizes[shown], color=GREY, label="drift")
+    bars.barh(range(len(shown)), errors[shown], 0.35, color=COLOURS[1], label="standard error")
+    bars.set_yticks(range(len(shown)), [literal(fit.columns[i]) for i in shown], size="small")
+    bars.set(title="By column", xlabel="in spreads, over the whole time", ylim=(len(shown) - 0.4, -1.2 - len(shown) / 8))
+    bars.legend(frameon=False, ncols=2, loc="upper center", fontsize="small", columnspacing=0.8)
+
+    unit = fit.dynamics.frame.unit("drift")[:, 0].numpy()
+    shares = 100 * np.linalg.norm(fit.drift_stderr(points) / unit, axis=1) / max(np.linalg.norm(sizes), 1e-300)
+    dots = _plane(fit, where, points).scatter(*points[:, :2].T, c=shares, s=6, vmin=0, vmax=np.quantile(shares, 0.99))
+    figure.colorbar(dots, label="standard error, % of the usual drift")
+    where.set_title("By place")
+
+    assert fit.draws is not None
+    x = points[:ARROWS]
+    changes = np.stack([replace(fit, theta=draw.double()).drift(x) for draw in fit.draws[:DRAWS]]) - fit.drift(x)
+    _, strengths, modes = np.linalg.svd((changes / unit).reshape(len(changes), -1), full_matrices=False)
+    mode = modes[0].reshape(x.shape)
+    i, j = np.sort(np.argsort(-np.square(mode).sum(0))[:2])
+    _plane(fit, way, points, i, j).plot(points[:, i], points[:, j], ".", color=GREY, markersize=2, zorder=0)
+    way.quiver(x[:, i], x[:, j], *(mode * unit)[:, [i, j]].T, color=COLOURS[1], angles="xy", pivot="middle")
+    way.set_title(f"The least known motion: {strengths[0] ** 2 / np.square(strengths).sum():.0%} of the variance")
+    return figure
+
+
+def _growth(fit: Fit, points: Array) -> Figure:
+    rates, errors = fit.growth(points), fit.growth_stderr(points)
+    figure = Figure(figsize=(11, 4.2) if points.shape[1] > 1 else (6.5, 3.2), layout="constrained")
+    if points.shape[1] == 1:
+        order, plot = points[:, 0].argsort(), figure.add_subplot(xlabel=literal(fit.columns[0]), ylabel="growth rate")
+        plot.plot(points[order, 0], rates[order], color=COLOURS[0])
+        plot.fill_between(points[order, 0], *(rates + Z * errors * [[-1], [1]])[:, order], color=COLOURS[0], alpha=0.2)
+        return figure
+    telling = rates if rates.any() else errors
+    i, j = np.sort(np.argsort(-abs(np.nan_to_num(np.corrcoef(points.T, telling)[-1, :-1])))[:2])
+    value, error = (_plane(fit, plot, points, i, j) for plot in figure.subplots(1, 2))
+    norm = CenteredNorm(halfrange=np.quantile(abs(rates), 0.99) or 1)
+    dots = value.scatter(points[:, i], points[:, j], c=rates, s=8, cmap="coolwarm", norm=norm)
+    figure.colorbar(dots, label="birth less death, per unit of time")
+    if np.isfinite(errors).all():
+        dots = error.scatter(points[:, i], points[:, j], c=errors, s=8, vmin=0, vmax=np.quantile(errors, 0.99) or 1)
+        figure.colorbar(dots, label="its standard error")
+    else:
+        error.set_axis_off()
+    return figure
+
+
+def _plane(fit: Fit, plot: Axes, points: Array, i: int = 0, j: int = 1) -> Axes:
+    low, high = spanned(points)
+    plot.set(xlabel=literal(fit.columns[i]), ylabel=literal(fit.columns[j]))
+    plot.set(xlim=(low[i], high[i]), ylim=(low[j], high[j]))
+    return plot
