@@ -41,7 +41,9 @@ def fit(
     ] = "diagonal",
     growth: Annotated[
         str | None,
-        typer.Option(help="Birth less death: auto, none, gp or a formula. By default, auto with gp and otherwise none."),
+        typer.Option(
+            help="Birth less death: auto, none, gp or a formula. By default, auto with gp and otherwise none."
+        ),
     ] = None,
     sizes: Annotated[
         str | None,

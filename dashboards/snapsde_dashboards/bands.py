@@ -51,7 +51,9 @@ def _slices(fit: Fit, points: Array) -> Figure:
         x = _curve(points, i)
         plot.plot(points[:, i], drift[:, i], ".", color=GREY, markersize=2, label="at each point")
         label = "at typical points, with the band"
-        plot.errorbar(x[:, i], fit.drift(x)[:, i], Z * fit.drift_stderr(x)[:, i], fmt="o", color=COLOURS[0], ms=3, label=label)
+        plot.errorbar(
+            x[:, i], fit.drift(x)[:, i], Z * fit.drift_stderr(x)[:, i], fmt="o", color=COLOURS[0], ms=3, label=label
+        )
         plot.axhline(0, color="black", linewidth=0.6)
         plot.set(xlabel=literal(fit.columns[i]), xlim=[end[i] for end in spanned(points)])
     for plot in plots[count:]:
@@ -70,7 +72,9 @@ def _open(fit: Fit, points: Array) -> Figure:
     bars.barh(range(len(shown)), sizes[shown], color=GREY, label="drift")
     bars.barh(range(len(shown)), errors[shown], 0.35, color=COLOURS[1], label="standard error")
     bars.set_yticks(range(len(shown)), [literal(fit.columns[i]) for i in shown], size="small")
-    bars.set(title="By column", xlabel="in spreads, over the whole time", ylim=(len(shown) - 0.4, -1.2 - len(shown) / 8))
+    bars.set(
+        title="By column", xlabel="in spreads, over the whole time", ylim=(len(shown) - 0.4, -1.2 - len(shown) / 8)
+    )
     bars.legend(frameon=False, ncols=2, loc="upper center", fontsize="small", columnspacing=0.8)
 
     unit = fit.dynamics.frame.unit("drift")[:, 0].numpy()
@@ -87,7 +91,7 @@ def _open(fit: Fit, points: Array) -> Figure:
     i, j = np.sort(np.argsort(-np.square(mode).sum(0))[:2])
     _plane(fit, way, points, i, j).plot(points[:, i], points[:, j], ".", color=GREY, markersize=2, zorder=0)
     way.quiver(x[:, i], x[:, j], *(mode * unit)[:, [i, j]].T, color=COLOURS[1], angles="xy", pivot="middle")
-    way.set_title(f"The least known motion: {strengths[0] ** 2 / np.square(strengths).sum():.0%} of the variance")
+    way.set_title(f"Least known motion ({strengths[0] ** 2 / np.square(strengths).sum():.0%} of variance)")
     return figure
 
 

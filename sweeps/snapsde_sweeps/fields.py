@@ -26,7 +26,9 @@ HOLDOUT = 0.2
 _MODEL = ("drift", "diffusion", "noise", "measurement_noise", "window", "observation", "growth")
 _READING = ("time", "columns", "id")
 _DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("problem", "data", *_READING, "dim", "n", "particles", *OPTIONS, "init", "t0", "holdout", "arm", "sizes")),
+    **dict.fromkeys(
+        ("problem", "data", *_READING, "dim", "n", "particles", *OPTIONS, "init", "t0", "holdout", "arm", "sizes")
+    ),
     **dict.fromkeys(_MODEL, "parametric"),
     **{"missing": 0, "seed": 0, "device": "auto", "method": "moments"},
 }
@@ -156,7 +158,11 @@ def _method(fields: Mapping[str, Any], data: _Data, sde: SDE, budget: str, earli
 def _sizes(given: object, data: _Data) -> tuple[float, ...] | str | None:
     if given is None or (given == "rows" and "table" in data.own):
         return given  # type: ignore[return-value]
-    if given == "known" and "table" not in data.own and isinstance(problem(data.own["problem"], data.own["dim"]), Formless):
+    if (
+        given == "known"
+        and "table" not in data.own
+        and isinstance(problem(data.own["problem"], data.own["dim"]), Formless)
+    ):
         return "known"
     if not isinstance(given, list) or len(given) != len(data.times):
         raise InputError(

@@ -77,7 +77,9 @@ def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options,
         if data.weights and (worth := cloud.effective_count) < MIN_POINTS - 1e-6:
             raise InputError(f"At t = {t:g}, the weights leave {worth:.1f} points of the {MIN_POINTS} needed.")
     bayes = sde.processes and method.optimiser == "gauss-newton"
-    basis = Basis.of(series, epochs=bayes and method.start != "learned" and len(data.times) > 2) if sde.processes else None
+    basis = (
+        Basis.of(series, epochs=bayes and method.start != "learned" and len(data.times) > 2) if sde.processes else None
+    )
     dynamics = sde.build(frame, method.architecture, data.times, basis)
     if not dynamics.size and method.start != "learned":
         raise InputError("The equation has no unknowns. Name a parameter in it, or use start=learned.")
@@ -100,7 +102,11 @@ def _simpler(sde: SDE, method: Method, dynamics: Dynamics, same: bool, options: 
         return replace(sde, growth="none") if sde.processes and not sde.flexible and dynamics.names else None
     weak = method.loss == "transport" or (method.loss == "features" and dynamics.frame.dim > FEW_COLUMNS)
     plain = not (same or options.init or options.bounds or method.published) and dynamics.frame.dim <= MOST_DIMENSIONS
-    return replace(sde, drift="gp", growth=sde.grows) if sde.neural and dynamics.diffusion.names and weak and plain else None
+    return (
+        replace(sde, drift="gp", growth=sde.grows)
+        if sde.neural and dynamics.diffusion.names and weak and plain
+        else None
+    )
 
 
 def _check(data: Snapshots, sde: SDE, method: Method, same: bool, t0: float) -> None:

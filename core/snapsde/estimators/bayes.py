@@ -13,6 +13,7 @@ from snapsde.estimators.mixtures import mixtures
 from snapsde.estimators.starting import along_transport, at_rest
 from snapsde.inference import bands
 from snapsde.inference.estimate import Estimate
+from snapsde.inference.identifiability import explained
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.process import Process
 from snapsde.objectives.posterior import FeaturePosterior
@@ -83,7 +84,9 @@ class Bayes(Estimator):
         """Those that are worth refining, and the log odds of growth if it is optional."""
         whole = experiment.dynamics
         plain = whole.without_growth() if self.optional else whole
-        shooting = Shooting.of(replace(experiment, dynamics=plain), self.space.series, self.method.order, self.seed, ROUGH)
+        shooting = Shooting.of(
+            replace(experiment, dynamics=plain), self.space.series, self.method.order, self.seed, ROUGH
+        )
 
         def searched(dynamics: Dynamics, start: Callable[[ParameterSpace, Tensor, bool], Tensor]) -> Reading:
             theta = start(replace(self.space, dynamics=dynamics), first[: dynamics.size], bool(self.init))
@@ -91,13 +94,13 @@ class Bayes(Estimator):
 
         starts = (at_rest, along_transport) if isinstance(whole.drift, Process) else (at_rest,)
         rivals = [searched(plain, start) for start in starts]
-        LOG('starts', _evidences(rivals))
+        LOG("starts", _evidences(rivals))
         best = rivals[int(_evidences(rivals).argmax())]
         if not self.optional:
             return [self._refined(self._deviating(best))], None
         if best.poor:
             rivals = [self._deviating(best), self._deviating(searched(whole, starts[-1]))]
-            LOG('rough', _evidences(rivals))
+            LOG("rough", _evidences(rivals))
             if abs(odds := float(_evidences(rivals).diff()) - OCCAM) > DECISIVE:
                 return [self._refined(rivals[odds > 0])], odds
             if odds > 0:
@@ -130,7 +133,9 @@ class Bayes(Estimator):
         objective.shooting = objective.shooting.corrected(theta, objective.last.whites)
         return self._run(objective, theta, *REFINEMENT)
 
-    def _run(self, objective: FeaturePosterior, theta: Tensor, optimizer: LineSearch, most: int, more: int = 0) -> Reading:
+    def _run(
+        self, objective: FeaturePosterior, theta: Tensor, optimizer: LineSearch, most: int, more: int = 0
+    ) -> Reading:
         objective.trace = lambda *a: TRACE and TRACE(objective, *a)
         report, dynamics, whole = self.monitor.report, objective.unknowns.space.dynamics, self.space.dynamics
         self.monitor.report = report and (lambda k, end, loss, at: report(k, end, loss, _padded(at, dynamics, whole)))
@@ -147,7 +152,7 @@ class Bayes(Estimator):
 
     def _averaged(self, experiment: Experiment, readings: list[Reading], odds: float | None) -> Estimate:
         """The likeliest one's estimate, with draws from each by its probability."""
-        LOG('fine', [0, odds or 0])
+        LOG("fine", [0, odds or 0])
         chances = torch.tensor([0, odds]).softmax(0).tolist() if readings[1:] else [1]
         kept = [(reading, chance) for reading, chance in zip(readings, chances, strict=True) if chance > NEGLIGIBLE]
         best, dynamics = max(kept, key=lambda pair: pair[1])[0], kept[-1][0].dynamics
@@ -157,6 +162,15 @@ class Bayes(Estimator):
         test = bands.goodness(best.objective, best.theta)
         found = replace(found, converged=best.settled, step=step, test=test, growth_evidence=odds)
         return bands.with_draws(found, replace(self.space, dynamics=dynamics), torch.cat(each)[:, : dynamics.size])
+
+    def explained(self, found: Estimate) -> Estimate:
+        """A field with no formula can carry one snapshot to one other under any noise."""
+        dynamics, space = found.experiment.dynamics, self.space
+        if found.refusal or dynamics.drift not in dynamics.processes:
+            return explained(found, replace(space, dynamics=dynamics), self.resting, lambda weak: None)
+        one_gap = len(space.series.times) == 2 and not self.method.pairs
+        lost = found.undetermined | {*(dynamics.diffusion.names if one_gap else ())}
+        return replace(found, undetermined=lost, advice=("Measure at more times.",) * bool(lost))
 
 
 def _padded(theta: Tensor, own: Dynamics, wider: Dynamics) -> Tensor:

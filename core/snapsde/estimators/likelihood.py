@@ -91,7 +91,11 @@ class Likelihood(Estimator):
         )
 
     def _prior(self) -> WeightPrior | None:
-        return WeightPrior(self.space.dynamics) if self.space.dynamics.processes and self.method.optimiser == "bfgs" else None
+        return (
+            WeightPrior(self.space.dynamics)
+            if self.space.dynamics.processes and self.method.optimiser == "bfgs"
+            else None
+        )
 
     def forgotten(self, x: Tensor) -> Estimate:
         return replace(Estimate.at(self.experiment(), x), refusal=FORGOTTEN)
@@ -142,7 +146,9 @@ class Likelihood(Estimator):
         found = replace(found, undetermined=frozenset(compress(dynamics.names, basis.redundant)), tracks=tracks)
         if not summed:
             return found
-        if dynamics.networks and not fit.prior:  # The probes stand in for the weights, whose own error hides a small bias.
+        if (
+            dynamics.networks and not fit.prior
+        ):  # The probes stand in for the weights, whose own error hides a small bias.
             information = Information.of(
                 Known(pairing.transitions), density, fit.x, basis.directions[:, :0], False, self.seed
             )

@@ -104,7 +104,12 @@ class EnsembleRegression(Estimator):
         white, deviations = ahead.white, replicates.of_residual(ensemble, series, theta)
         test = tested(ahead.chi2(loss), len(white), None if deviations is None else deviations @ white.T)
         return located(
-            test, loss.features, white, ahead.means - loss.target, deviations, (len(series.times), len(series.clouds[0].x))
+            test,
+            loss.features,
+            white,
+            ahead.means - loss.target,
+            deviations,
+            (len(series.times), len(series.clouds[0].x)),
         )
 
     def _with_caveats(self, found: Estimate) -> Estimate:

@@ -51,9 +51,8 @@ def _conditioned(last: Linearisation, posterior: Posterior, count: int, rng: tor
     found, variances = weights[:, :q] @ last.directions.T, unknowns.of_deviations(posterior.variances)
     found[:, unknowns.weights] = weights[:, q:]
     for term, epochs, own in zip(unknowns.deviating, last.deviations, variances, strict=True):
-        for slots in unknowns.slots[term][1:]:
-            found[:, slots] = torch.randn(count, len(own), generator=rng).to(own) * own.sqrt()
-        for slots, rows, design in epochs:
+        found[:, unknowns.slots[term][1:]] = torch.randn(count, *own.shape, generator=rng).to(own) * own.sqrt()
+        for _, slots, rows, design in epochs:
             y[:, rows] += found[:, slots] @ design.double().T
     return found + last.placed(posterior, posterior.solved(last.model.y - y))
 
@@ -82,7 +81,11 @@ def with_draws(found: Estimate, space: ParameterSpace, draws: Tensor) -> Estimat
 def goodness(objective: FeaturePosterior, theta: Tensor, places: bool = True) -> GoodnessOfFit:
     """Of the features under their sampling covariance alone, less a degree of freedom for each number determined."""
     shooting, shots, series = objective.shooting, objective.shots(theta), objective.shooting.series
-    omega, residual, deviations = shooting.covariance(shots, False), shooting.residual(shots), shooting.deviations(shots)
+    omega, residual, deviations = (
+        shooting.covariance(shots, False),
+        shooting.residual(shots),
+        shooting.deviations(shots),
+    )
     floor = shooting.floor(omega)
     white = whitener(omega + floor.diag(), 0) if places else inverse_root(omega + floor.diag())
     dof = max(round(len(white) - float(white.square().sum(0) @ floor) - objective.determined), 1)

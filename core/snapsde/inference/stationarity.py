@@ -68,7 +68,9 @@ def speeds(space: ParameterSpace, resting: Tensor, theta: Tensor) -> Tensor:
         for rows in [len(dynamics.frame.unit(term.role))]
     ]
     for faster in (*resting.diag()[resting], resting):
-        change = space.joined([field * (faster[:, None] if field.shape[1] == len(faster) else faster.all()) for field in fields])
+        change = space.joined(
+            [field * (faster[:, None] if field.shape[1] == len(faster) else faster.all()) for field in fields]
+        )
         along = slopes.T @ change  # The directions are orthonormal in their effect on the fields.
         way = to_reported @ along
         moved = way.abs() > AFFECTED * values.abs()

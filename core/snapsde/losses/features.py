@@ -201,7 +201,10 @@ class FeatureLoss:
         snapshots: int = 0,
     ) -> None:
         self.same, self.counts, self.grown = same, [cloud.effective_count for cloud in data], grown
-        usually, utmost = MAX_FEATURES / max(snapshots or len(data), 4), UTMOST_FEATURES / max(snapshots or len(data), 2)
+        usually, utmost = (
+            MAX_FEATURES / max(snapshots or len(data), 4),
+            UTMOST_FEATURES / max(snapshots or len(data), 2),
+        )
         rooms = [
             Room(order, min(usually, most := n / POINTS_PER_FEATURE), min(utmost, most), linked) for n in self.counts
         ]

@@ -173,7 +173,9 @@ class Basis:
                 powers.append(powers[-1] * u)
             monomials = torch.cat(powers, 1)
             if len(left):
-                monomials = torch.cat([monomials, monomials.index_select(1, left) * monomials.index_select(1, right)], 1)
+                monomials = torch.cat(
+                    [monomials, monomials.index_select(1, left) * monomials.index_select(1, right)], 1
+                )
             bumps = transformed(exponents, torch.cat([z, z.square(), powers[0]], 1)).clamp_(min=-60).exp2_()
             return monomials, bumps, clip
 

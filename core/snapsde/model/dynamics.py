@@ -138,7 +138,10 @@ class Dynamics:
         alone, among = field(z, t), field(torch.cat([z, z + 0.01, z + 1], 2), t)[..., :TRIAL_POINTS]
         term.matrix, shape = alone.ndim == 4, tuple(alone.shape)
         rows = 1 if term.role == "growth" else d
-        if shape[:-1] not in [(1, rows), (1, d, d)][: 1 + (term.role == "diffusion")] or shape[-1] not in (1, z.shape[2]):
+        if shape[:-1] not in [(1, rows), (1, d, d)][: 1 + (term.role == "diffusion")] or shape[-1] not in (
+            1,
+            z.shape[2],
+        ):
             raise InputError(f"{term.label} turned points of shape {tuple(z.shape)} into shape {shape}.")
         return bool((alone - among).nan_to_num().abs().max() > ROUNDING * alone.nan_to_num().abs().max())
 

@@ -37,7 +37,9 @@ class Balance:
             self.places |= zip(
                 term.columns, zip(frame.centre[:, 0].tolist(), frame.scale[:, 0].tolist(), strict=True), strict=True
             )
-            level = {"drift": speed, "growth": speed, "diffusion": START_NOISE * speed**0.5}.get(term.role, START_MEASUREMENT_NOISE)
+            level = {"drift": speed, "growth": speed, "diffusion": START_NOISE * speed**0.5}.get(
+                term.role, START_MEASUREMENT_NOISE
+            )
             for row, unit in zip(term.rows, frame.unit(term.role)[:, 0].tolist(), strict=True):
                 for entry in row:
                     self._equal(self._size(entry), self._known(level * unit))

@@ -142,18 +142,29 @@ class Process(ScaledTerm):
         flat = product(pulled.flatten(0, 1)[None], self.basis.mix.T.to(pulled)[None])[0].view(len(pulled), -1)
         return torch.cat([flat.index_select(-1, self.free), product(flat[None], self.ties.to(flat).T[None])[0]], -1)
 
-    def extrapolation(self, theta: Tensor, z: Tensor) -> Tensor:
+    def extrapolation(self, theta: Tensor, z: Tensor, more: float = 0) -> Tensor:
         """The error (rows, n) that no function of the basis can show at points z, because they lie beyond the data.
 
-        It is the field's usual slope, of at least 1, times that distance.
+        It is the field's usual slope, of at least 1, times that distance and so much `more`.
         """
         slopes = self.slopes(self.at(theta[None]))(self.basis.points[None])
-        usual = slopes.square().sum(1).mean(1, keepdim=True).sqrt()
-        return usual.clamp(min=1).where(usual > 0, float(len(self.rows) == 1 == len(usual))) * self.basis.beyond(z)
+        usual = slopes.square().sum(1).mean(1, keepdim=True).sqrt().clamp(min=1)
+        return self.acts_on * usual * (self.basis.beyond(z) + more)
+
+    @property
+    def acts_on(self) -> Tensor | float:
+        """1 for each row of the field that it has a part in."""
+        return 1.0
 
     @cached_property
     def variances(self) -> Tensor:
         return self.frame.scale.new_tensor([weight.variance for weight in self.prior])
+
+    @cached_property
+    def deviations(self) -> Tensor:
+        """Their variances (epochs + 1, shared), up to one factor. Like noise, they average out over a longer epoch."""
+        lengths = self.basis.knots.diff()
+        return torch.cat([lengths.mean() / lengths, lengths.new_ones(1)]).outer(self.variances)
 
     def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
         scale = torch.nn.functional.pad((self.variances / LEVEL[self.role]).sqrt(), (0, self.size - self.shared))
@@ -175,6 +186,10 @@ class DirectProcess(Process):
 
     height: int
 
+    @property
+    def acts_on(self) -> Tensor:
+        return self._placed(self.variances.new_ones(1, len(self.rows), 1))[0]
+
     def _placed(self, matrix: Tensor) -> Tensor:
         index = torch.tensor(self.rows, device=matrix.device)
         return matrix.new_zeros(len(matrix), self.height, matrix.shape[2]).index_copy(1, index, matrix)
@@ -192,7 +207,9 @@ class DirectProcess(Process):
         by_output = by_field if len(self.rows) == self.height else by_field[:, :, self.rows]
         (n, count, rows, ends), functions = by_output.shape, self.basis.unmixed(z.flatten(1))
         if ends < count:
-            each = by_output.permute(0, 3, 2, 1).flatten(1, 2) @ functions.view(-1, n, count).permute(1, 2, 0).contiguous()
+            each = (
+                by_output.permute(0, 3, 2, 1).flatten(1, 2) @ functions.view(-1, n, count).permute(1, 2, 0).contiguous()
+            )
             return product(slopes.flatten(0, 1).T[None], each.view(1, n * ends, -1))[0].unflatten(1, (rows, -1))
         each = by_output.flatten(1, 2).contiguous() @ slopes
         return product(functions[None], each.view(1, n * count, -1))[0].unflatten(1, (rows, -1)).permute(2, 1, 0)
@@ -266,7 +283,9 @@ class GrowthProcess(DirectProcess):
     def _entries(self) -> Iterator[tuple[int, int, Weight]]:
         monomials, broad = self.basis.monomials, int(self.basis.scales[0])
         for k, m, weight in self._scalar():
-            if m < len(monomials) + broad and all(p <= SMOOTH and a < self.frame.dim for own in monomials[m:][:1] for a, p in own):
+            if m < len(monomials) + broad and all(
+                p <= SMOOTH and a < self.frame.dim for own in monomials[m:][:1] for a, p in own
+            ):
                 yield k, m, weight
 
     def _ties(self, basis: Basis) -> Iterator[tuple[Tensor, Weight]]:

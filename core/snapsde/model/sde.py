@@ -54,7 +54,10 @@ MISTYPED = 0.8
 
 _POTENTIAL = "potential:"
 _CLASS = re.compile(r"(?!poly:|potential:)[\w.]+:\w+")
-_KEYWORD = re.compile(r"(gp|gp-[a-z]{3,}|gaussian.process|neural.*|(bi)?diagonal|scalar|full|linear|cubic|quadratic|poly.*|potential.*)", re.IGNORECASE)
+_KEYWORD = re.compile(
+    r"(gp|gp-[a-z]{3,}|gaussian.process|neural.*|(bi)?diagonal|scalar|full|linear|cubic|quadratic|poly.*|potential.*)",
+    re.IGNORECASE,
+)
 """Words that can only be meant as a kind of term. Read as a formula, each would be a constant with an odd name."""
 
 

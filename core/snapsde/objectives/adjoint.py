@@ -91,10 +91,14 @@ def jacobians(
             for some in (slice(int(part[0]), int(part[-1]) + 1) for part in paths.tensor_split(len(paths) // most + 1)):
                 slopes = _slopes(phi, first[:, some], own, loss.grown[k] if loss.grown else 1)
                 parts = [slopes.flatten(0, 1).T @ moves[..., some].permute(2, 1, 0).flatten(0, 1)]
-                parts += [tap.process.pull(z[:, some], by[some], slopes) for tap, (z, by) in zip(used, traces, strict=True)]
+                parts += [
+                    tap.process.pull(z[:, some], by[some], slopes) for tap, (z, by) in zip(used, traces, strict=True)
+                ]
                 totals = [*map(torch.add, totals, parts)]
             each.append(torch.cat([totals[0], *map(Process.by_weight, dynamics.processes, totals[1:])], 1))
-        found.append(torch.nn.functional.pad(torch.stack(each), (0, width - each[0].shape[1])) * (groups / starts.count))
+        found.append(
+            torch.nn.functional.pad(torch.stack(each), (0, width - each[0].shape[1])) * (groups / starts.count)
+        )
     return torch.cat(found, 1)
 
 

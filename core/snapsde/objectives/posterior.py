@@ -52,8 +52,8 @@ class Linearisation:
         return torch.cat([self.whitened(self.shooting.residual(shots)), self.noise.residual(theta[None])[0]])
 
     @cached_property
-    def deviations(self) -> list[list[tuple[Tensor, slice, Tensor]]]:
-        """For each process that deviates, and each epoch: its slots in θ, and the rows and the design that it has."""
+    def deviations(self) -> list[list[tuple[int, Tensor, slice, Tensor]]]:
+        """For each process that deviates: each epoch, its slots in θ, and the rows and the design that it has."""
         found = []
         for term in self.unknowns.deviating:
             epochs: dict[int, slice] = {}
@@ -61,7 +61,7 @@ class Linearisation:
                 epoch = term.epoch(sum(leg.experiment.grid.times[:2]) / 2)
                 epochs[epoch] = slice(epochs.get(epoch, rows).start, rows.stop)
             own = self.design[:, self.directions.shape[1] :][:, self.unknowns.columns[term]]
-            found.append([(self.unknowns.slots[term][1 + k], rows, own[rows]) for k, rows in epochs.items()])
+            found.append([(k, self.unknowns.slots[term][1 + k], rows, own[rows]) for k, rows in epochs.items()])
         return found
 
     @cached_property
@@ -71,20 +71,26 @@ class Linearisation:
         y = -self.residual(theta, self.shots).nan_to_num()
         y[: len(self.design)] += self.design[:, self.directions.shape[1] :].double() @ theta[unknowns.weights]
         misfit, none = self._diagonal(self.shooting.plain), theta.new_zeros(rows, rows)
-        components = [torch.block_diag(*misfit, none), torch.block_diag(self._sampling, none), torch.block_diag(0 * self.omega, torch.eye(rows).to(none))]
+        components = [
+            torch.block_diag(*misfit, none),
+            torch.block_diag(self._sampling, none),
+            torch.block_diag(0 * self.omega, torch.eye(rows).to(none)),
+        ]
         for term, epochs in zip(unknowns.deviating, self.deviations, strict=True):
-            for slots, own, design in epochs:
+            for _, slots, own, design in epochs:
                 y[own] += design.double() @ theta[slots]
-            scale = term.variances.sqrt().float()
-            components.append(torch.block_diag(*(gram(design * scale) for _, _, design in epochs), none))
+            scale = term.deviations.sqrt().float()
+            components.append(torch.block_diag(*(gram(design * scale[k]) for k, _, _, design in epochs), none))
         slopes = torch.nn.functional.pad(self.noise.slopes, (0, len(unknowns.weights))).float()
-        return LinearModel(torch.cat([self.design, slopes]), y, self._floored(self._sampling, self.omega, self.heat), components)
+        return LinearModel(
+            torch.cat([self.design, slopes]), y, self._floored(self._sampling, self.omega, self.heat), components
+        )
 
     def expected(self, theta: Tensor) -> Tensor:
         """The `residual` there, to first order."""
         steps = torch.linalg.pinv(self.directions[self._moved]) @ (theta - self.theta)[self._moved]
         found = self.model.design.double() @ torch.cat([steps, theta[self.unknowns.weights]]) - self.model.y
-        for slots, rows, design in chain(*self.deviations):
+        for _, slots, rows, design in chain(*self.deviations):
             found[rows] += design.double() @ theta[slots]
         return found
 
@@ -115,8 +121,8 @@ class Linearisation:
         found = weights[:, :q] @ self.directions.T
         found[:, self.unknowns.weights] = weights[:, q:]
         for epochs, variances in zip(self.deviations, self.unknowns.of_deviations(posterior.variances), strict=True):
-            for slots, rows, design in epochs:
-                found[:, slots] = duals[:, rows] @ design.double() * variances
+            for k, slots, rows, design in epochs:
+                found[:, slots] = duals[:, rows] @ design.double() * variances[k]
         return found
 
     def surprise(self, posterior: Posterior, theta: Tensor, residual: Tensor) -> float:

@@ -14,7 +14,7 @@ from snapsde.optimize.evidence import Hyperprior
 
 VAGUE = 3.0
 """In the frame: how far one step may take a named parameter's field, if the data say nothing. A law's weights get 1."""
-NOISE_LEVEL, NOISE_UNITS, NOISE_SPREAD, ALIKE = 1.5, 0.5, 0.4, 0.02
+NOISE_LEVEL, NOISE_UNITS, NOISE_SPREAD, ALIKE = 0.8, 0.5, 0.4, 0.02
 """Deviations of the coordinates' log noise in the frame: of its common level; of the power of each coordinate's scale
 that it follows; a first guess at what is each one's own; and the least of that."""
 DEVIATION, DISCREPANCY, DISPERSION = 0.003, 1e-6, 0.01
@@ -42,12 +42,19 @@ class Unknowns:
         ends = pairwise(accumulate((term.shared for term in processes), initial=0))
         self.columns = {term: slice(*own) for term, own in zip(processes, ends, strict=True)}
         self.deviating = [term for term in processes if term.breaks and deviations]
-        others = [("discrepancy", DISCREPANCY, OPEN), ("dispersion", DISPERSION, LOOSE if dispersion else 1e-6), ("noise", NOISE_SPREAD**2, LOOSE)]
+        others = [
+            ("discrepancy", DISCREPANCY, OPEN),
+            ("dispersion", DISPERSION, LOOSE if dispersion else 1e-6),
+            ("noise", NOISE_SPREAD**2, LOOSE),
+        ]
         others += [((term.role, "deviation"), DEVIATION, OPEN) for term in self.deviating]
         guesses = [weight.variance for term in processes for weight in term.prior] + [guess for _, guess, _ in others]
         groups = [weight.groups for term in processes for weight in term.prior]
         groups += [((name, spread),) for name, _, spread in others]
-        self.hyperprior, self.others = Hyperprior.of(space.dynamics.frame.scale.new_tensor(guesses), groups), len(others)
+        self.hyperprior, self.others = (
+            Hyperprior.of(space.dynamics.frame.scale.new_tensor(guesses), groups),
+            len(others),
+        )
 
     def directions(self, theta: Tensor) -> Tensor:
         """(len(θ), q). θ ends with the weights of any initial law."""
@@ -63,13 +70,13 @@ class Unknowns:
 
     def of_deviations(self, variances: Tensor) -> list[Tensor]:
         shares = variances[len(variances) - len(self.deviating) :]
-        return [share * term.variances for term, share in zip(self.deviating, shares, strict=True)]
+        return [share * term.deviations for term, share in zip(self.deviating, shares, strict=True)]
 
     def reach(self, variances: Tensor) -> Tensor:
         """Each column's variance within one epoch."""
         total = variances[: -self.others].clone()
         for term, more in zip(self.deviating, self.of_deviations(variances), strict=True):
-            total[-len(self.weights) :][self.columns[term]] += more
+            total[-len(self.weights) :][self.columns[term]] += more[-1]
         return total
 
     def determined(self, seen: Tensor) -> float:

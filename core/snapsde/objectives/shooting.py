@@ -105,7 +105,9 @@ class Shooting:
             grown = expected_weights(experiment, series, k)[k : k + len(own.clouds)][-len(targets) :]
             pairs = [(i, d + j) for j in range(d) for i in range(d + j)] if whole.pairs else linked
             kind = partial(RichFeatures, components)
-            loss = FeatureLoss(targets, order, given, series.tapers, pairs, series.same, grown, kind, max(count, BUDGET))
+            loss = FeatureLoss(
+                targets, order, given, series.tapers, pairs, series.same, grown, kind, max(count, BUDGET)
+            )
             legs.append(Leg(experiment, loss, k, targets))
         return cls(tuple(legs), series, seed, fidelity)
 
@@ -159,7 +161,9 @@ class Shooting:
                 shots = (self._shot(on(each), theta, LEVEL_PATHS // 2, LEVEL_PATHS) for each in grid.coupled())
                 coarse, fine = (means(shot.averages) for shot in shots)
                 change.copy_(4 / 3 * (fine - coarse).nan_to_num())
-                return bool((white @ change).square().mean() < LARGE_OFFSET * max(min(leg.loss.counts) / LEVEL_PATHS, 1))
+                return bool(
+                    (white @ change).square().mean() < LARGE_OFFSET * max(min(leg.loss.counts) / LEVEL_PATHS, 1)
+                )
 
             grid = leg.experiment.grid
             return on(step_control(grid, accurate, MOST_STEPS * len(grid.counts))[0]), change

@@ -58,7 +58,9 @@ class WeightPrior:
         ahead = density.at(x, some)
         middle, gap = ((some.z + ahead.mean) / 2).nan_to_num().T, some.gap[:, None, None]
         slopes = term.slopes(term.at(x[None, self.slots]))(middle[None]).permute(2, 0, 1)
-        lost = (some.weight @ (ahead.white @ some.scatter * ahead.white).sum((1, 2)) / some.weight.sum() / d).nan_to_num()
+        lost = (
+            some.weight @ (ahead.white @ some.scatter * ahead.white).sum((1, 2)) / some.weight.sum() / d
+        ).nan_to_num()
         gain = ahead.white @ torch.linalg.matrix_exp((gap / 2 * slopes).contiguous()) * gap
         gain = (gain * (some.weight * (1 - lost).clamp(min=0.1)).sqrt()[:, None, None]).nan_to_num(0, 0, 0)
         for z, own in zip(middle.split(size := VALUES // (p * d) + 1, 1), gain.split(size), strict=True):

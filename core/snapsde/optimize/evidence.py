@@ -58,13 +58,13 @@ class Hyperprior:
         """Of the surprise, plus a sum whose curvature in each log variance is `values`."""
         n, depth = len(self.spread), len(self.groups)
         pairs = (self.groups[:, None] * n + self.groups).flatten()
-        return (self.spread ** -2).diag().flatten().index_add(0, pairs, values.repeat(depth**2)).view(n, n)
+        return (self.spread**-2).diag().flatten().index_add(0, pairs, values.repeat(depth**2)).view(n, n)
 
     def updated(self, eta: Tensor, squares: Tensor, seen: Tensor, tilt: Tensor | float = 0) -> Tensor:
         """MacKay's rule: each variance counts as measured by a sum of `squares`, on `seen` degrees of freedom."""
         for _ in range(NEWTON_STEPS):
             ratio = squares / self.variances(eta)
-            slope = self.total(ratio - seen) / 2 - eta / self.spread ** 2 + tilt
+            slope = self.total(ratio - seen) / 2 - eta / self.spread**2 + tilt
             root = cholesky(self.curvature((ratio + seen) / 4))
             eta = eta + torch.cholesky_solve(slope[:, None], root)[:, 0].clamp(-LONGEST_MOVE, LONGEST_MOVE)
         return eta

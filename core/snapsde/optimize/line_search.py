@@ -76,4 +76,6 @@ class LineSearch(Optimizer[Proposing, Searched]):
             settled = promise < little or (slow and before - after < little)
             theta, slow = best.theta, before - after < little
             objective.trace(theta, share, before, after)
-            yield Searched(theta, after, settled and not proposal.provisional, (before - after) / (1 + proposal.unknowns))
+            yield Searched(
+                theta, after, settled and not proposal.provisional, (before - after) / (1 + proposal.unknowns)
+            )

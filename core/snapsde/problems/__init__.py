@@ -7,7 +7,16 @@ from snapsde.errors import InputError, own_class, unknown, whole
 from snapsde.problems.beyond import Oscillator, SquareRoot, ToggleSwitch
 from snapsde.problems.double_well import CoupledWells, DoubleWell, LevyWell
 from snapsde.problems.followed import CirculatingOU, Followed, RoughWells
-from snapsde.problems.formless import Dividing, GeneRing, SelectedSwitch, Switch, Tristable, TurnedWells, VanDerPol, Wells
+from snapsde.problems.formless import (
+    Dividing,
+    GeneRing,
+    SelectedSwitch,
+    Switch,
+    Tristable,
+    TurnedWells,
+    VanDerPol,
+    Wells,
+)
 from snapsde.problems.humps import TwoHumps
 from snapsde.problems.linear import DriftingBrownian, StationaryOU
 from snapsde.problems.potential import NoisyPotential, Potential, TruncatedPotential

@@ -134,7 +134,11 @@ class Equation:
 
         Equal shares of them follow each row of `draws`, in place of θ. If they are `observed`, some may be missed.
         """
-        start, grid, n = Empirical(times[0], Particles(z)), Grid.over(self._with_breaks(times), LONGEST_STEP), z.shape[1]
+        start, grid, n = (
+            Empirical(times[0], Particles(z)),
+            Grid.over(self._with_breaks(times), LONGEST_STEP),
+            z.shape[1],
+        )
         if grid.steps > MAX_STEPS:
             raise InputError(
                 f"These times need {grid.steps:,} steps and the limit is {MAX_STEPS:,}. Are they in the data's units?"

@@ -60,6 +60,8 @@ class Findings:
     growth_evidence: float | None = None
     """The logarithm of the odds that the data give for growth, if they were asked."""
     sizes: tuple[float, ...] = ()
+    levels: tuple[str, ...] = ()
+    """The names of noise levels, which cannot be negative."""
     bands: tuple[tuple[float, float], ...] = ()
     """For each coordinate, the root mean squares at the data of a Gaussian process's drift and its standard error, in
     its own spread over the span of the times."""
@@ -69,6 +71,7 @@ class Findings:
     def interval(self, name: str) -> tuple[float, float] | None:
         """A parameter's or a combination's 95% interval, within its bounds."""
         p, (low, high) = (self.parameters | self.combinations)[name], self.bounds.get(name, (None, None))
+        low = max(low or 0, 0) if name in self.levels else low
         if p.value is None or p.stderr is None:
             return None
         ends = p.value - 1.96 * p.stderr, p.value + 1.96 * p.stderr
@@ -89,6 +92,11 @@ class Findings:
         """The standard error of the drift over its size, with each coordinate in its own spread."""
         sizes, errors = (math.hypot(*each) for each in zip(*self.bands, strict=True))
         return errors / max(sizes, 1e-300)
+
+    @property
+    def one_gap(self) -> bool:
+        """Whether there are only two snapshots, with no particle followed from one to the other."""
+        return len(self.times) == 2 and not (self.method.pairs or self.method.likelihood)
 
     @property
     def grows(self) -> bool | None:
@@ -117,7 +125,12 @@ class Findings:
             known = f"They do determine {', '.join(self.combinations)}." * bool(self.combinations)
             lost = f"These data cannot determine {', '.join(self.undetermined)}."
             found.append(" ".join(filter(None, [lost, known, *self.advice])))
-        if self.bands and self.band_share > WIDE:
+        if self.bands and self.one_gap:
+            found.append(
+                "Two snapshots cannot determine a drift with no formula: many fields, each with its own noise, carry "
+                "the one to the other. This is the simplest, and its bands are wide. Measure between the two times."
+            )
+        elif self.bands and self.band_share > WIDE:
             found.append(
                 f"These data leave most of the drift open: its standard error is {self.band_share:.0%} of its size. "
                 "Read it only beside its bands. More times help more than more points do."

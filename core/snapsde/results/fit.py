@@ -19,6 +19,7 @@ from snapsde.errors import InputError, whole
 from snapsde.estimators.assembly import Options
 from snapsde.estimators.estimator import Estimator
 from snapsde.inference.estimate import Estimate
+from snapsde.model.noise import Diagonal
 from snapsde.model.sde import SDE
 from snapsde.objectives.bounds import Bounds
 from snapsde.results import folders, report, storage, tracks
@@ -42,6 +43,8 @@ LEVEL_POINTS = 1000
 """Of each snapshot, for the mean growth rate."""
 BAND_POINTS, BAND_TIMES = 600, 12
 """At which the summary measures the bands."""
+ONE_GAP = 2.0
+"""In spreads. Two snapshots show nothing of the way between them, so all of it counts as this far beyond the data."""
 MAX_PREDICTED = 10**9
 """Times × points × coordinates."""
 
@@ -91,10 +94,14 @@ class Fit(storage.Stored):
             skipped=estimate.skipped,
             growth_evidence=estimate.growth_evidence,
             sizes=data.sizes,
+            levels=noise.names if isinstance(noise := experiment.dynamics.diffusion, Diagonal) else (),
         )
         on_cpu = replace(frame, centre=frame.centre.cpu(), scale=frame.scale.cpu())
         sde = sde if experiment.dynamics.growth or sde.grows == "none" else replace(sde, growth="none")
-        dynamics, links = sde.build(on_cpu, by.method.architecture, data.times, experiment.dynamics.basis), estimate.tracks
+        dynamics, links = (
+            sde.build(on_cpu, by.method.architecture, data.times, experiment.dynamics.basis),
+            estimate.tracks,
+        )
         found = tracks.table(links, data, [*orders(data, frame, options.seed, together=False)]) if links else None
         shown = min(SHOWN_POINTS, 1 + SHOWN_VALUES // (data.dim * len(data.times)))
         seen = tuple(z[:, :: 1 + (z.shape[1] - 1) // shown].cpu().clone() for z in series.points)
@@ -157,7 +164,8 @@ class Fit(storage.Stored):
         if term not in self.dynamics.processes:
             return errors
         frame = self.dynamics.frame
-        beyond = term.extrapolation(theta[self.dynamics.terms[term]], frame.inward(self._points(x)))
+        more = ONE_GAP * (self.findings.one_gap and role == "drift")
+        beyond = term.extrapolation(theta[self.dynamics.terms[term]], frame.inward(self._points(x)), more)
         return np.hypot(errors, (beyond * frame.unit(role)).T.numpy())
 
     def _level(self, theta: Tensor, time: float) -> Tensor:

@@ -92,7 +92,9 @@ def facts_of(
 
 def _growth(dynamics: Dynamics, findings: Findings) -> str:
     """What was assumed, or found."""
-    level = "Its level comes from the sizes" if findings.sizes else "With no sizes, it is relative to the population's mean"
+    level = (
+        "Its level comes from the sizes" if findings.sizes else "With no sizes, it is relative to the population's mean"
+    )
     if (odds := findings.growth_evidence) is None:
         if not dynamics.growth:
             return "assumed to be none. If some particles divide or die more than others, that is read as motion."
@@ -109,13 +111,15 @@ def _growth(dynamics: Dynamics, findings: Findings) -> str:
 
 
 def _bands(findings: Findings) -> list[str]:
-    shares = {name: error / max(size, 1e-300) for name, (size, error) in zip(findings.columns, findings.bands, strict=True)}
+    shares = {
+        name: error / max(size, 1e-300) for name, (size, error) in zip(findings.columns, findings.bands, strict=True)
+    }
     lost = sorted((name for name in shares if shares[name] > WIDE), key=lambda name: -shares[name])
     named = ", ".join(lost[:MOST_NAMED]) + f" and {len(lost) - MOST_NAMED} more" * (len(lost) > MOST_NAMED)
     widest = max(shares, key=lambda name: shares[name])
     found = [
         f"Bands: where the data lie, the drift's standard error is {findings.band_share:.0%} of its size. "
-        + (f"Along {named}, it cannot be told from none. " if lost else "")
+        + (f"Along {named}, only the population's motion as a whole is known. " if lost else "")
         + (f"It is least sure along {widest} ({shares[widest]:.0%}). " if not lost and len(shares) > 1 else "")
         + "The bands widen away from the data."
     ]
@@ -139,12 +143,18 @@ def _sides(dynamics: Dynamics, findings: Findings, lost: str) -> list[list[str]]
     texts = {term: term.text([shown[name] for name in term.names]) for term in dynamics.terms}
     drifts, kicks = texts[dynamics.drift], texts[dynamics.diffusion]
     if dynamics.mean:
-        drifts = [plus([part for part in both if part != "0"]) for both in zip(drifts, texts[dynamics.mean], strict=True)]
+        drifts = [
+            plus([part for part in both if part != "0"]) for both in zip(drifts, texts[dynamics.mean], strict=True)
+        ]
     return [
         drifts,
         [re.sub(r" dB(?=\d*( |$))", " dL", kick) if dynamics.frame.jumps else kick for kick in kicks],
         *(texts[each] for each in dynamics.observations),
-        *([f"growth rate = {texts[dynamics.growth][0]}"] for _ in [dynamics.growth] if dynamics.growth and findings.grows is not False),
+        *(
+            [f"growth rate = {texts[dynamics.growth][0]}"]
+            for _ in [dynamics.growth]
+            if dynamics.growth and findings.grows is not False
+        ),
     ]
 
 

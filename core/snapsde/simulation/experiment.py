@@ -103,7 +103,9 @@ class Experiment:
     def fusing(self, steps: int) -> Self:
         return replace(self, propagator=self.propagator.fusing(steps)) if steps else self
 
-    def resolved(self, theta: Tensor, tolerance: float = STEP_TOLERANCE, paths: int = PILOT_PATHS, most: int = 0) -> Self:
+    def resolved(
+        self, theta: Tensor, tolerance: float = STEP_TOLERANCE, paths: int = PILOT_PATHS, most: int = 0
+    ) -> Self:
         """With the longest steps that suit θ, for a fit. They are judged on so many `paths`."""
         start = self.start.at(theta[self.dynamics.size :])
         pilot = start.sample(paths, generator(0, theta.device))
