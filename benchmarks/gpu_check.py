@@ -52,6 +52,9 @@ GAUSS_NEWTON = {
     "a window": ("truncated-potential", {}, "moments", "same"),
     "pairs": ("stationary-ou", {}, "moments", "labelled"),
     "weighted rows": ("double-well", {}, "moments", "weighted"),
+    "a Gaussian process": ("dividing", {}, "moments", "weighted"),
+    "a noisy Gaussian potential": ("wells", {"drift": "gp-potential", "measurement_noise": 0.05}, "moments", "fresh"),
+    "a growth rate": ("dividing", {"drift": "linear", "growth": "g*x1"}, "moments", "fresh"),
     "large snapshots": ("double-well", {}, "moments", "fresh"),
 }
 STEPS = 100

@@ -18,7 +18,7 @@ WELL = problem("double-well", 2)
 
 def test_a_network_learns_the_double_well():
     data = WELL.observe(30_000, 11)
-    fit = snapsde.fit(data, method=replace(snapsde.preset("moments", False), steps=600, batch=1024))
+    fit = snapsde.fit(data, SDE("neural"), method=replace(snapsde.preset("moments", False), steps=600, batch=1024))
     assert scores(fit, WELL, pooled(data))["drift_rel_mse_data"] < 0.08
     assert fit.p_value > 1e-4
     assert fit.stderr == {"sigma_x1": None, "sigma_x2": None}
@@ -30,7 +30,7 @@ def test_a_network_keeps_circulation_that_the_data_show():
     steady, first = 0.09 / 0.4 * np.eye(2), np.diag([1, 0.05])
     laws = [steady + expm(a * t) @ (first - steady) @ expm(a * t).T for t in times]
     data = Snapshots(times, [rng.multivariate_normal([0, 0], law, 5000) for law in laws])
-    fit, x = snapsde.fit(data, steps=400), pooled(data)
+    fit, x = snapsde.fit(data, SDE("neural"), steps=400), pooled(data)
     assert np.sum((fit.drift(x) - x @ a.T) ** 2) / np.sum((x @ a.T) ** 2) < 0.1
 
 

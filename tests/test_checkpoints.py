@@ -62,7 +62,7 @@ def test_pairings_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(Interrupting, "every", 19)
     data = problem("rough-wells", fields={"snapshots": 8}).observe(12, 0, True)
     options = {"method": "pairings", "same_particles": True, "steps": 120, "settings": {"batch": 32}}
-    calls, whole = assert_unchanged_by_interruptions(tmp_path, data, snapsde.SDE(), **options)
+    calls, whole = assert_unchanged_by_interruptions(tmp_path, data, snapsde.SDE("neural"), **options)
     assert (calls, whole.findings.refusal) == (70, "")
 
 

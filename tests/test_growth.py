@@ -77,7 +77,7 @@ def test_a_rate_with_no_formula_beside_a_drift_with_one():
 
 def test_the_evidence_finds_growth_and_the_drift_is_then_right():
     truth = problem("dividing")
-    fit = snapsde.fit(data := truth.observe(2000, 0))
+    fit = snapsde.fit(data := truth.observe(3000, 0))
     scores, x = final_scores(fit, truth, pooled(data)), pooled(data)
     assert fit.findings.grows
     assert scores["drift_rel_mse_data"] < 0.03

@@ -32,8 +32,17 @@ MARKS = {
     "band_coverage": (0.95, None),
     "noise_ratio": (1, None),
 }
-LINEAR = ("diffusion_trace", "rotation_found", "prediction_bias", "links_found")
-LINEAR += ("band_coverage", "noise_ratio", "growth_correlation", "committed", "p_value")
+LINEAR = (
+    "diffusion_trace",
+    "rotation_found",
+    "prediction_bias",
+    "links_found",
+    "band_coverage",
+    "noise_ratio",
+    "growth_correlation",
+    "committed",
+    "p_value",
+)
 FACTORS = {"n": "particles, N", "snapshots": "snapshots, K", "gap": "gap", "speed": "speed", "missing": "share missed"}
 
 

@@ -79,7 +79,9 @@ def _open(fit: Fit, points: Array) -> Figure:
 
     unit = fit.dynamics.frame.unit("drift")[:, 0].numpy()
     shares = 100 * np.linalg.norm(fit.drift_stderr(points) / unit, axis=1) / max(np.linalg.norm(sizes), 1e-300)
-    dots = _plane(fit, where, points).scatter(*points[:, :2].T, c=shares, s=6, vmin=0, vmax=np.quantile(shares, 0.99))
+    dots = _plane(fit, where, points).scatter(
+        points[:, 0], points[:, 1], c=shares, s=6, vmin=0, vmax=np.quantile(shares, 0.99)
+    )
     figure.colorbar(dots, label="standard error, % of the usual drift")
     where.set_title("By place")
 
@@ -106,11 +108,13 @@ def _growth(fit: Fit, points: Array) -> Figure:
     telling = rates if rates.any() else errors
     i, j = np.sort(np.argsort(-abs(np.nan_to_num(np.corrcoef(points.T, telling)[-1, :-1])))[:2])
     value, error = (_plane(fit, plot, points, i, j) for plot in figure.subplots(1, 2))
-    norm = CenteredNorm(halfrange=np.quantile(abs(rates), 0.99) or 1)
+    norm = CenteredNorm(halfrange=float(np.quantile(abs(rates), 0.99)) or 1)
     dots = value.scatter(points[:, i], points[:, j], c=rates, s=8, cmap="coolwarm", norm=norm)
     figure.colorbar(dots, label="birth less death, per unit of time")
     if np.isfinite(errors).all():
-        dots = error.scatter(points[:, i], points[:, j], c=errors, s=8, vmin=0, vmax=np.quantile(errors, 0.99) or 1)
+        dots = error.scatter(
+            points[:, i], points[:, j], c=errors, s=8, vmin=0, vmax=float(np.quantile(errors, 0.99)) or 1
+        )
         figure.colorbar(dots, label="its standard error")
     else:
         error.set_axis_off()

@@ -157,7 +157,7 @@ def _method(fields: Mapping[str, Any], data: _Data, sde: SDE, budget: str, earli
 
 def _sizes(given: object, data: _Data) -> tuple[float, ...] | str | None:
     if given is None or (given == "rows" and "table" in data.own):
-        return given  # type: ignore[return-value]
+        return given
     if (
         given == "known"
         and "table" not in data.own

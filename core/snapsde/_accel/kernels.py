@@ -37,13 +37,17 @@ def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
 
 
 def transformed(matrix: Tensor, points: Tensor) -> Tensor:
-    """`matrix @ points`, for (i, j) or (B, i, j), and (B, j, n). oneDNN is the faster on many points even if j is small."""
+    """`matrix @ points`, for (i, j) or (B, i, j), and (B, j, n). On many points, oneDNN wins even if j is small."""
     one = len(points) == 1 and (matrix.ndim == 2 or len(matrix) == 1)
     if not (
         one and WIDE_VECTORS and _single(points) and matrix.shape[-2] >= FEW_ROWS and points.shape[2] >= MANY_POINTS
     ):
         return matrix @ points
-    return _Product.apply(matrix.reshape(1, *matrix.shape[-2:]), points, None)  # type: ignore[no-untyped-call]
+    if points.requires_grad or matrix.requires_grad or not points.is_contiguous():
+        return _Product.apply(matrix.reshape(1, *matrix.shape[-2:]), points, None)  # type: ignore[no-untyped-call]
+    return torch.ops.mkldnn._linear_pointwise.default(
+        matrix.view(1, -1, points.shape[1]), points[0].T, None, "none", [], ""
+    )
 
 
 class _Product(torch.autograd.Function):

@@ -1,5 +1,7 @@
 """Straight lines of optimal transport from each snapshot to the next: where particles may have passed, unseen."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -19,7 +21,7 @@ def straight_lines(series: Series) -> tuple[Tensor, Tensor]:
     turn = torch.arange(min(max(ALL_LINES // (len(series.times) - 1), LINES[0]), LINES[1]))
     clouds = [z.cpu()[:, (turn * max(z.shape[1], len(turn)) // len(turn)) % z.shape[1]].double() for z in series.points]
     shares, points, velocities = torch.linspace(0, 1, SHARES, dtype=torch.float64), [], []
-    for k, (before, after) in enumerate(zip(clouds, clouds[1:], strict=False)):
+    for k, (before, after) in enumerate(pairwise(clouds)):
         move = after[:, linear_sum_assignment(-(before.T @ after).numpy())[1]] - before
         points.append((before[..., None] + move[..., None] * shares).flatten(1))
         velocities.append(move.repeat_interleave(SHARES, 1) / (series.times[k + 1] - series.times[k]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from snapsde.estimators.method import CARRIED, Method
 from snapsde.estimators.moments import Moments
 from snapsde.estimators.presets import preset
 from snapsde.estimators.regression import EnsembleRegression
+from snapsde.inference.estimate import Estimate
 from snapsde.model.basis import Basis
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.process import MOST_DIMENSIONS
@@ -84,12 +86,16 @@ def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options,
     if not dynamics.size and method.start != "learned":
         raise InputError("The equation has no unknowns. Name a parameter in it, or use start=learned.")
     space = ParameterSpace(dynamics, series, Bounds.of(dynamics, options.bounds) if options.bounds else None)
-    parts: tuple[Any, ...] = method, space, monitor, Seed(options.seed), frame.time(options.t0), options.init
-    if (simpler := _simpler(sde, method, dynamics, same, options)) is not None:
-        parts += (lambda: assembled(data, simpler, "moments", replace(options, settings={}), Monitor()).estimate(),)
+    simpler = _simpler(sde, method, dynamics, same, options)
+    pilot = partial(_piloted, data, simpler, options) if simpler else None
+    parts = method, space, monitor, Seed(options.seed), frame.time(options.t0), options.init, pilot
     if bayes:
         return Bayes(*parts, optional=sde.grows == "auto" and not (data.sizes or data.growth_prior))
     return (Likelihood if method.likelihood else EnsembleRegression if method.optimiser == "adam" else Moments)(*parts)
+
+
+def _piloted(data: Snapshots, sde: SDE, options: Options) -> Estimate:
+    return assembled(data, sde, "moments", replace(options, settings={}), Monitor()).estimate()
 
 
 def _simpler(sde: SDE, method: Method, dynamics: Dynamics, same: bool, options: Options) -> SDE | None:
@@ -110,9 +116,9 @@ def _simpler(sde: SDE, method: Method, dynamics: Dynamics, same: bool, options: 
 
 
 def _check(data: Snapshots, sde: SDE, method: Method, same: bool, t0: float) -> None:
-    method.check(sde, data.columns, data.times)
     if same and (data.weights or data.replicates or data.sizes or data.growth_prior or sde.grows != "none"):
         raise InputError(FRESH_ONLY)
+    method.check(sde, data.columns, data.times)
     if data.growth_prior and sde.grows not in ("auto", "gp"):
         raise InputError("A growth prior is the mean of a Gaussian process. Use --growth gp, or leave the prior out.")
     if data.sizes and sde.grows != "none" and (sde.window or sde.observation or t0 < data.times[0]):

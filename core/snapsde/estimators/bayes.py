@@ -1,6 +1,6 @@
 """Empirical Bayes for a model with a Gaussian process: where to start, and which reading of the data to believe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -23,28 +23,36 @@ from snapsde.objectives.space import ParameterSpace
 from snapsde.optimize.line_search import LineSearch, Searched
 from snapsde.simulation.experiment import Experiment
 
-ROUGH, FINE = Fidelity(2**10, 2**11, 2**10, 0.03), Fidelity(2**15, 12_000, 3000, 0.02)
+ROUGH, FINE = Fidelity(2**10, 2**11, 2**10, 0.03, 2), Fidelity(2**15, 12_000, 3000, 0.02, 4)
 SEARCH, REFINEMENT = (LineSearch(0.3), 12), (LineSearch(0.04), 6, 18)
 """Each with its most steps, and how many more it may take while those gain much."""
+EXTENSION = (LineSearch(0.04), 4, 18)
+"""Likewise, for growth added to a refined fit."""
+RELEASED = 3.5
+"""The log variance with which a search for deviations begins, over their first guess."""
 SETTLED = 0.3
 """A last step may gain this much χ² for each unknown. A draw from the posterior differs by 1."""
 POOR = 1.5
 """Above this χ² per degree of freedom, a search tries what one fixed field without growth leaves out."""
-DECISIVE = 30.0
+DECISIVE = 100.0
 """A difference in log evidence that a rough search can be trusted with."""
-OCCAM = 4.0
+LASTING: tuple[Hashable, ...] = ("discrepancy", ("drift", "deviation"))
+"""What refinement keeps of a search's prior."""
+OCCAM = 2.0
 """What growth must gain in log evidence to be as likely as none, since its variances were chosen to gain."""
 NEGLIGIBLE = 0.02
 """A reading that is less probable than this is dropped."""
+LEAST_SHARE = 1 / 3
+"""Of the draws, for one that is kept. With less, a 95% band about the other would not reach it."""
 FEW_DIMENSIONS = 3
 """In no more, an operation is too small to split among threads."""
 UNCHANGED = (
-    "The snapshots differ by no more than chance, so they show the population's shape and not its speed, and no drift is "
-    "given. Measure more particles; or disturb the population and measure while it relaxes; or follow the same particles "
-    "(--same-particles or --id); or give the noise level in numbers."
+    "The snapshots differ by no more than chance, so they show the population's shape and not its speed, and no drift "
+    "is given. Measure more particles; or disturb the population and measure while it relaxes; or follow the same "
+    "particles (--same-particles or --id); or give the noise level in numbers."
 )
-TRACE = None
-LOG = lambda *a: None
+
+Start = Callable[[ParameterSpace, Tensor, bool], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,53 +90,65 @@ class Bayes(Estimator):
 
     def _readings(self, experiment: Experiment, first: Tensor) -> tuple[list[Reading], float | None]:
         """Those that are worth refining, and the log odds of growth if it is optional."""
-        whole = experiment.dynamics
+        whole, series = experiment.dynamics, self.space.series
         plain = whole.without_growth() if self.optional else whole
-        shooting = Shooting.of(
-            replace(experiment, dynamics=plain), self.space.series, self.method.order, self.seed, ROUGH
-        )
+        shooting = Shooting.of(replace(experiment, dynamics=plain), series, self.method.order, self.seed, ROUGH)
 
-        def searched(dynamics: Dynamics, start: Callable[[ParameterSpace, Tensor, bool], Tensor]) -> Reading:
+        def searched(dynamics: Dynamics, start: Start, deviating: bool = False) -> Reading:
             theta = start(replace(self.space, dynamics=dynamics), first[: dynamics.size], bool(self.init))
-            return self._searched(shooting.of_model(dynamics), experiment.start.after(theta))
+            return self._searched(shooting.of_model(dynamics), experiment.start.after(theta), deviating)
 
+        # First for one field, since deviations would let each gap settle on a field of its own. But where no one field
+        # will do, the search for it has bent the paths, so that for deviations begins afresh.
         starts = (at_rest, along_transport) if isinstance(whole.drift, Process) else (at_rest,)
         rivals = [searched(plain, start) for start in starts]
-        LOG("starts", _evidences(rivals))
-        best = rivals[int(_evidences(rivals).argmax())]
+        better = starts[rivals.index(best := _likeliest(rivals))]
+        if (poor := best.poor) and whole.breaks:
+            best = _likeliest([best, searched(plain, starts[-1], deviating=True)])
         if not self.optional:
-            return [self._refined(self._deviating(best))], None
-        if best.poor:
-            rivals = [self._deviating(best), self._deviating(searched(whole, starts[-1]))]
-            LOG("rough", _evidences(rivals))
-            if abs(odds := float(_evidences(rivals).diff()) - OCCAM) > DECISIVE:
-                return [self._refined(rivals[odds > 0])], odds
-            if odds > 0:
-                rivals = [*map(self._refined, rivals)]
-                return rivals, float(_evidences(rivals).diff()) - OCCAM
-            best = rivals[0]
-        none = self._refined(best)
-        objective = FeaturePosterior(none.objective.shooting.of_model(whole), Unknowns(self.space), none.objective.eta)
-        rivals = [none, self._run(objective, _padded(none.theta, plain, whole), *REFINEMENT)]
-        return rivals, float(_evidences(rivals).diff()) - OCCAM
+            return [self._refined(best)], None
+        # Growth and drift can stand in for each other, so a poor fit with no growth may not lead to the one with it.
+        # Nor may a search with growth win only because it has gone further.
+        if poor and _odds(best, rival := searched(whole, better)) > 0:
+            best = _likeliest([best, self._searched(shooting, _resized(rival.theta, whole, plain))])
+            if (odds := _odds(best, rival)) > DECISIVE and best.poor:
+                return [self._refined(rival)], odds
+            return self._weighed(self._refined(best), rival if odds > 0 else None)
+        return self._weighed(self._refined(best), None)
 
-    def _searched(self, shooting: Shooting, theta: Tensor) -> Reading:
-        """For one field. Deviations would let each gap settle on a field of its own."""
-        unknowns = Unknowns(replace(self.space, dynamics=shooting.dynamics), deviations=False, dispersion=False)
-        return self._run(FeaturePosterior(shooting.resolved(theta, True), unknowns, rough=True), theta, *SEARCH)
+    def _weighed(self, none: Reading, rival: Reading | None) -> tuple[list[Reading], float]:
+        """A refined fit with no growth, one with growth on the same steps, and the log odds of the second."""
+        own, whole = none.objective, self.space.dynamics
+        theta, shooting = _resized(none.theta, none.dynamics, whole), own.shooting.of_model(whole)
+        if rival:
+            grown = self._refined(rival, shooting)
+        else:
+            objective = FeaturePosterior(shooting, Unknowns(self.space), own.eta, determined=own.determined)
+            grown = self._run(objective, theta, *EXTENSION)
+        return [none, grown], grown.objective.gain(grown.theta, own, theta) - OCCAM
 
-    def _deviating(self, found: Reading) -> Reading:
-        if not (found.dynamics.breaks and found.poor):
-            return found
-        unknowns = Unknowns(found.objective.unknowns.space, dispersion=False)
-        objective = FeaturePosterior(found.objective.shooting, unknowns, found.objective.eta, rough=True)
-        return self._run(objective, found.theta, *SEARCH)
+    def _searched(self, shooting: Shooting, theta: Tensor, deviating: bool = False) -> Reading:
+        """One leg through all the snapshots is less linear than one gap, so it may take longer."""
+        unknowns = Unknowns(replace(self.space, dynamics=shooting.dynamics), deviating, dispersion=False)
+        eta: dict[Hashable, float] = {("drift", "deviation"): RELEASED} if deviating else {}
+        objective = FeaturePosterior(shooting.resolved(theta, afresh=True), unknowns, eta, rough=True)
+        return self._run(objective, theta, SEARCH[0], SEARCH[1] * (2 if self.method.start == "learned" else 1))
 
-    def _refined(self, rough: Reading) -> Reading:
-        """The time step's error is measured before, and again once the largest moves are over."""
+    def _refined(self, rough: Reading, like: Shooting | None = None) -> Reading:
+        """On the steps of a rival, if there is one to be `like`. Their error is measured before, and after two steps.
+
+        The prior is learned afresh, since the search has shaped it to the noise of its Jacobian.
+        """
         before, theta = rough.objective, rough.theta
-        shooting = replace(before.shooting, fidelity=FINE).resolved(theta, True).corrected(theta, before.last.whites)
-        objective = FeaturePosterior(shooting, Unknowns(before.unknowns.space), before.eta)
+        shooting = like or replace(before.shooting, fidelity=FINE).resolved(theta, afresh=True)
+        eta = {name: value for name, value in before.eta.items() if name in LASTING}
+        objective = FeaturePosterior(
+            shooting.corrected(theta, before.last.whites),
+            Unknowns(before.unknowns.space),
+            eta,
+            False,
+            before.determined,
+        )
         theta = self._run(objective, theta, REFINEMENT[0], 2).theta
         objective.shooting = objective.shooting.corrected(theta, objective.last.whites)
         return self._run(objective, theta, *REFINEMENT)
@@ -136,9 +156,8 @@ class Bayes(Estimator):
     def _run(
         self, objective: FeaturePosterior, theta: Tensor, optimizer: LineSearch, most: int, more: int = 0
     ) -> Reading:
-        objective.trace = lambda *a: TRACE and TRACE(objective, *a)
         report, dynamics, whole = self.monitor.report, objective.unknowns.space.dynamics, self.space.dynamics
-        self.monitor.report = report and (lambda k, end, loss, at: report(k, end, loss, _padded(at, dynamics, whole)))
+        self.monitor.report = report and (lambda k, end, loss, at: report(k, end, loss, _resized(at, dynamics, whole)))
         until = self.monitor.steps + most
 
         def ended(now: Searched) -> bool:
@@ -152,13 +171,16 @@ class Bayes(Estimator):
 
     def _averaged(self, experiment: Experiment, readings: list[Reading], odds: float | None) -> Estimate:
         """The likeliest one's estimate, with draws from each by its probability."""
-        LOG("fine", [0, odds or 0])
         chances = torch.tensor([0, odds]).softmax(0).tolist() if readings[1:] else [1]
         kept = [(reading, chance) for reading, chance in zip(readings, chances, strict=True) if chance > NEGLIGIBLE]
         best, dynamics = max(kept, key=lambda pair: pair[1])[0], kept[-1][0].dynamics
-        each = [_padded(bands.draws(own.objective, own.theta, p, self.seed), own.dynamics, dynamics) for own, p in kept]
+        shares = [min(max(chance, LEAST_SHARE), 1 - LEAST_SHARE) for _, chance in kept] if kept[1:] else [1]
+        each = [
+            _resized(bands.draws(own.objective, own.theta, share, self.seed), own.dynamics, dynamics)
+            for (own, _), share in zip(kept, shares, strict=True)
+        ]
         step = max(leg.experiment.grid.longest for leg in best.objective.shooting.legs)
-        found = Estimate.at(replace(experiment, dynamics=dynamics), _padded(best.theta, best.dynamics, dynamics))
+        found = Estimate.at(replace(experiment, dynamics=dynamics), _resized(best.theta, best.dynamics, dynamics))
         test = bands.goodness(best.objective, best.theta)
         found = replace(found, converged=best.settled, step=step, test=test, growth_evidence=odds)
         return bands.with_draws(found, replace(self.space, dynamics=dynamics), torch.cat(each)[:, : dynamics.size])
@@ -173,10 +195,19 @@ class Bayes(Estimator):
         return replace(found, undetermined=lost, advice=("Measure at more times.",) * bool(lost))
 
 
-def _padded(theta: Tensor, own: Dynamics, wider: Dynamics) -> Tensor:
-    """With zeros for a growth rate that `own` lacks."""
+def _resized(theta: Tensor, own: Dynamics, other: Dynamics) -> Tensor:
+    """For the other model: with zeros for a growth rate that `own` lacks, or without one that only it has."""
     model, law = theta.tensor_split([own.size], -1)
-    return torch.cat([torch.nn.functional.pad(model, (0, wider.size - own.size)), law], -1)
+    return torch.cat([torch.nn.functional.pad(model, (0, other.size - own.size)), law], -1)
+
+
+def _likeliest(readings: Sequence[Reading]) -> Reading:
+    return readings[int(_evidences(readings).argmax())] if readings[1:] else readings[0]
+
+
+def _odds(first: Reading, second: Reading) -> float:
+    """Their logarithm, for the second."""
+    return float(_evidences([first, second]).diff())
 
 
 def _evidences(readings: Sequence[Reading]) -> Tensor:

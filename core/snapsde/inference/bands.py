@@ -34,7 +34,7 @@ def _posteriors(
 
 
 def draws(objective: FeaturePosterior, theta: Tensor, share: float, seed: Seed) -> Tensor:
-    """That share of them, about the estimate θ. They count the uncertainty of the prior's variances, and replicates'."""
+    """That share of them, about θ. They count the uncertainty of the prior's variances, and any replicates' scatter."""
     last, prior, best = objective.last, objective.unknowns.hyperprior, objective.posterior
     each = _posteriors(prior, prior.vector(objective.eta), best, round(DRAWS * share), seed)
     found = torch.cat([_conditioned(last, *own) for own in each]) - last.placed(best, best.dual[None])
@@ -68,7 +68,7 @@ def likelihood_draws(prior: WeightPrior, theta: Tensor, errors: Tensor, seed: Se
 
 
 def with_draws(found: Estimate, space: ParameterSpace, draws: Tensor) -> Estimate:
-    """And the named parameters' errors. One whose field they spread nearly as widely as the prior does is undetermined."""
+    """And the named parameters' errors. One whose draws are half as wide as its prior is undetermined."""
     dynamics, theta, count = space.dynamics, space.with_positive_signs(found.theta), len(space.dynamics.names)
     draws = draws * torch.where(theta == found.theta, 1, -1)
     changes, slopes = (draws - theta)[:, :count] / len(draws) ** 0.5, dynamics.report_jacobian(theta)

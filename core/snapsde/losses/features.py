@@ -141,8 +141,8 @@ class Features:
             total = total + torch.cat(totals, -1).double()
         if weight is None:
             return torch.stack([total, *[torch.full_like(total, cloud.count)] * 2])
-        totals = (each.sum(-1, dtype=torch.float64).expand_as(total) for each in (weight, cloud.weight[..., None, :]))
-        return torch.stack([total, *totals])
+        masses = (each.sum(-1, dtype=torch.float64).expand_as(total) for each in (weight, cloud.weight[..., None, :]))
+        return torch.stack([total, *masses])
 
     def crossed_sums(self, cloud: Particles) -> Tensor:
         """Of clouds (B, d, n) with the same weights: Σ u φ, as (2, 2, B, size).

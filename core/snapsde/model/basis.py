@@ -42,7 +42,9 @@ class Basis:
 
     Polynomials are of `axes @ z - offsets`, softly clipped to ±1. The axes are the coordinates, and then independent
     components, which each have a `direction`. Bumps have `centres` and, along each coordinate, `precisions`. `scales`
-    counts the functions of the broad ones, of the fine ones, and of each coordinate's own. The field may deviate in each epoch between two `knots`. `rate` has the weights of a growth prior.
+    counts the functions of the broad ones, of the fine ones, and of each coordinate's own. `points` are a sample of
+    where particles pass. The field may deviate in each epoch between two `knots`, and `rate` has the weights of a
+    growth prior.
     """
 
     axes: Tensor
@@ -102,10 +104,9 @@ class Basis:
     @classmethod
     def plain(cls, dim: int) -> Self:
         """For a model that is only looked at, before there are data."""
-        corners = torch.cat([torch.eye(dim), -torch.eye(dim)], 1).double()
-        none, one = corners.new_zeros(0), corners.new_ones(1)
-        basis = cls(corners.T[:dim], corners[:, :1] * 0, corners.T[:0], *[corners.T[:1]] * 2, one.long(), *[none] * 4)
-        return replace(basis, mix=torch.eye(len(basis.monomials) + 1).double(), points=corners)
+        eye, none = torch.eye(dim).double(), torch.zeros(0).double()
+        basis = cls(eye, 0 * eye[:, :1], eye[:0], eye[:1], eye[:1], torch.tensor([1]), none, eye, none, none)
+        return replace(basis, mix=torch.eye(len(basis.monomials) + 1).double())
 
     def _orthonormal(self, z: Tensor) -> Tensor:
         """Each monomial, less what its divisors explain of it at the points z, scaled to unit variance."""

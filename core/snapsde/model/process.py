@@ -17,7 +17,7 @@ from snapsde.model.basis import Basis
 from snapsde.model.term import Covariates, Field, ScaledTerm
 
 MOST_DIMENSIONS = 64
-LEVEL = {"drift": 4.0, "growth": 0.25}
+LEVEL = {"drift": 4.0, "growth": 1.0}
 """A first guess at a weight's variance, in the frame. Each further degree of a polynomial divides it by `DECAY`."""
 DECAY = 3.0
 FINER = 0.125
@@ -29,7 +29,7 @@ CROSSED = ((7, 5), (20, 2), (MOST_DIMENSIONS, 1))
 """Up to so many coordinates, the highest power by which one acts on another."""
 GRADIENT_DIMENSIONS = 4
 """In more, the basis does not hold its own gradients nearly enough."""
-WHOLE, KIND, LINK = 1.5, 3.0, 2.5
+SPREADS = {"drift": (1.5, 3.0, 2.5), "growth": (0.5, 0.7, 0.7)}
 """How far the logarithm of a variance may stray: for the whole field, for one kind of function, and for one link."""
 DIFFERENCE = 3e-3
 
@@ -58,7 +58,7 @@ class Process(ScaledTerm):
         entries, ties = [*self._entries()], [*self._ties(basis.to(torch.device("cpu")))]
         self.free = torch.tensor([k * width + m for k, m, _ in entries], device=frame.device)
         self.ties = torch.cat([torch.zeros(0, len(rows) * width), *(tie.reshape(1, -1) for tie, _ in ties)])
-        self.ties, self.prior = self.ties.double().to(frame.device), [each[-1] for each in (*entries, *ties)]
+        self.ties, self.prior = self.ties.double().to(frame.device), [w for _, _, w in entries] + [w for _, w in ties]
         self.shared, self.breaks = len(self.prior), tuple(basis.knots.tolist())
         self.weights = self.shared * (1 + len(self.breaks))
 
@@ -70,7 +70,7 @@ class Process(ScaledTerm):
         return iter(())
 
     def _weight(self, variance: float, kind: Hashable, link: Hashable) -> Weight:
-        groups = ((self.role, WHOLE), ((self.role, kind), KIND), ((self.role, "link", link), LINK))
+        groups = (*zip((self.role, (self.role, kind), (self.role, "link", link)), SPREADS[self.role], strict=True),)
         return Weight(LEVEL[self.role] * variance, groups)
 
     def _scalar(self, k: int = 0) -> Iterator[tuple[int, int, Weight]]:
@@ -97,7 +97,7 @@ class Process(ScaledTerm):
     def start(self, rng: torch.Generator) -> Tensor:
         return torch.zeros(self.size, dtype=torch.float64)
 
-    def matrix(self, shared: Tensor) -> Tensor:
+    def table(self, shared: Tensor) -> Tensor:
         """(..., shared) -> (..., outputs, functions)."""
         own, tied = shared.tensor_split([len(self.free)], -1)
         return (tied @ self.ties.to(shared)).index_add(-1, self.free, own).unflatten(-1, (len(self.rows), -1))
@@ -113,8 +113,8 @@ class Process(ScaledTerm):
         return torch.cat([parts[..., 0, :] + parts[..., 1 + self.epoch(time), :], theta[..., self.shared :]], -1)
 
     def at(self, theta: Tensor) -> Tensor:
-        """The `matrix` for each row of θ."""
-        return self.matrix(theta[:, : self.shared])
+        """The `table` for each row of θ."""
+        return self.table(theta[:, : self.shared])
 
     def bind(self, theta: Tensor, covariates: Covariates) -> Field:
         return self.field(self.at(theta))
@@ -178,7 +178,7 @@ class Process(ScaledTerm):
 
     def at_points(self, z: Tensor) -> Tensor:
         """Each shared weight's own field, (shared, rows, n)."""
-        return self.field(self.matrix(torch.eye(self.shared).to(z)))(z.expand(self.shared, -1, -1), z.new_zeros(()))
+        return self.field(self.table(torch.eye(self.shared).to(z)))(z.expand(self.shared, -1, -1), z.new_zeros(()))
 
 
 class DirectProcess(Process):
@@ -290,7 +290,7 @@ class GrowthProcess(DirectProcess):
 
     def _ties(self, basis: Basis) -> Iterator[tuple[Tensor, Weight]]:
         if len(basis.rate):
-            yield basis.rate, Weight(0.25, (("growth prior", KIND),))
+            yield basis.rate, Weight(0.25, (("growth prior", 3.0),))
 
     def at(self, theta: Tensor) -> Tensor:
         matrix = super().at(theta)

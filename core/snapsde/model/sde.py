@@ -169,7 +169,8 @@ class SDE:
             observations.append(MeasurementNoise(str(self.measurement_noise), frame))
         if self.window is not None:
             observations.append(Window(self.window, frame, times))
-        mean = growth = None
+        mean: Term | None = None
+        growth: Term | None = None
         if self.processes and frame.dim > MOST_DIMENSIONS:
             raise InputError(
                 f"A Gaussian process takes at most {MOST_DIMENSIONS} coordinates, and there are {frame.dim}. Reduce "
@@ -193,7 +194,7 @@ def _process(spec: str, frame: Frame, basis: Basis) -> tuple[Term, Term | None]:
         return PotentialProcess(frame, basis) if spec != "gp" else DriftProcess(frame, basis, range(frame.dim)), None
     if "gp" in frame.columns:
         raise InputError("In a drift, gp stands for a Gaussian process. Rename the column of that name.")
-    rows, rests = [], []
+    rows, rests = list[int](), []
     for i, tree in enumerate(syntax.trees(spec)):
         first = tree
         while isinstance(first, ast.BinOp) and isinstance(first.op, ast.Add | ast.Sub):
@@ -210,7 +211,7 @@ def _process(spec: str, frame: Frame, basis: Basis) -> tuple[Term, Term | None]:
 def _rate(spec: object) -> str | None:
     """A growth rate as text, once it is known to be one."""
     if spec is None or spec in _GROWTHS:
-        return spec  # type: ignore[return-value]
+        return spec
     if isinstance(spec, bool) or not isinstance(spec, str | int | float):
         raise InputError(f"The growth must be auto, none, gp or a formula, not {spec!r}.")
     if (text := str(spec).strip()).lower() in (*_GROWTHS, "true", "false", "yes", "no", "on", "off"):

@@ -23,6 +23,8 @@ FEATURE_STEP = 1e-3
 ENTRIES = {"cpu": 2**22, "cuda": 2**27}
 """Of the derivatives by the field that are held at once, beyond those of the fewest paths."""
 FEWEST_PATHS = 48
+STEEPEST = 1e3
+"""Of a path's end, by anything. In a trial field, paths can part so fast that their derivatives overflow."""
 
 
 class Linearised(ScaledTerm):
@@ -51,7 +53,9 @@ class Linearised(ScaledTerm):
 
     def traced(self, pulls: list[Tensor]) -> tuple[Tensor, Tensor]:
         """With the ends' derivatives (O, rows, n) by each value so far: the arguments of `Process.pull`."""
-        return torch.stack(self.points, 3)[0], torch.stack(pulls).nan_to_num(0, 0, 0).permute(3, 0, 2, 1).contiguous()
+        return torch.stack(self.points, 3)[0], torch.stack(pulls).nan_to_num(0, 0, 0).clamp(
+            -STEEPEST, STEEPEST
+        ).permute(3, 0, 2, 1).contiguous()
 
 
 def jacobians(
@@ -83,7 +87,10 @@ def jacobians(
         pulls = iter(torch.autograd.grad(chosen, values, retain_graph=True, materialize_grads=True) if values else ())
         used = [tap for tap in taps if tap.values]  # At a learned law's own time, no drift has acted.
         traces = [tap.traced([next(pulls)[:outputs] for _ in tap.values]) for tap in used]
-        first, moves = ends[0].detach(), ((ends[1 : q + 1] - ends[0]) / DIFFERENCE).detach().nan_to_num(0, 0, 0)
+        first, moves = (
+            ends[0].detach(),
+            ((ends[1 : q + 1] - ends[0]) / DIFFERENCE).detach().nan_to_num(0, 0, 0).clamp(-STEEPEST, STEEPEST),
+        )
         most = ENTRIES[theta.device.type] // (phi.size * max(len(values), outputs) * outputs) + FEWEST_PATHS
         each = []
         for paths in torch.arange(starts.count).view(groups, -1):

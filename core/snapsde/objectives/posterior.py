@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snapsde._accel.kernels import product
-from snapsde.objectives.priors import ERRORS, NoisePrior, Unknowns
+from snapsde.objectives.priors import ERRORS, FLAT, NoisePrior, Unknowns
 from snapsde.objectives.shooting import Shooting, Shot
 from snapsde.optimize.evidence import LinearModel, Posterior, denoised, gram, inverse_root
 from snapsde.optimize.line_search import Proposal
@@ -22,6 +22,12 @@ UPDATES, STILL = 6, 2.0
 """The most updates of the prior's variances for one Jacobian, and a move that ends them, in squared standard errors."""
 FORGETTING = 0.25
 """The least share that the newest Jacobian has in their mean."""
+OCCAM_POWER = 0.5
+"""With less noise, more of the field's detail shows, and must be just so. The evidence counts that, and a posterior's
+maximum does not, so it would make the noise too small, or nothing where snapshots are few. Each number that the data
+determine costs about this power of the noise, as the evidence at fixed noise levels shows."""
+ABSENT = -40.0
+"""A log variance."""
 COOLING = 0.5
 """While that falls to less than this share in a step, the search goes on."""
 
@@ -74,7 +80,7 @@ class Linearisation:
         components = [
             torch.block_diag(*misfit, none),
             torch.block_diag(self._sampling, none),
-            torch.block_diag(0 * self.omega, torch.eye(rows).to(none)),
+            torch.block_diag(0 * self.omega, self.noise.spread),
         ]
         for term, epochs in zip(unknowns.deviating, self.deviations, strict=True):
             for _, slots, own, design in epochs:
@@ -142,9 +148,9 @@ class FeaturePosterior:
     unknowns: Unknowns
     eta: dict[Hashable, float] = field(default_factory=dict)
     rough: bool = False
+    determined: float = 0.0
     last: Linearisation = field(init=False)
     posterior: Posterior = field(init=False)
-    determined: float = field(init=False)
     _shots: tuple[Tensor, Shooting, list[Shot]] | None = None
     _mean: tuple[int, Tensor, list[Tensor]] | None = None
 
@@ -182,7 +188,7 @@ class FeaturePosterior:
         parts = zip(whites, self._jacobians(theta, directions, shots), strict=True)
         groups = torch.cat([product(white.float().expand(len(own), -1, -1), own) for white, own in parts], 1)
         design = groups.mean(0) if self.rough else denoised(groups, unknowns.reach(variances))
-        noise = NoisePrior.at(unknowns.space, theta, directions)
+        noise = NoisePrior.at(unknowns.space, theta, directions, -OCCAM_POWER * self.determined * (not self.rough))
         return Linearisation(unknowns, shooting, shots, theta, directions, omega, heat, whites, design, noise)
 
     def propose(self, theta: Tensor) -> Proposal:
@@ -201,27 +207,45 @@ class FeaturePosterior:
         self.eta = self.eta | dict(zip(prior.names, eta.tolist(), strict=True))
         self.posterior = posterior = last.model.at(unknowns.variances(eta, last.directions))
         goal = unknowns.space.clipped(unknowns.cleared(theta) + last.placed(posterior, posterior.dual[None])[0])
-        self.determined = unknowns.determined(seen)
+        self.determined, constant = unknowns.determined(seen), FLAT * last.noise.tilt**2
 
         def merit(at: Tensor) -> float:
-            return last.surprise(posterior, at, last.residual(at, self.shots(at)))
+            return last.surprise(posterior, at, last.residual(at, self.shots(at))) - constant
 
         def corrected(trial: Tensor, at: Tensor) -> Tensor:
-            """The trial, less the error of the linearisation `at` a point near it, as far as the same Jacobian can mend that."""
+            """The trial, less what the same Jacobian can mend of the linearisation's error `at` a point near it."""
             error = (last.residual(at, self.shots(at)) - last.expected(at)).nan_to_num()
             return unknowns.space.clipped(trial - last.placed(posterior, posterior.solved(error)[None])[0])
 
         cooling = float(last.heat.sum()) < COOLING * heat
-        return Proposal(goal, merit, corrected, float(last.model.y @ posterior.dual), self.determined, cooling)
+        return Proposal(
+            goal, merit, corrected, float(last.model.y @ posterior.dual) - constant, self.determined, cooling
+        )
 
     def evidence(self, theta: Tensor, shooting: Shooting, omega: Tensor, heat: Tensor) -> float:
         """Its logarithm, by Laplace's method at θ, on these steps and with this covariance of the features.
 
         Rivals must share those, or chance in their simulations would decide between them.
         """
-        last, prior = self.last, self.unknowns.hyperprior
-        posterior = replace(last.model, noise=last.covariance(omega, heat)).at(self.posterior.variances)
+        model, prior = replace(self.last.model, noise=self.last.covariance(omega, heat)), self.unknowns.hyperprior
+        return self._laplace(model.at(self.posterior.variances), theta, shooting) - prior.surprise(
+            prior.vector(self.eta)
+        )
+
+    def gain(self, theta: Tensor, simpler: "FeaturePosterior", without: Tensor) -> float:
+        """In log evidence, over the best fit `without` growth of a `simpler` model. Both use this one's Jacobian."""
+        prior, last, eta = self.unknowns.hyperprior, self.last, simpler.eta
+        model = replace(last.model, noise=last.covariance((last.omega + simpler.last.omega) / 2, last.heat))
+        muted = prior.vector(eta | {"growth": ABSENT, ("growth", "deviation"): ABSENT})
+        plain, shooting = model.at(self.unknowns.variances(muted, last.directions)), simpler.shooting
+        none = self._laplace(plain, without, shooting.of_model(self.shooting.dynamics)) - prior.surprise(
+            prior.vector(eta)
+        )
+        grown = self._laplace(model.at(self.posterior.variances), theta, self.shooting)
+        return grown - prior.surprise(prior.vector(self.eta)) - none
+
+    def _laplace(self, posterior: Posterior, theta: Tensor, shooting: Shooting) -> float:
+        last = replace(self.last, shooting=shooting, noise=replace(self.last.noise, tilt=0))
         volume = posterior.root.diagonal().log().sum() - sum(white.diagonal().log().sum() for white in last.whites)
         shots = self.shots(theta) if shooting is self.shooting else shooting.shoot(theta)
-        surprise = last.surprise(posterior, theta, replace(last, shooting=shooting).residual(theta, shots))
-        return -surprise / 2 - float(volume) - prior.surprise(prior.vector(self.eta))
+        return -last.surprise(posterior, theta, last.residual(theta, shots)) / 2 - float(volume)

@@ -1,6 +1,7 @@
 """What is assumed of a model with Gaussian processes, before the data."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Self
@@ -24,6 +25,8 @@ OPEN, LOOSE = 5.0, 2.0
 """How far the logarithms of the first two may stray; and of the third, and the noise's spread."""
 ERRORS = 3
 """Of the variances after the weights', so many are errors, and the rest are of deviations."""
+FLAT = 25.0
+"""The variance of a Gaussian whose far tail stands for a slope."""
 DIFFERENCE = 1e-4
 PROBES = 256
 
@@ -42,7 +45,7 @@ class Unknowns:
         ends = pairwise(accumulate((term.shared for term in processes), initial=0))
         self.columns = {term: slice(*own) for term, own in zip(processes, ends, strict=True)}
         self.deviating = [term for term in processes if term.breaks and deviations]
-        others = [
+        others: list[tuple[Hashable, float, float]] = [
             ("discrepancy", DISCREPANCY, OPEN),
             ("dispersion", DISPERSION, LOOSE if dispersion else 1e-6),
             ("noise", NOISE_SPREAD**2, LOOSE),
@@ -99,20 +102,22 @@ class NoisePrior:
     """The coordinates have about the same noise, in their own units or in the frame's, or anywhere between.
 
     Snapshots can barely tell a noise from a drift that spreads them, so what is clear in one coordinate helps the rest.
-    It has a row for each whose noise is `learned`, with its `slopes` along some directions.
+    It has a row for each whose noise is `learned`. A last row adds `tilt` times their mean to the negative log density.
     """
 
     space: ParameterSpace
     learned: Tensor
     slopes: Tensor
+    """Of the rows, along some directions."""
+    tilt: float = 0.0
 
     @classmethod
-    def at(cls, space: ParameterSpace, theta: Tensor, directions: Tensor) -> Self:
-        every = cls(space, torch.arange(space.dynamics.frame.dim, device=theta.device), theta)
-        levels = every.residual(theta + torch.nn.functional.pad(DIFFERENCE * directions.T, (0, 0, 1, 0)))
-        slopes = (levels[1:] - levels[0]).T / DIFFERENCE
-        learned = slopes.any(1).nonzero()[:, 0]
-        return replace(every, learned=learned, slopes=slopes[learned])
+    def at(cls, space: ParameterSpace, theta: Tensor, directions: Tensor, tilt: float) -> Self:
+        near = theta + torch.nn.functional.pad(DIFFERENCE * directions.T, (0, 0, 1, 0))
+        levels = _levels(space, near)
+        prior = cls(space, (levels[1:] != levels[0]).any(0).nonzero()[:, 0], theta)
+        rows = prior.residual(near)
+        return replace(prior, slopes=(rows[1:] - rows[0]).T / DIFFERENCE, tilt=tilt)
 
     @property
     def _units(self) -> Tensor:
@@ -121,13 +126,23 @@ class NoisePrior:
 
     @property
     def covariance(self) -> Tensor:
-        units = self._units
-        return NOISE_LEVEL**2 + NOISE_UNITS**2 * units.outer(units) + ALIKE**2 * torch.eye(len(units)).to(units)
+        related = NOISE_LEVEL**2 + NOISE_UNITS**2 * self._units.outer(self._units)
+        return torch.block_diag(related, related.new_full((1, 1), FLAT)) + ALIKE**2 * self.spread
+
+    @property
+    def spread(self) -> Tensor:
+        """What a variance of each coordinate's own adds to that."""
+        return torch.nn.functional.pad(torch.ones_like(self._units), (0, 1)).diag()
 
     def residual(self, theta: Tensor) -> Tensor:
         """For each row of θ."""
-        dynamics = self.space.dynamics
-        z = self.space.series.pooled(1 if dynamics.diffusion.constant else PROBES).double()
-        g = dynamics.bound(dynamics.diffusion, theta, z.dtype)(z.expand(len(theta), -1, -1), z.new_tensor(0.5))
-        squares = (g.square().sum(2) if g.ndim == 4 else g.square()).mean(2)[:, self.learned]
-        return squares.clamp(min=1e-30).log() / 2 - math.log(START_NOISE) + NOISE_UNITS * self._units
+        own = _levels(self.space, theta)[:, self.learned] - math.log(START_NOISE) + NOISE_UNITS * self._units
+        return torch.column_stack([own, own.sum(1) / max(len(self.learned), 1) + self.tilt * FLAT])
+
+
+def _levels(space: ParameterSpace, theta: Tensor) -> Tensor:
+    """Each coordinate's log noise where the data lie, (B, d)."""
+    dynamics = space.dynamics
+    z = space.series.pooled(1 if dynamics.diffusion.constant else PROBES).double()
+    g = dynamics.bound(dynamics.diffusion, theta, z.dtype)(z.expand(len(theta), -1, -1), z.new_tensor(0.5))
+    return (g.square().sum(2) if g.ndim == 4 else g.square()).mean(2).clamp(min=1e-30).log() / 2

@@ -25,22 +25,25 @@ from snapsde.objectives.ensemble import expected_weights
 from snapsde.objectives.replicates import of_snapshot
 from snapsde.rng import Seed, Stream
 from snapsde.simulation.experiment import Experiment
-from snapsde.simulation.initial import Empirical
+from snapsde.simulation.initial import Empirical, Learned
 from snapsde.simulation.paths import Paths
 from snapsde.simulation.propagator import Grid, step_control
 
 GROUPS = 4
 """Of paths, whose Jacobians' scatter measures the noise of their mean."""
 CHUNK = {"cpu": 2**12, "cuda": 2**18}
-FLOOR, COMMON_FLOOR = 2e-3, 1e-4
+FLOOR, COMMON_FLOOR = 2e-3, 1e-2
 """Added to each feature's variance, as shares of it and of the median one. A sample cannot tell any less."""
 JACOBIAN_VALUES = 2**23
 """Rows × coordinates × paths in the Jacobian's simulation."""
-PILOT_PATHS, FEWEST_STEPS, MOST_STEPS = 512, 4, 64
+PILOT_PATHS, MOST_STEPS = 512, 64
 """Steps are those of one gap."""
 BUDGET = 10
+"""A snapshot has no more features than if there were so many. More cost time, and gained nothing."""
 LARGE_OFFSET = 1.0
+"""The χ² for each feature, above which a step is too long to be corrected for."""
 LEVEL_PATHS = 2048
+"""For the error of a step; or a quarter of the starts, if that is more."""
 ALL_ORDERS = 20
 """In more dimensions, a lower order leaves room for the leading pairs."""
 
@@ -49,13 +52,14 @@ ALL_ORDERS = 20
 class Fidelity:
     """In each leg: the most `starts`, the fewest `paths` from them all, and the paths of the `jacobian`.
 
-    The `tolerance` is step control's.
+    Step control has that `tolerance`, and begins with so many `steps` in each gap.
     """
 
     starts: int
     paths: int
     jacobian: int
     tolerance: float
+    steps: int = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +70,9 @@ class Leg:
     loss: FeatureLoss
     first: int
     targets: list[Particles]
+    offset: Tensor | float = 0.0
+    """What shorter steps would add to the means."""
+    offset_covariance: Tensor | float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,14 +90,14 @@ class Shooting:
     series: Series
     seed: Seed
     fidelity: Fidelity
-    offset: Tensor | float = 0.0
-    """What shorter steps would add to the means."""
 
     @classmethod
     def of(cls, whole: Experiment, series: Series, order: int, seed: Seed, fidelity: Fidelity) -> Self:
         """For the `whole` experiment's model, start and steps."""
         dynamics, d, legs = whole.dynamics, len(series.clouds[0].x), []
         whole = replace(whole, propagator=Paths(whole.propagator.wall, antithetic=True))
+        if isinstance(law := whole.start, Learned):
+            whole = replace(whole, start=law.at(law.weights, anchored=True))
         components, count = next(iter(dynamics.processes)).basis.axes[d:], len(whole.times)
         order = order if d <= ALL_ORDERS else min(order, 4)
         linked = sorted(combinations(range(d), 2), key=lambda pair: pair[::-1])
@@ -146,30 +153,30 @@ class Shooting:
         return replace(self, legs=(*legs,))
 
     def corrected(self, theta: Tensor, whites: Sequence[Tensor]) -> Self:
-        """With the `offset` at θ, from halved steps on the same Brownian paths. Their error is of second order.
+        """With each leg's `offset` at θ, from halved steps on the same Brownian paths. Their error is of second order.
 
         A leg's steps are shortened until that is not large beside the errors that its `whites` stand for.
         """
 
-        def one(job: tuple[Leg, Tensor]) -> tuple[Leg, Tensor]:
-            (leg, white), change = job, torch.zeros_like(job[0].loss.target)
-
-            def on(grid: Grid) -> Leg:
-                return replace(leg, experiment=leg.experiment.on(grid))
+        def one(job: tuple[Leg, Tensor]) -> Leg:
+            (leg, white), found = job, list[Leg]()
+            paths = max(LEVEL_PATHS, min(self.fidelity.starts, self.series.clouds[leg.first].count) // 4)
 
             def accurate(grid: Grid) -> bool:
-                shots = (self._shot(on(each), theta, LEVEL_PATHS // 2, LEVEL_PATHS) for each in grid.coupled())
-                coarse, fine = (means(shot.averages) for shot in shots)
-                change.copy_(4 / 3 * (fine - coarse).nan_to_num())
+                legs = (replace(leg, experiment=leg.experiment.on(each)) for each in grid.coupled())
+                coarse, fine = (self._shot(each, theta, paths // 2, paths) for each in legs)
+                change = 4 / 3 * (means(fine.averages) - means(coarse.averages)).nan_to_num()
+                before, after = (_by_start(leg, shot) for shot in (coarse, fine))
+                chance = (4 / 3) ** 2 * _products(after - before, after - before).nan_to_num() / after.shape[1]
+                found.append(replace(leg, experiment=leg.experiment.on(grid), offset=change, offset_covariance=chance))
                 return bool(
-                    (white @ change).square().mean() < LARGE_OFFSET * max(min(leg.loss.counts) / LEVEL_PATHS, 1)
+                    (white @ change).square().sum() < LARGE_OFFSET * len(white) + (white @ chance * white).sum()
                 )
 
-            grid = leg.experiment.grid
-            return on(step_control(grid, accurate, MOST_STEPS * len(grid.counts))[0]), change
+            step_control(grid := leg.experiment.grid, accurate, MOST_STEPS * len(grid.counts))
+            return found[-1] if found else leg
 
-        legs, changes = zip(*shared(one, zip(self.legs, whites, strict=True)), strict=True)
-        return replace(self, legs=legs, offset=torch.cat(changes))
+        return replace(self, legs=(*shared(one, zip(self.legs, whites, strict=True)),))
 
     def resolved(self, theta: Tensor, afresh: bool = False) -> Self:
         """With steps that suit θ: no longer than now, unless they are chosen `afresh`. Itself, if none changes."""
@@ -177,13 +184,13 @@ class Shooting:
         def one(leg: Leg) -> Leg:
             grid = leg.experiment.grid
             if afresh and not grid.fixed:
-                grid = replace(grid, counts=tuple(FEWEST_STEPS * bool(count) for count in grid.counts))
+                grid = replace(grid, counts=tuple(self.fidelity.steps * bool(count) for count in grid.counts))
             most = MOST_STEPS * len(grid.counts)
             experiment = leg.experiment.on(grid).resolved(theta, self.fidelity.tolerance, PILOT_PATHS, most)
-            return leg if experiment.grid == leg.experiment.grid else replace(leg, experiment=experiment)
+            return leg if experiment.grid == leg.experiment.grid else Leg(experiment, leg.loss, leg.first, leg.targets)
 
         legs = (*shared(one, self.legs),)
-        return self if legs == self.legs else replace(self, legs=legs, offset=0.0)
+        return self if legs == self.legs else replace(self, legs=legs)
 
     def _starts(self, leg: Leg, most: int, paths: int, multiple: int = 1, turn: int = 0) -> tuple[Particles, int]:
         """So many, each repeated for as many antithetic pairs as make up the `paths`; and those copies."""
@@ -205,8 +212,8 @@ class Shooting:
         return [*shared(lambda leg: self._shot(leg, theta, self.fidelity.starts, self.fidelity.paths), self.legs)]
 
     def residual(self, shots: Sequence[Shot]) -> Tensor:
-        each = [means(shot.averages) - leg.loss.target for leg, shot in zip(self.legs, shots, strict=True)]
-        return torch.cat(each) + self.offset
+        each = zip(self.legs, shots, strict=True)
+        return torch.cat([means(shot.averages) + leg.offset - leg.loss.target for leg, shot in each])
 
     def jacobians(self, theta: Tensor, directions: Tensor, shots: Sequence[Shot], turn: int = 0) -> list[Tensor]:
         """Of each leg, as `adjoint.jacobians`. Each `turn` takes other starts and other noise."""
@@ -228,7 +235,7 @@ class Shooting:
         blocks, like = self.blocks, shots[0].averages
         omega = like.new_zeros(blocks[-1].stop, blocks[-1].stop)
         for k, (own, before) in enumerate(shared(partial(self._covariances, shots), range(len(self.legs)))):
-            omega[blocks[k], blocks[k]] += own
+            omega[blocks[k], blocks[k]] += own + self.legs[k].offset_covariance
             if before is not None:
                 omega[blocks[k - 1], blocks[k - 1]] += before[0]
                 omega[blocks[k - 1], blocks[k]], omega[blocks[k], blocks[k - 1]] = before[1], before[1].T
@@ -262,17 +269,19 @@ class Shooting:
         leg, shot, learned = self.legs[k], shots[k], self.legs[k].experiment.start.learned
         simulated, sampled = leg.loss.influences(shot.clouds, shot.averages)
         each, n = simulated.unflatten(1, (-1, shot.copies)), self.series.clouds[k].count
-        by_start, used = sum(each.unbind(2)) / shot.copies, each.shape[1]
+        by_start, used = torch.stack(each.unbind(2)).mean(0), each.shape[1]
         starts = _products(by_start, by_start)
-        if self.series.same and learned:
-            return starts / used + leg.loss.sampling_covariance(_products(sampled, sampled), joint=True), None
+        if learned:  # The model knows the features' tails better than the data do, and how they correlate the times.
+            modelled = leg.loss.sampling_covariance(_products(sampled, sampled), joint=self.series.same)
+            own = modelled if self.series.same else (modelled + leg.loss.census).lerp(leg.loss.data_covariance, 0.5)
+            return starts / used + own, None
         if self.series.same:  # Only the variance given a start is left, and what the starts that were not used add.
             pairs = (each[..., ::2] + each[..., 1::2]).flatten(1) / 2
             chance = (_products(pairs, pairs) - starts) / (shot.copies / 2 - 1)
             given = _products(simulated, simulated) - starts + chance
             return (given + chance) / n + starts * (1 / used - 1 / n), None
         own = starts / used + (leg.loss.data_covariance if k + 1 == len(self.legs) else leg.loss.census)
-        if learned or not k:
+        if not k:
             return own, None
         ends = self.target_influences(k - 1, used)
         between = -_products(ends, by_start) / n
@@ -283,6 +292,13 @@ class Shooting:
         """Of the first so many points of the snapshot that ends leg k."""
         (phi,), (cloud,) = self.legs[k].loss.features, self.legs[k].targets
         return phi.influences(cloud[:count], phi.sums(cloud[:count]) / count)[0]
+
+
+def _by_start(leg: Leg, shot: Shot) -> Tensor:
+    """Each start's pull on the means, (K, starts)."""
+    return torch.stack(
+        leg.loss.influences(shot.clouds, shot.averages)[0].unflatten(1, (-1, shot.copies)).unbind(2)
+    ).mean(0)
 
 
 def _products(a: Tensor, b: Tensor) -> Tensor:

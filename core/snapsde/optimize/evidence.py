@@ -1,4 +1,4 @@
-"""A linear model with a Gaussian prior, whose variances maximise the evidence (MacKay, 1992). It is solved in the dual."""
+"""A linear model with a Gaussian prior, whose variances maximise the evidence (MacKay, 1992), in the dual."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +12,14 @@ from snapsde._accel.kernels import product
 
 STRONG = 100.0
 """The columns that say more than this, against their prior, are multiplied in double precision."""
+SINGLE = 1e5
+"""Up to this variance of a whitened y, single precision can count what the data determine."""
 LONGEST_MOVE = 2.0
 """Of a log variance, in one step of Newton's method."""
 NEWTON_STEPS = 2
 PERTURBED_UPDATES = 3
+STEEPEST = 0.3
+"""A tilt, for each number that its group determines. At a half, the data could no longer hold the variance down."""
 SEEN = 0.03
 """A direction that says less than this, against its prior, is left as it is by `denoised`."""
 
@@ -76,10 +80,14 @@ class Hyperprior:
         a variance that may be as small as it likes, and no larger. The `best`'s first variances are fixed.
         """
         fixed, posterior = len(best.variances) - len(self.guess), best
-        normal = sign * torch.randn(len(self.guess), generator=rng).to(eta)
-        tilt = self.total(normal * (best.statistics[1][fixed:] / 2).sqrt())
+        normal = torch.randn(len(best.root), 1, generator=rng).to(eta)
+        chance = best.squares(torch.linalg.solve_triangular(best.root.T, normal, upper=True)[:, 0])
+        tilt = sign * self.total((chance / best.variances - best.statistics[1])[fixed:]) / 2
+        most = STEEPEST * self.total(best.statistics[1][fixed:])
+        tilt = tilt.clamp(-most, most)
         for _ in range(PERTURBED_UPDATES):
-            eta = self.updated(eta, *(each[fixed:] for each in posterior.statistics), tilt)  # type: ignore[misc]
+            squares, seen = posterior.statistics
+            eta = self.updated(eta, squares[fixed:], seen[fixed:], tilt)
             posterior = best.model.at(torch.cat([best.variances[:fixed], self.variances(eta)]))
         return posterior
 
@@ -144,20 +152,21 @@ class Posterior:
         weights *= self.variances[: design.shape[1]].sqrt()
         return weights, (weights.float() @ design.T).double() + errors @ self.partial_root(components).T
 
-    @cached_property
-    def _white(self) -> Tensor:
-        eye = torch.eye(len(self.root), dtype=torch.float32, device=self.root.device)
-        return torch.linalg.solve_triangular(self.root.float(), eye, upper=False)
+    def squares(self, dual: Tensor) -> Tensor:
+        """For each variance, the sum of squares that it accounts for in the y of this `dual`."""
+        more = [dual @ each @ dual for each in self.model.components]
+        return torch.hstack([(dual @ self.model.design.double()).square(), *more]).clamp(min=0) * self.variances**2
 
     @cached_property
     def statistics(self) -> tuple[Tensor, Tensor]:
-        """For each variance: the sum of squares that it accounts for, and how many numbers the data determine."""
-        design, white, components = self.model.design, self._white, self.model.components
+        """For each variance: its `squares`, and how many numbers the data determine."""
+        components, exact = self.model.components, self.root.square().sum(1).max() > SINGLE
+        root = self.root if exact else self.root.float()
+        white = torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False)
         inverse = product(white.T[None], white[None])[0].double() if components else white
-        more = [torch.stack([self.dual @ each @ self.dual, (inverse * each).sum()]) for each in components]
-        own = product(white[None], design[None])[0].square().sum(0).double()
-        found = torch.column_stack([torch.stack([(self.dual @ design.double()).square(), own]), *more]).clamp(min=0)
-        return found[0] * self.variances**2, found[1] * self.variances
+        own = product(white[None], self.model.design[None].to(root))[0].square().sum(0).double()
+        seen = torch.hstack([own, *(torch.vdot(inverse.flatten(), each.flatten()) for each in components)])
+        return self.squares(self.dual), seen.clamp(min=0) * self.variances
 
 
 def cholesky(matrix: Tensor) -> Tensor:

@@ -75,7 +75,6 @@ class LineSearch(Optimizer[Proposing, Searched]):
             after, little = before if best.theta is theta else best.loss, self.negligible * (1 + proposal.unknowns)
             settled = promise < little or (slow and before - after < little)
             theta, slow = best.theta, before - after < little
-            objective.trace(theta, share, before, after)
             yield Searched(
                 theta, after, settled and not proposal.provisional, (before - after) / (1 + proposal.unknowns)
             )

@@ -43,8 +43,8 @@ LEVEL_POINTS = 1000
 """Of each snapshot, for the mean growth rate."""
 BAND_POINTS, BAND_TIMES = 600, 12
 """At which the summary measures the bands."""
-ONE_GAP = 2.0
-"""In spreads. Two snapshots show nothing of the way between them, so all of it counts as this far beyond the data."""
+ONE_GAP = 10.0
+"""In spreads. Two snapshots show neither the way between them nor its speed, so all counts as this far beyond them."""
 MAX_PREDICTED = 10**9
 """Times × points × coordinates."""
 
@@ -120,7 +120,7 @@ class Fit(storage.Stored):
         shared, own = self.drift(points), np.concatenate([self.drift(x, t) for t, x in clouds.items()])
         errors = np.concatenate([self.drift_stderr(x, t) for t, x in clouds.items()])
         size, error, deviation = (np.sqrt(np.mean((each / unit) ** 2, 0)) for each in (own, errors, own - shared))
-        share = float(np.linalg.norm(deviation) / max(np.linalg.norm(size), 1e-300)) if self.dynamics.breaks else None
+        share = math.hypot(*deviation) / max(math.hypot(*size), 1e-300) if self.dynamics.breaks else None
         return replace(self.findings, bands=(*zip(size.tolist(), error.tolist(), strict=True),), deviation=share)
 
     @property
