@@ -19,7 +19,7 @@ help:
 	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
 	@echo "make test                  run the linters and the tests"
 	@echo "make bench                 time the kernel beside plain PyTorch, and torchsde with POT"
-	@echo "make evidence              measure coverage, the networks, pairings, each heuristic and a sweep's overhead"
+	@echo "make evidence              measure coverage, the networks, the default fit, pairings, each heuristic and a sweep's overhead"
 	@echo "make gpu-check             check CUDA against the CPU, and time it"
 
 $(READY): pyproject.toml constraints.txt
@@ -57,6 +57,7 @@ bench: $(READY)
 evidence: $(READY)
 	$(BIN)/python benchmarks/intervals.py
 	$(BIN)/python benchmarks/networks.py
+	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/pairings.py
 	$(BIN)/python benchmarks/ablation.py
 	$(BIN)/python benchmarks/platform_cost.py

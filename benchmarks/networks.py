@@ -1,10 +1,9 @@
-"""The evidence for `auto`'s choice of a method for a network: on generated problems, and on public measurements."""
+"""The evidence for `auto`'s choice of a method for a network."""
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from multiprocessing import get_context
-from pathlib import Path
 
 import pandas as pd
 import torch
@@ -16,17 +15,11 @@ from snapsde.problems.scores import pooled, scores
 METHODS = ("moments", "transport")
 PROBLEMS = (("double-well", 2), ("double-well", 10), ("oscillator", 2), ("toggle-switch", 2))
 SIZES = (500, 3000, 20_000)
-PUBLIC = {
-    "embryoid.csv": {"columns": [f"pc{i + 1}" for i in range(5)]},
-    "emt.csv": {"time": "samples"},
-    "hematopoiesis.csv": {"time": "samples"},
-    "semrau.h5ad": {"log1p": True, "pca": 5},
-}
 
 
 def generated(case: tuple[str, int], n: int, method: str, seed: int) -> dict[str, object]:
     truth = problem(*case)
-    fit = snapsde.fit(data := truth.observe(n, seed), method=method, seed=seed, device="cpu")
+    fit = snapsde.fit(data := truth.observe(n, seed), snapsde.SDE("neural"), method=method, seed=seed, device="cpu")
     errors = scores(fit, truth, pooled(data))
     found = {"drift": errors["drift_rel_mse_data"], "noise": errors["diffusion_abs_mean"]}
     return {
@@ -38,23 +31,14 @@ def generated(case: tuple[str, int], n: int, method: str, seed: int) -> dict[str
     }
 
 
-def public(path: Path, method: str, seed: int) -> dict[str, object]:
-    data = snapsde.read(path, standardize=True, **PUBLIC[path.name])
-    found = snapsde.validate(data, method=method, seed=seed, device="cpu")
-    means = {score: found.mean(score) for score in ("w1", "w1_previous", "w1_transport", "converged")}
-    return {"data": path.name, "method": method, **means}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, help="of the public data. Without it, generated data are used")
     parser.add_argument("--methods", nargs="+", default=METHODS, help="auto among them, if wanted")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     options = parser.parse_args()
-    paths = [options.folder / name for name in PUBLIC] if options.folder else []
-    cases = product(*([paths] if paths else [PROBLEMS, SIZES]), options.methods, options.seeds)
+    cases = product(PROBLEMS, SIZES, options.methods, options.seeds)
     with ProcessPoolExecutor(None, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        table = pd.DataFrame(pool.map(public if paths else generated, *zip(*cases, strict=True)))
+        table = pd.DataFrame(pool.map(generated, *zip(*cases, strict=True)))
     print(table.groupby(["data", "method"]).mean().round(3).to_string())
 
 

@@ -117,7 +117,8 @@ def test_polishing_a_potential_network_finds_what_a_short_run_of_adam_misses():
 def test_auto_turns_to_transport_where_no_one_equation_leads_through_all_the_snapshots():
     """A population that goes out and comes back, which no steady drift in 1D can make it do."""
     rng = np.random.default_rng(0)
-    fit = snapsde.fit(Snapshots([0, 1, 2], [rng.normal(centre, 0.5, 300) for centre in (0, 3, 0)]), steps=20)
+    data = Snapshots([0, 1, 2], [rng.normal(centre, 0.5, 300) for centre in (0, 3, 0)])
+    fit = snapsde.fit(data, SDE("neural"), steps=20)
     assert (fit.findings.method.name, "moments found no one equation" in fit.findings.why) == ("transport", True)
 
 

@@ -52,7 +52,7 @@ def stored(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3)])
+@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3), (3, 4)])
 def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp_path_factory, tmp_path, monkeypatch):
     shutil.unpack_archive(RELEASED / f"format-{version}.tar.xz", stored := tmp_path_factory.mktemp("fits"))
     monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
@@ -71,6 +71,10 @@ def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp
             assert (len(fit.findings.verdicts), fit.tracks is None) == (len(written["warnings"]), not written["linked"])
             np.testing.assert_allclose(fit.drift(then["points"], last), then["drift"], rtol=1e-5, atol=1e-6)
             np.testing.assert_allclose(fit.diffusion(then["points"], last), then["diffusion"], rtol=1e-5, atol=1e-6)
+            for member in then.keys() & {"drift_stderr", "growth", "growth_stderr"}:
+                np.testing.assert_allclose(
+                    getattr(fit, member)(then["points"], last), then[member], rtol=1e-4, atol=1e-6
+                )
         later = {"observed": fit.observe(last, 20_000), "predicted": fit.predict([last], 20_000)[list(fit.columns)]}
         for kind, points in later.items():
             quartiles = np.nanquantile(points, [0.25, 0.5, 0.75], axis=0)

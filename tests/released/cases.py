@@ -101,7 +101,7 @@ CASES = {
     "sliced, weights": Case(
         "drifting-brownian", 1, 200, "sliced", "weighted", settings={"start": "first", "steps": 300, "batch": 1024}
     ),
-    "transport": Case("double-well", 4, 300, model=NETWORK, options={"steps": 30}),
+    "transport": Case("double-well", 4, 300, model=NETWORK | {"diffusion": "1"}, options={"steps": 30}),
     **{
         f"sinkhorn, {name}": Case("double-well", 1, 200, "sinkhorn", "same", settings=SHORT | {"transition": name})
         for name in ("refined", "gaussian", "fokker-planck")

@@ -1,6 +1,6 @@
-"""Writes the fixtures: in `tests`, with a release on the path, `python -m released.record results|folders|fits`.
+"""Writes the fixtures: in `tests`, with a release on the path, `python -m released.record results|folders|second|third`.
 
-`results` and `folders` ran at commit bac3f4b, and `fits` needs docs/examples on the path too.
+`results` and `folders` ran at commit bac3f4b, and `second` needs docs/examples on the path too.
 An archive must never be written again: a new format gets a new one.
 """
 
@@ -35,6 +35,7 @@ STORED = (
     "flow",
     "pairings",
 )
+BANDS = ("drift_stderr", "growth", "growth_stderr")
 STUDY = """
 name: small
 trial: {problem: double-well, dim: 1, n: 200, drift: cubic}
@@ -72,6 +73,7 @@ def described(fit):
     later, predicted = fit.observe(last, 20_000), fit.predict([last], 20_000)[list(fit.columns)]
     return {
         "points": points.tolist(),
+        **({name: getattr(fit, name)(points, last).tolist() for name in BANDS} if hasattr(fit, "growth") else {}),
         "drift": fit.drift(points, last).tolist(),
         "diffusion": fit.diffusion(points, last).tolist(),
         "observed": np.nanquantile(later, [0.25, 0.5, 0.75], axis=0).tolist(),
@@ -101,6 +103,21 @@ def second_format(root):
     shutil.make_archive(HERE / "format-2", "xztar", root)
 
 
+def third_format(root):
+    """What it adds: Gaussian processes with their draws and deviations, and growth with sizes and a prior."""
+    rng, times = np.random.default_rng(0), [0, 1, 2]
+    x, plane = rng.normal([[0.2], [1.2], [1]], 0.3, (3, 400)), rng.normal([[[0]], [[0.6]], [[1]]], 0.4, (3, 300, 2))
+    dividing = snapsde.Snapshots(times, x, "x", sizes=[1, 2, 3], growth_prior=x)
+    fits = {
+        "a prior and sizes": snapsde.fit(dividing),
+        "a potential": snapsde.fit(snapsde.Snapshots(times[::2], plane[::2]), snapsde.SDE("gp-potential", "0.2")),
+        "a formula for one": snapsde.fit(snapsde.Snapshots(times[:2], plane[:2]), snapsde.SDE("v; gp", "0.2")),
+        "a growth formula": snapsde.fit(snapsde.Snapshots(times, plane[..., 0]), snapsde.SDE("0", "s", growth="g*x1")),
+    }
+    store(fits, root)
+    shutil.make_archive(HERE / "format-3", "xztar", root)
+
+
 def folders(root):
     from snapsde.reading import to_table
 
@@ -119,7 +136,7 @@ def folders(root):
 
 
 if __name__ == "__main__":
-    if write := {"folders": folders, "fits": second_format}.get(sys.argv[1]):
+    if write := {"folders": folders, "second": second_format, "third": third_format}.get(sys.argv[1]):
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder))
     else:

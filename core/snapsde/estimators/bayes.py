@@ -123,7 +123,7 @@ class Bayes(Estimator):
         if rival:
             grown = self._refined(rival, shooting)
         else:
-            objective = FeaturePosterior(shooting, Unknowns(self.space), own.eta, determined=own.determined)
+            objective = FeaturePosterior(shooting, Unknowns(self.space), own.eta)
             grown = self._run(objective, theta, *EXTENSION)
         return [none, grown], grown.objective.gain(grown.theta, own, theta) - OCCAM
 
@@ -142,13 +142,8 @@ class Bayes(Estimator):
         before, theta = rough.objective, rough.theta
         shooting = like or replace(before.shooting, fidelity=FINE).resolved(theta, afresh=True)
         eta = {name: value for name, value in before.eta.items() if name in LASTING}
-        objective = FeaturePosterior(
-            shooting.corrected(theta, before.last.whites),
-            Unknowns(before.unknowns.space),
-            eta,
-            False,
-            before.determined,
-        )
+        shooting = shooting.corrected(theta, before.last.whites)
+        objective = FeaturePosterior(shooting, Unknowns(before.unknowns.space), eta)
         theta = self._run(objective, theta, REFINEMENT[0], 2).theta
         objective.shooting = objective.shooting.corrected(theta, objective.last.whites)
         return self._run(objective, theta, *REFINEMENT)

@@ -26,6 +26,8 @@ OCCAM_POWER = 0.5
 """With less noise, more of the field's detail shows, and must be just so. The evidence counts that, and a posterior's
 maximum does not, so it would make the noise too small, or nothing where snapshots are few. Each number that the data
 determine costs about this power of the noise, as the evidence at fixed noise levels shows."""
+MOST_POWER, MOST_RAISED = 20.0, 0.7
+"""Of them all; and the most that it may raise the log noise. Where the data say little of that, it would run away."""
 ABSENT = -40.0
 """A log variance."""
 COOLING = 0.5
@@ -92,6 +94,13 @@ class Linearisation:
             torch.cat([self.design, slopes]), y, self._floored(self._sampling, self.omega, self.heat), components
         )
 
+    def tilted(self, tilt: float) -> "Linearisation":
+        """With that tilt in the prior on the noise. Only the linear model's last row changes, so the rest is kept."""
+        new, model = replace(self, noise=replace(self.noise, tilt=tilt)), self.model
+        last = model.y[-1:] - FLAT * (tilt - self.noise.tilt)
+        vars(new).update(model=replace(model, y=torch.cat([model.y[:-1], last])))
+        return new
+
     def expected(self, theta: Tensor) -> Tensor:
         """The `residual` there, to first order."""
         steps = torch.linalg.pinv(self.directions[self._moved]) @ (theta - self.theta)[self._moved]
@@ -148,7 +157,7 @@ class FeaturePosterior:
     unknowns: Unknowns
     eta: dict[Hashable, float] = field(default_factory=dict)
     rough: bool = False
-    determined: float = 0.0
+    determined: float = field(init=False, default=0.0)
     last: Linearisation = field(init=False)
     posterior: Posterior = field(init=False)
     _shots: tuple[Tensor, Shooting, list[Shot]] | None = None
@@ -188,26 +197,35 @@ class FeaturePosterior:
         parts = zip(whites, self._jacobians(theta, directions, shots), strict=True)
         groups = torch.cat([product(white.float().expand(len(own), -1, -1), own) for white, own in parts], 1)
         design = groups.mean(0) if self.rough else denoised(groups, unknowns.reach(variances))
-        noise = NoisePrior.at(unknowns.space, theta, directions, -OCCAM_POWER * self.determined * (not self.rough))
+        noise = NoisePrior.at(unknowns.space, theta, directions)
         return Linearisation(unknowns, shooting, shots, theta, directions, omega, heat, whites, design, noise)
 
     def propose(self, theta: Tensor) -> Proposal:
         heat = float(self.last.heat.sum()) if self.begun else 0
         if heat:  # The field is still changing fast.
             self.shooting = self.shooting.resolved(theta)
-        self.last = last = self.linearised(theta)
+        last = self.linearised(theta)
         unknowns, prior, q = self.unknowns, self.unknowns.hyperprior, last.directions.shape[1]
         eta = prior.vector(self.eta)
+
+        def solved(eta: Tensor, near: Linearisation) -> tuple[Posterior, Linearisation]:
+            posterior = near.model.at(unknowns.variances(eta, near.directions))
+            if self.rough or not len(near.noise.learned):
+                return posterior, near
+            near = near.tilted(-min(OCCAM_POWER * self.determined, MOST_POWER, MOST_RAISED / posterior.variance(-1)))
+            return replace(posterior, model=near.model), near
+
+        posterior, last = solved(eta, last)
         for _ in range(UPDATES):
-            squares, seen = last.model.at(unknowns.variances(eta, last.directions)).statistics
-            before, eta = eta, prior.updated(eta, squares[q:], seen[q:])
-            moved = seen[q:] @ (prior.variances(eta) / prior.variances(before)).log().square()
-            if moved < STILL or last.heat.any():
+            (squares, seen), before = posterior.statistics, eta
+            eta, self.determined = prior.updated(eta, squares[q:], seen[q:]), unknowns.determined(seen)
+            posterior, last = solved(eta, last)
+            if last.heat.any() or seen[q:] @ (prior.variances(eta) / prior.variances(before)).log().square() < STILL:
                 break
+        self.last, self.posterior = last, posterior
         self.eta = self.eta | dict(zip(prior.names, eta.tolist(), strict=True))
-        self.posterior = posterior = last.model.at(unknowns.variances(eta, last.directions))
         goal = unknowns.space.clipped(unknowns.cleared(theta) + last.placed(posterior, posterior.dual[None])[0])
-        self.determined, constant = unknowns.determined(seen), FLAT * last.noise.tilt**2
+        constant = FLAT * last.noise.tilt**2
 
         def merit(at: Tensor) -> float:
             return last.surprise(posterior, at, last.residual(at, self.shots(at))) - constant

@@ -112,12 +112,12 @@ class NoisePrior:
     tilt: float = 0.0
 
     @classmethod
-    def at(cls, space: ParameterSpace, theta: Tensor, directions: Tensor, tilt: float) -> Self:
+    def at(cls, space: ParameterSpace, theta: Tensor, directions: Tensor) -> Self:
         near = theta + torch.nn.functional.pad(DIFFERENCE * directions.T, (0, 0, 1, 0))
         levels = _levels(space, near)
         prior = cls(space, (levels[1:] != levels[0]).any(0).nonzero()[:, 0], theta)
         rows = prior.residual(near)
-        return replace(prior, slopes=(rows[1:] - rows[0]).T / DIFFERENCE, tilt=tilt)
+        return replace(prior, slopes=(rows[1:] - rows[0]).T / DIFFERENCE)
 
     @property
     def _units(self) -> Tensor:

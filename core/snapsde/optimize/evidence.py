@@ -145,6 +145,12 @@ class Posterior:
         design = self.model.design
         return duals @ design.double() * self.variances[: design.shape[1]]
 
+    def variance(self, row: int) -> float:
+        """Of what one row of the design makes of the weights."""
+        design = self.model.design.double()
+        shared = design @ (design[row] * self.variances[: design.shape[1]])
+        return max(float(shared[row] - shared @ self.solved(shared)), 1e-12)
+
     def simulated(self, count: int, components: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
         """Weights (count, p) from the prior, and a y (count, K) for each, with errors of so many `components`."""
         design = self.model.design
