@@ -1,4 +1,4 @@
-"""Writes the fixtures: in `tests`, with a release on the path, `python -m released.record results|folders|second|third`.
+"""Writes fixtures: in `tests`, with a release on the path, `python -m released.record results|folders|second|third`.
 
 `results` and `folders` ran at commit bac3f4b, and `second` needs docs/examples on the path too.
 An archive must never be written again: a new format gets a new one.

@@ -50,6 +50,25 @@ def transformed(matrix: Tensor, points: Tensor) -> Tensor:
     )
 
 
+def pointwise(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Each point's matrix (i, j, n) times its vectors (B, j, n). In any other layout, each would be copied singly."""
+    by_point = _Turned.apply(vectors, 2) @ _Turned.apply(matrices, 2).mT  # type: ignore[no-untyped-call]
+    return _Turned.apply(by_point, 1)  # type: ignore[no-untyped-call]
+
+
+class _Turned(torch.autograd.Function):
+    """A contiguous copy, with the first so many of three axes put last. Only a matrix is transposed in blocks."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, count: int) -> Tensor:
+        ctx.count, (before, after) = count, (x.shape[:count], x.shape[count:])
+        return x.reshape(before.numel(), -1).T.contiguous().view(*after, *before)
+
+    @staticmethod
+    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor, None]:
+        return _Turned.apply(pull, 3 - ctx.count), None  # type: ignore[no-untyped-call]
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, plus: Tensor | None) -> Tensor:

@@ -23,7 +23,7 @@ def whole_jobs() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        token = _pool.set(pool if threads > 1 else None)
+        token = _pool.set(pool if threads > 1 else _pool.get())
         try:
             yield
         finally:

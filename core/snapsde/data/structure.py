@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ UNLIKE_GAUSSIAN = 5.0
 """In standard errors of the contrast. Among many directions, chance alone gives some nearly this."""
 PARALLEL = 0.98
 """A component whose correlation with a coordinate exceeds this adds nothing to it."""
+FALSE_PAIRS = 0.5
+"""How many that are independent may be expected to pass for correlated."""
 GAUSSIAN_CONTRAST = (1 / math.sqrt(2), 0.1)
 """The mean of exp(-u²/2) for a standard Gaussian u, and its deviation once the variance is fixed."""
 
@@ -34,6 +37,18 @@ def spacing(places: Tensor) -> Tensor:
     if len(places) < 2:
         return places.new_ones(())
     return torch.cdist(places, places).fill_diagonal_(math.inf).amin(1).mean().clamp(min=1e-2)
+
+
+def correlated(clouds: Sequence[Tensor], most: int) -> Tensor:
+    """The pairs of coordinates (pairs, 2) whose correlations in some clouds (d, n) are beyond chance, strongest first.
+
+    This is sure independence screening (Fan and Lv, 2008), on ranks, which outliers do not sway.
+    """
+    ranks = [z.cpu().argsort(1).argsort(1).double() for z in clouds]
+    pairs = torch.triu_indices(len(ranks[0]), len(ranks[0]), 1)
+    chi2 = torch.stack([(own.shape[1] - 1) * own.corrcoef()[*pairs].nan_to_num().square() for own in ranks]).sum(0)
+    chance = torch.special.gammaincc(chi2.new_tensor(len(ranks) / 2), chi2 / 2) * len(chi2)
+    return pairs.T[chi2.argsort(descending=True)[: min(most, int((chance < FALSE_PAIRS).sum()))]]
 
 
 def independent_components(z: Tensor) -> tuple[Tensor, Tensor]:

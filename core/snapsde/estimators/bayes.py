@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -73,6 +74,24 @@ class Reading:
 
 
 @dataclass(frozen=True, eq=False)
+class Lead:
+    """All that refinement needs of a rough reading, whose matrices are large."""
+
+    theta: Tensor
+    shooting: Shooting
+    space: ParameterSpace
+    eta: dict[Hashable, float]
+    whites: list[Tensor]
+
+    @classmethod
+    def of(cls, rough: Reading) -> Self:
+        """The prior is learned afresh, since the search has shaped it to the noise of its Jacobian."""
+        own = rough.objective
+        eta = {name: value for name, value in own.eta.items() if name in LASTING}
+        return cls(rough.theta, own.shooting, own.unknowns.space, eta, own.last.whites)
+
+
+@dataclass(frozen=True, eq=False)
 class Bayes(Estimator):
     """Growth is `optional` if the evidence is to decide on it."""
 
@@ -86,10 +105,15 @@ class Bayes(Estimator):
         if self.pilot and not self.space.pinned:
             first = [torch.cat([(named := self.pilot().theta), first[0][len(named) :]])]
         with whole_jobs() if dynamics.frame.dim <= FEW_DIMENSIONS else nullcontext():
-            return self._averaged(experiment, *self._readings(experiment, first[0]))
+            lead, rival, odds = self._leads(experiment, first[0])
+            readings = [self._refined(lead)]
+            if self.optional and odds is None:
+                grown, odds = self._grown(readings[0], rival)
+                readings.append(grown)
+            return self._averaged(experiment, readings, odds)
 
-    def _readings(self, experiment: Experiment, first: Tensor) -> tuple[list[Reading], float | None]:
-        """Those that are worth refining, and the log odds of growth if it is optional."""
+    def _leads(self, experiment: Experiment, first: Tensor) -> tuple[Lead, Lead | None, float | None]:
+        """The one to refine; a rival with growth, if it is likelier; and its log odds, if those are decisive."""
         whole, series = experiment.dynamics, self.space.series
         plain = whole.without_growth() if self.optional else whole
         shooting = Shooting.of(replace(experiment, dynamics=plain), series, self.method.order, self.seed, ROUGH)
@@ -105,19 +129,17 @@ class Bayes(Estimator):
         better = starts[rivals.index(best := _likeliest(rivals))]
         if (poor := best.poor) and whole.breaks:
             best = _likeliest([best, searched(plain, starts[-1], deviating=True)])
-        if not self.optional:
-            return [self._refined(best)], None
         # Growth and drift can stand in for each other, so a poor fit with no growth may not lead to the one with it.
         # Nor may a search with growth win only because it has gone further.
-        if poor and _odds(best, rival := searched(whole, better)) > 0:
+        if self.optional and poor and _odds(best, rival := searched(whole, better)) > 0:
             best = _likeliest([best, self._searched(shooting, _resized(rival.theta, whole, plain))])
             if (odds := _odds(best, rival)) > DECISIVE and best.poor:
-                return [self._refined(rival)], odds
-            return self._weighed(self._refined(best), rival if odds > 0 else None)
-        return self._weighed(self._refined(best), None)
+                return Lead.of(rival), None, odds
+            return Lead.of(best), Lead.of(rival) if odds > 0 else None, None
+        return Lead.of(best), None, None
 
-    def _weighed(self, none: Reading, rival: Reading | None) -> tuple[list[Reading], float]:
-        """A refined fit with no growth, one with growth on the same steps, and the log odds of the second."""
+    def _grown(self, none: Reading, rival: Lead | None) -> tuple[Reading, float]:
+        """Beside a refined fit with no growth: one with growth on the same steps, and its log odds."""
         own, whole = none.objective, self.space.dynamics
         theta, shooting = _resized(none.theta, none.dynamics, whole), own.shooting.of_model(whole)
         if rival:
@@ -125,7 +147,7 @@ class Bayes(Estimator):
         else:
             objective = FeaturePosterior(shooting, Unknowns(self.space), own.eta)
             grown = self._run(objective, theta, *EXTENSION)
-        return [none, grown], grown.objective.gain(grown.theta, own, theta) - OCCAM
+        return grown, grown.objective.gain(grown.theta, own, theta) - OCCAM
 
     def _searched(self, shooting: Shooting, theta: Tensor, deviating: bool = False) -> Reading:
         """One leg through all the snapshots is less linear than one gap, so it may take longer."""
@@ -134,17 +156,11 @@ class Bayes(Estimator):
         objective = FeaturePosterior(shooting.resolved(theta, afresh=True), unknowns, eta, rough=True)
         return self._run(objective, theta, SEARCH[0], SEARCH[1] * (2 if self.method.start == "learned" else 1))
 
-    def _refined(self, rough: Reading, like: Shooting | None = None) -> Reading:
-        """On the steps of a rival, if there is one to be `like`. Their error is measured before, and after two steps.
-
-        The prior is learned afresh, since the search has shaped it to the noise of its Jacobian.
-        """
-        before, theta = rough.objective, rough.theta
-        shooting = like or replace(before.shooting, fidelity=FINE).resolved(theta, afresh=True)
-        eta = {name: value for name, value in before.eta.items() if name in LASTING}
-        shooting = shooting.corrected(theta, before.last.whites)
-        objective = FeaturePosterior(shooting, Unknowns(before.unknowns.space), eta)
-        theta = self._run(objective, theta, REFINEMENT[0], 2).theta
+    def _refined(self, lead: Lead, like: Shooting | None = None) -> Reading:
+        """On the steps of a rival, if there is one to be `like`. Their error is measured before and after two steps."""
+        shooting = like or replace(lead.shooting, fidelity=FINE).resolved(lead.theta, afresh=True)
+        objective = FeaturePosterior(shooting.corrected(lead.theta, lead.whites), Unknowns(lead.space), lead.eta)
+        theta = self._run(objective, lead.theta, REFINEMENT[0], 2).theta
         objective.shooting = objective.shooting.corrected(theta, objective.last.whites)
         return self._run(objective, theta, *REFINEMENT)
 

@@ -1,6 +1,7 @@
 """More features, for a field with no formula: of what single coordinates and their pairs do not show."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,8 +9,12 @@ from torch import Tensor
 from snapsde._accel.kernels import tanh
 from snapsde.data.series import Taper
 from snapsde.data.structure import centres, spacing
-from snapsde.losses.features import Features, Room
+from snapsde.losses.features import Features, Pairs, Room
+from snapsde.model.basis import MANY, Basis
 
+USUAL = 150
+"""Polynomials for one snapshot, unless it takes more to show each pair. More cost time, and gained nothing."""
+SCREENED_ORDER = 4
 BUMPS = (4, 32)
 """The fewest and the most."""
 BROAD = 3.0
@@ -17,12 +22,21 @@ BROAD = 3.0
 BROAD_DIMENSIONS = 12
 
 
-class RichFeatures(Features):
-    """Also polynomials of the `components` (a, d), bumps around the snapshot's clusters, and broad coordinates."""
+class Screened(Room):
+    """It has all the `linked` pairs, and as many orders as those leave room for."""
 
-    def __init__(
-        self, components: Tensor, like: Tensor, room: Room, given: int, taper: Taper | None, counted: bool
-    ) -> None:
+    def richest(self, d: int) -> tuple[int, int, Pairs]:
+        pairs = self.linked or []
+        return int(max(min(self.highest, SCREENED_ORDER, (self.utmost - len(pairs)) // d), 2)), 2, pairs
+
+
+class RichFeatures(Features):
+    """Also polynomials of a basis's independent components, bumps about clusters, and broad coordinates."""
+
+    def __init__(self, basis: Basis, like: Tensor, room: Room, given: int, taper: Taper | None, counted: bool) -> None:
+        room, components = replace(room, usually=min(room.usually, USUAL)), basis.axes[basis.dim :]
+        if len(like) == basis.dim > MANY:
+            room = Screened(room.highest, room.usually, room.utmost, [(i, j) for i, j in basis.links.tolist()])
         super().__init__(like, room, given, taper, counted)
         self.components = torch.nn.functional.pad(components, (0, len(like) - components.shape[1])).to(like)
         self.along = None

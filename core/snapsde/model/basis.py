@@ -13,16 +13,18 @@ from torch import Tensor
 from snapsde._accel.kernels import transformed
 from snapsde.data.couplings import straight_lines
 from snapsde.data.series import Series
-from snapsde.data.structure import centres, independent_components, spacing
+from snapsde.data.structure import centres, correlated, independent_components, spacing
 from snapsde.linalg import ridge_regression
 
-ORDERS = ((20, 5), (math.inf, 3))
+MANY, LINKS = 20, 2
+"""In more dimensions, only coordinates that are correlated act on each other: up to so many pairs for each."""
+ORDERS = ((MANY, 5), (math.inf, 3))
 """Up to so many coordinates, the highest power of one."""
 JOINT_ORDERS = ((4, 3), (7, 2), (math.inf, 1))
 """Likewise, the highest degree of a product of two."""
-BROAD, FINE = 24, 48
-"""Bumps. The broad ones are as wide as the data, and the fine ones a little wider than they lie apart."""
-ALONG = ((20, 8), (math.inf, 0))
+BUMPS = ((MANY, (24, 48)), (math.inf, (8, 24)))
+"""Likewise, how many are broad, as wide as the data, and how many are fine, a little wider than they lie apart."""
+ALONG = ((MANY, 8), (math.inf, 0))
 """Up to so many coordinates, the bumps of each one alone. They follow a sharp threshold, which polynomials cannot."""
 OVERLAP = 1.3
 FAINTEST = 1e-4
@@ -30,6 +32,7 @@ FAINTEST = 1e-4
 TAIL, MARGIN = 0.005, 1.5
 """Polynomials level off at this many times the range that leaves out this share of the points on either side."""
 COMPONENT_POINTS = 20_000
+POINTS_PER_LINK = 16
 MOST_EPOCHS = 8
 
 Monomial = tuple[tuple[int, int], ...]
@@ -44,7 +47,7 @@ class Basis:
     components, which each have a `direction`. Bumps have `centres` and, along each coordinate, `precisions`. `scales`
     counts the functions of the broad ones, of the fine ones, and of each coordinate's own. `points` are a sample of
     where particles pass. The field may deviate in each epoch between two `knots`, and `rate` has the weights of a
-    growth prior.
+    growth prior. In `MANY` dimensions, the `links` are the pairs of coordinates that may act on each other.
     """
 
     axes: Tensor
@@ -57,6 +60,7 @@ class Basis:
     points: Tensor
     knots: Tensor
     rate: Tensor
+    links: Tensor
 
     @classmethod
     def of(cls, series: Series, epochs: bool) -> Self:
@@ -64,6 +68,9 @@ class Basis:
         share = COMPONENT_POINTS // len(series.times)
         later = [z[:, :: 1 + z.shape[1] // share].cpu() for z in series.points[1:]]
         basis = cls.around(straight_lines(series)[0], torch.cat([z - z.mean(1, keepdim=True) for z in later], 1))
+        if basis.dim > MANY:
+            most = min(LINKS * basis.dim, *(z.shape[1] // POINTS_PER_LINK for z in series.points))
+            basis = replace(basis, links=correlated([z[:, : share * 5] for z in series.points], most))
         if epochs:
             times = basis.knots.new_tensor(series.times)
             knots = times[torch.linspace(0, len(times) - 1, min(len(times), MOST_EPOCHS + 1)).round().long()]
@@ -82,7 +89,8 @@ class Basis:
         axes = torch.cat([torch.eye(d).to(z), rows])
         low, high = (axes @ z).quantile(z.new_tensor([TAIL, 1 - TAIL]), 1, keepdim=True)
         half = MARGIN * (high - low).clamp(min=0.1) / 2
-        sample, places = z[:, :: 1 + 5 * (z.shape[1] // 5000 + 1)].contiguous(), [centres(z, BROAD), centres(z, FINE)]
+        sample = z[:, :: 1 + 5 * (z.shape[1] // 5000 + 1)].contiguous()
+        places = [centres(z, count) for count in next(counts for most, counts in BUMPS if d <= most)]
         lengths = [torch.pdist(sample.T).median().clamp(min=0.5), OVERLAP * spacing(places[1])]
         precisions = [length**-2 * torch.ones(d) for length in lengths]
         if count := next(count for most, count in ALONG if d <= most):
@@ -97,7 +105,17 @@ class Basis:
         each = torch.cat([precision.expand_as(own) for own, precision in zip(places, precisions, strict=True)]).to(z)
         scales = torch.tensor([len(root) for root in roots])
         basis = cls(
-            axes / half, (low + high) / 2 / half, directions, torch.cat(places), each, scales, none, sample, none, none
+            axes / half,
+            (low + high) / 2 / half,
+            directions,
+            torch.cat(places),
+            each,
+            scales,
+            none,
+            sample,
+            none,
+            none,
+            none,
         )
         return replace(basis, mix=torch.block_diag(basis._orthonormal(z), *roots))
 
@@ -105,7 +123,7 @@ class Basis:
     def plain(cls, dim: int) -> Self:
         """For a model that is only looked at, before there are data."""
         eye, none = torch.eye(dim).double(), torch.zeros(0).double()
-        basis = cls(eye, 0 * eye[:, :1], eye[:0], eye[:1], eye[:1], torch.tensor([1]), none, eye, none, none)
+        basis = cls(eye, 0 * eye[:, :1], eye[:0], eye[:1], eye[:1], torch.tensor([1]), none, eye, none, none, none)
         return replace(basis, mix=torch.eye(len(basis.monomials) + 1).double())
 
     def _orthonormal(self, z: Tensor) -> Tensor:

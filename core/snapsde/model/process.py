@@ -13,7 +13,7 @@ from snapsde._accel.kernels import product
 from snapsde.data.frame import Frame
 from snapsde.data.series import Series
 from snapsde.linalg import ridge_regression
-from snapsde.model.basis import Basis
+from snapsde.model.basis import MANY, Basis
 from snapsde.model.term import Covariates, Field, ScaledTerm
 
 MOST_DIMENSIONS = 64
@@ -25,7 +25,7 @@ FINER = 0.125
 DETAIL = 0.03
 SMOOTH = 3
 """The highest degree in a growth rate, which has no fine bumps either: those would stand in for any drift."""
-CROSSED = ((7, 5), (20, 2), (MOST_DIMENSIONS, 1))
+CROSSED = ((7, 5), (MANY, 2), (MOST_DIMENSIONS, 3))
 """Up to so many coordinates, the highest power by which one acts on another."""
 GRADIENT_DIMENSIONS = 4
 """In more, the basis does not hold its own gradients nearly enough."""
@@ -131,16 +131,17 @@ class Process(ScaledTerm):
 
     @abstractmethod
     def pull(self, z: Tensor, by_field: Tensor, slopes: Tensor) -> Tensor:
-        """K numbers' derivatives by the raw functions' weights, (K, outputs, raw functions), summed over n paths.
+        """K numbers' derivatives by the shared weights, (shared, K), summed over n paths.
 
         Each path takes the field at points z (d, n, E). Its O ends have derivatives `by_field` (n, E, rows, O) by
         those values, and the numbers have `slopes` (n, O, K) by its ends.
         """
 
-    def by_weight(self, pulled: Tensor) -> Tensor:
-        """From what `pull` gives, the derivatives by the shared weights, (K, shared)."""
-        flat = product(pulled.flatten(0, 1)[None], self.basis.mix.T.to(pulled)[None])[0].view(len(pulled), -1)
-        return torch.cat([flat.index_select(-1, self.free), product(flat[None], self.ties.to(flat).T[None])[0]], -1)
+    def _by_weight(self, by_entry: Tensor) -> Tensor:
+        """Derivatives by the table's entries, (functions, outputs, K) -> by the shared weights."""
+        width, ties = len(by_entry), self.ties.to(by_entry).unflatten(1, (len(self.rows), len(by_entry))).mT.flatten(1)
+        tied = product(ties[None], by_entry.flatten(0, 1)[None])[0]
+        return torch.cat([by_entry[self.free % width, self.free // width], tied])
 
     def extrapolation(self, theta: Tensor, z: Tensor, more: float = 0) -> Tensor:
         """The error (rows, n) that no function of the basis can show at points z, because they lie beyond the data.
@@ -205,14 +206,19 @@ class DirectProcess(Process):
     def pull(self, z: Tensor, by_field: Tensor, slopes: Tensor) -> Tensor:
         """The longer of the two sums, over the evaluations or over the ends, is taken first."""
         by_output = by_field if len(self.rows) == self.height else by_field[:, :, self.rows]
-        (n, count, rows, ends), functions = by_output.shape, self.basis.unmixed(z.flatten(1))
+        (n, count, rows, ends), mix = by_output.shape, self.basis.mix.to(z)[None]
+        functions = self.basis.unmixed(z.flatten(1))[None]
+        if early := n * count < rows * slopes.shape[2]:  # They are mixed wherever they are fewer.
+            functions = product(mix, functions)
         if ends < count:
             each = (
                 by_output.permute(0, 3, 2, 1).flatten(1, 2) @ functions.view(-1, n, count).permute(1, 2, 0).contiguous()
             )
-            return product(slopes.flatten(0, 1).T[None], each.view(1, n * ends, -1))[0].unflatten(1, (rows, -1))
-        each = by_output.flatten(1, 2).contiguous() @ slopes
-        return product(functions[None], each.view(1, n * count, -1))[0].unflatten(1, (rows, -1)).permute(2, 1, 0)
+            found = product(slopes.flatten(0, 1).T[None], each.view(1, n * ends, -1))
+            found = found.view(slopes.shape[2], rows, -1).permute(2, 1, 0).flatten(1)[None]
+        else:
+            found = product(functions, (by_output.flatten(1, 2) @ slopes).view(1, n * count, -1))
+        return self._by_weight((found if early else product(mix, found))[0].unflatten(1, (rows, -1)))
 
     def nearest(self, z: Tensor, values: Tensor, errors: Tensor) -> Tensor:
         """Row by row, and with no ties."""
@@ -241,14 +247,15 @@ class DriftProcess(DirectProcess):
         d = self.frame.dim
         crossed = next(order for most, order in CROSSED if d <= most)
         for k, i in enumerate(self.rows):
+            others = range(d) if d <= MANY else {j for pair in self.basis.links.tolist() if i in pair for j in pair}
             for m, monomial in enumerate(self.basis.monomials):
                 axes, degree = tuple(a for a, _ in monomial), sum(p for _, p in monomial)
                 if axes in ((), (i,)):
                     yield k, m, self._weight(DECAY**-degree, ("own", degree), (i, axes))
                 elif len(axes) == 2:
                     yield k, m, self._weight(DECAY**-degree / d**2, ("product", degree), (i, monomial))
-                elif axes[0] < d and degree <= crossed:
-                    yield k, m, self._weight(DECAY**-degree / d, ("cross", degree), (i, axes))
+                elif axes[0] in others and degree <= crossed:
+                    yield k, m, self._weight(DECAY**-degree / len(others), ("cross", degree), (i, axes))
             yield from self._bumps(k, i)
 
     def _ties(self, basis: Basis) -> Iterator[tuple[Tensor, Weight]]:
@@ -333,7 +340,8 @@ class PotentialProcess(Process):
         (n, count, d, ends), eye = by_field.shape, torch.eye(self.basis.mix.shape[1]).to(z)[None]
         forces = self.metric.to(z) * self.basis.gradient(eye, mixed=False)(z.flatten(1)[None])[0]
         each = by_field.flatten(1, 2).mT @ forces.view(-1, d, n, count).permute(2, 3, 1, 0).flatten(1, 2)
-        return product(slopes.flatten(0, 1).T[None], each.view(1, n * ends, -1))[0][:, None]
+        found = product(slopes.flatten(0, 1).T[None], each.view(1, n * ends, -1))[0]
+        return self._by_weight((self.basis.mix.to(z) @ found.T)[:, None])
 
     def text(self, values: Sequence[str]) -> list[str]:
         return [f"-gradient{i + 1}(gp(x))" for i in range(self.frame.dim)]

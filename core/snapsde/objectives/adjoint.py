@@ -5,12 +5,14 @@ as linearised about the first, so one pass gives each output's derivative by the
 finite differences for the few other parameters.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from snapsde._accel.kernels import pointwise
 from snapsde.data.particles import Particles
 from snapsde.losses.features import FeatureLoss, Features, means
 from snapsde.model.process import Process
@@ -20,9 +22,9 @@ from snapsde.simulation.experiment import Experiment
 
 FEATURE_STEP = 1e-3
 """For the features' slopes, in their own widths."""
-ENTRIES = {"cpu": 2**22, "cuda": 2**27}
-"""Of the derivatives by the field that are held at once, beyond those of the fewest paths."""
-FEWEST_PATHS = 48
+SAMPLED = 64
+"""Coordinates × the field's evaluations that count along one path. Those of a path are much alike, so the paths take
+turns."""
 STEEPEST = 1e3
 """Of a path's end, by anything. In a trial field, paths can part so fast that their derivatives overflow."""
 
@@ -47,15 +49,21 @@ class Linearised(ScaledTerm):
             self.values.append(value(here, t).expand(len(z), -1, -1).requires_grad_())
             if z.shape[1] <= 4:
                 return self.values[-1] + (slopes(here) * (z - here)[:, None]).sum(2)
-            return self.values[-1] + torch.einsum("ijn,bjn->bin", slopes(here), z - here)
+            return self.values[-1] + pointwise(slopes(here), z - here)
 
         return field
 
     def traced(self, pulls: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """With the ends' derivatives (O, rows, n) by each value so far: the arguments of `Process.pull`."""
-        return torch.stack(self.points, 3)[0], torch.stack(pulls).nan_to_num(0, 0, 0).clamp(
-            -STEEPEST, STEEPEST
-        ).permute(3, 0, 2, 1).contiguous()
+        """With the ends' derivatives (O, rows, n) by each value so far: a sample of both, for `Process.pull`."""
+        (_, d, n), like = self.points[0].shape, pulls[0]
+        count = min(len(pulls), max(SAMPLED // d, 2))
+        stride = math.ceil(len(pulls) / count)
+        count = math.ceil(len(pulls) / stride)
+        z, by_field = like.new_zeros(d, n, count), like.new_zeros(n, count, like.shape[1], len(like))
+        for e, (point, pull) in enumerate(zip(self.points, pulls, strict=True)):
+            own = slice(e % stride, None, stride)
+            z[:, own, e // stride], by_field[own, e // stride] = point[0, :, own], pull[..., own].permute(2, 1, 0)
+        return z, _bounded(by_field).mul_(stride)
 
 
 def jacobians(
@@ -77,7 +85,7 @@ def jacobians(
     outputs = dynamics.frame.dim * (1 + experiment.pairs) + 1
     rows = theta + torch.nn.functional.pad(DIFFERENCE * directions.T, (0, 0, 1, max(outputs - q - 1, 0)))
     tapped = replace(experiment, dynamics=dynamics.replacing({tap.process: tap for tap in taps}))
-    clouds, found = _ends(tapped, rows, starts, rng), []
+    clouds, found, size = _ends(tapped, rows, starts, rng), [], starts.count // groups
     width = q + sum(process.shared for process in dynamics.processes)
     for k, (phi, own) in enumerate(zip(loss.features, averages.split(loss.sizes, 1), strict=True)):
         with torch.enable_grad():
@@ -87,26 +95,19 @@ def jacobians(
         pulls = iter(torch.autograd.grad(chosen, values, retain_graph=True, materialize_grads=True) if values else ())
         used = [tap for tap in taps if tap.values]  # At a learned law's own time, no drift has acted.
         traces = [tap.traced([next(pulls)[:outputs] for _ in tap.values]) for tap in used]
-        first, moves = (
-            ends[0].detach(),
-            ((ends[1 : q + 1] - ends[0]) / DIFFERENCE).detach().nan_to_num(0, 0, 0).clamp(-STEEPEST, STEEPEST),
-        )
-        most = ENTRIES[theta.device.type] // (phi.size * max(len(values), outputs) * outputs) + FEWEST_PATHS
-        each = []
-        for paths in torch.arange(starts.count).view(groups, -1):
-            totals = [theta.new_zeros((), dtype=first.dtype)] * (1 + len(used))
-            for some in (slice(int(part[0]), int(part[-1]) + 1) for part in paths.tensor_split(len(paths) // most + 1)):
-                slopes = _slopes(phi, first[:, some], own, loss.grown[k] if loss.grown else 1)
-                parts = [slopes.flatten(0, 1).T @ moves[..., some].permute(2, 1, 0).flatten(0, 1)]
-                parts += [
-                    tap.process.pull(z[:, some], by[some], slopes) for tap, (z, by) in zip(used, traces, strict=True)
-                ]
-                totals = [*map(torch.add, totals, parts)]
-            each.append(torch.cat([totals[0], *map(Process.by_weight, dynamics.processes, totals[1:])], 1))
-        found.append(
-            torch.nn.functional.pad(torch.stack(each), (0, width - each[0].shape[1])) * (groups / starts.count)
-        )
-    return torch.cat(found, 1)
+        ends, each = ends.detach(), []
+        moves = _bounded((ends[1 : q + 1] - ends[0]) / DIFFERENCE)
+        for some in (slice(g * size, (g + 1) * size) for g in range(groups)):
+            slopes = _slopes(phi, ends[0, :, some], own, loss.grown[k] if loss.grown else 1)
+            parts = [moves[..., some].mT.flatten(1) @ slopes.flatten(0, 1)]
+            parts += [tap.process.pull(z[:, some], by[some], slopes) for tap, (z, by) in zip(used, traces, strict=True)]
+            each.append(torch.cat(parts).T)
+        found.append(torch.nn.functional.pad(torch.stack(each), (0, width - each[0].shape[1])).div_(size))
+    return torch.cat(found, 1) if found[1:] else found[0]
+
+
+def _bounded(derivatives: Tensor) -> Tensor:
+    return derivatives.nan_to_num_(0, 0, 0).clamp_(-STEEPEST, STEEPEST)
 
 
 def _ends(experiment: Experiment, rows: Tensor, starts: Particles, rng: torch.Generator) -> Iterator[Tensor]:

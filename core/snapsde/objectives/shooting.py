@@ -5,19 +5,20 @@ Snapshots that are noisy or truncated cannot be carried. One leg then leads from
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate, combinations, pairwise
+from itertools import accumulate, pairwise
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from snapsde._accel.kernels import product
-from snapsde._accel.threads import shared
+from snapsde._accel.threads import shared, whole_jobs
 from snapsde.data.particles import Particles
 from snapsde.data.series import Series
-from snapsde.losses.features import SIZE_ERROR, UTMOST_FEATURES, FeatureLoss, Features, means
+from snapsde.losses.features import SIZE_ERROR, FeatureLoss, Features, means
 from snapsde.losses.rich import RichFeatures
 from snapsde.model.dynamics import Dynamics
 from snapsde.objectives.adjoint import jacobians
@@ -34,18 +35,16 @@ GROUPS = 4
 CHUNK = {"cpu": 2**12, "cuda": 2**18}
 FLOOR, COMMON_FLOOR = 2e-3, 1e-2
 """Added to each feature's variance, as shares of it and of the median one. A sample cannot tell any less."""
-JACOBIAN_VALUES = 2**23
-"""Rows × coordinates × paths in the Jacobian's simulation."""
+JACOBIAN_VALUES = 800
+"""Rows × coordinates of a path in the Jacobian's simulation. If it has more, there are fewer paths."""
+CACHED = 2**18
+"""Of all its paths together. More are simulated a group at a time."""
 PILOT_PATHS, MOST_STEPS = 512, 64
 """Steps are those of one gap."""
-BUDGET = 10
-"""A snapshot has no more features than if there were so many. More cost time, and gained nothing."""
 LARGE_OFFSET = 1.0
 """The χ² for each feature, above which a step is too long to be corrected for."""
 LEVEL_PATHS = 2048
 """For the error of a step; or a quarter of the starts, if that is more."""
-ALL_ORDERS = 20
-"""In more dimensions, a lower order leaves room for the leading pairs."""
 
 
 @dataclass(frozen=True)
@@ -98,10 +97,8 @@ class Shooting:
         whole = replace(whole, propagator=Paths(whole.propagator.wall, antithetic=True))
         if isinstance(law := whole.start, Learned):
             whole = replace(whole, start=law.at(law.weights, anchored=True))
-        components, count = next(iter(dynamics.processes)).basis.axes[d:], len(whole.times)
-        order = order if d <= ALL_ORDERS else min(order, 4)
-        linked = sorted(combinations(range(d), 2), key=lambda pair: pair[::-1])
-        linked = linked[: max(UTMOST_FEATURES // max(count, 4) - d * (order + 2), 0)]
+        kind, count = partial(RichFeatures, next(iter(dynamics.processes)).basis), len(whole.times)
+        pairs = [(i, d + j) for j in range(d) for i in range(d + j)] if whole.pairs else None
         for k in range(1 if whole.start.learned else count):
             experiment, own = whole, series
             if not whole.start.learned:
@@ -110,11 +107,7 @@ class Shooting:
                 own = replace(series, clouds=series.clouds[k : k + 2])
             targets, given = experiment.targets(own), d * (whole.pairs and not whole.start.learned)
             grown = expected_weights(experiment, series, k)[k : k + len(own.clouds)][-len(targets) :]
-            pairs = [(i, d + j) for j in range(d) for i in range(d + j)] if whole.pairs else linked
-            kind = partial(RichFeatures, components)
-            loss = FeatureLoss(
-                targets, order, given, series.tapers, pairs, series.same, grown, kind, max(count, BUDGET)
-            )
+            loss = FeatureLoss(targets, order, given, series.tapers, pairs, series.same, grown, kind, count)
             legs.append(Leg(experiment, loss, k, targets))
         return cls(tuple(legs), series, seed, fidelity)
 
@@ -215,17 +208,28 @@ class Shooting:
         each = zip(self.legs, shots, strict=True)
         return torch.cat([means(shot.averages) + leg.offset - leg.loss.target for leg, shot in each])
 
-    def jacobians(self, theta: Tensor, directions: Tensor, shots: Sequence[Shot], turn: int = 0) -> list[Tensor]:
+    def jacobians(
+        self, theta: Tensor, directions: Tensor, shots: Sequence[Shot], groups: int = GROUPS, turn: int = 0
+    ) -> list[Tensor]:
         """Of each leg, as `adjoint.jacobians`. Each `turn` takes other starts and other noise."""
         d = len(self.series.clouds[0].x)
-        paths = min(self.fidelity.jacobian, JACOBIAN_VALUES // (d * (1 + max(directions.shape[1], d))))
+        values = d * (1 + max(directions.shape[1], d))
+        paths = self.fidelity.jacobian * min(values, JACOBIAN_VALUES) // values
+        runs = GROUPS if theta.is_cpu and paths * values > CACHED else 1
 
-        def one(job: tuple[Leg, Shot]) -> Tensor:
-            (leg, shot), rng = job, self.seed.of(Stream.LOW_FIDELITY, job[0].first, turn).on(theta.device)
-            starts, _ = self._starts(leg, paths // 2, paths, GROUPS, turn)
-            return jacobians(leg.experiment, leg.loss, shot.averages, theta, directions, starts, GROUPS, rng)
+        def one(job: tuple[int, int]) -> Tensor:
+            (k, run), leg = job, self.legs[job[0]]
+            rng = self.seed.of(Stream.LOW_FIDELITY, leg.first, turn * runs + run).on(theta.device)
+            starts = self._starts(leg, paths // 2, paths, GROUPS, turn)[0]
+            own = [*starts.split(starts.count // runs)][run]
+            return jacobians(
+                leg.experiment, leg.loss, shots[k].averages, theta, directions, own, -(groups // -runs), rng
+            )
 
-        return [*shared(one, zip(self.legs, shots, strict=True))]
+        with whole_jobs() if runs > 1 else nullcontext():
+            parts = [*shared(one, ((k, run) for k in range(len(self.legs)) for run in range(runs)))]
+        each = (torch.cat(parts[k : k + runs]) for k in range(0, len(parts), runs))
+        return [own if len(own) == groups else own.mean(0, keepdim=True) for own in each]
 
     def covariance(self, shots: Sequence[Shot], batches: bool = True) -> Tensor:
         """Ω, of the residual. A fresh snapshot ends one leg and starts the next, so it correlates the two.
