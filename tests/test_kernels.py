@@ -57,6 +57,13 @@ def test_a_large_product_of_slices_and_of_repeated_rows():
         torch.testing.assert_close(kernels.product(a, b), a @ b, atol=1e-4, rtol=0)
 
 
+def test_each_points_own_matrix_and_its_gradients():
+    rng = torch.Generator().manual_seed(0)
+    both = [torch.randn(shape, generator=rng).double().requires_grad_() for shape in ((3, 5, 7), (2, 5, 7))]
+    torch.testing.assert_close(kernels.pointwise(*both), torch.einsum("ijn,bjn->bin", *both))
+    assert torch.autograd.gradcheck(kernels.pointwise, both)
+
+
 def test_tanh_and_its_slope():
     x = torch.cat([torch.linspace(-30, 30, 10**5), torch.tensor([0, 1e-9, 3e38, -torch.inf, torch.inf])])
     (value, slope), expected = with_gradients(kernels.tanh, x), with_gradients(torch.tanh, x.double())

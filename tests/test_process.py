@@ -11,8 +11,9 @@ from scipy.stats import multivariate_normal
 import snapsde
 from conftest import estimator, ornstein_uhlenbeck
 from snapsde import SDE, InputError, Snapshots
-from snapsde.data.structure import independent_components
+from snapsde.data.structure import correlated, independent_components
 from snapsde.estimators.mixtures import mixtures
+from snapsde.objectives import adjoint
 from snapsde.objectives.priors import Unknowns
 from snapsde.objectives.shooting import Fidelity, Shooting
 from snapsde.optimize.evidence import Hyperprior, LinearModel, denoised
@@ -145,11 +146,34 @@ def test_denoising_keeps_what_is_seen_and_takes_away_what_is_chance():
 def test_independent_components_are_the_hidden_axes_and_never_chance():
     rng = np.random.default_rng(0)
     axes, sources = np.linalg.qr(rng.normal(size=(4, 4))).Q, rng.normal(size=(4, 5000))
-    assert not len(independent_components(torch.tensor(axes @ sources))[0])
+    for gaussian in (axes @ sources, *(np.random.default_rng(d).normal(size=(d, 2000)) for d in (10, 25, 50))):
+        assert not len(independent_components(torch.tensor(gaussian))[0])
     sources[:2] = np.sign(sources[:2]) + 0.3 * rng.normal(size=(2, 5000))
     directions = torch.nn.functional.normalize(independent_components(torch.tensor(axes @ sources))[1]).numpy()
     np.testing.assert_allclose(abs(directions @ axes[:, :2]).max(0), 1, atol=0.01)
     assert len(directions) == 2
+
+
+def test_screening_keeps_the_correlated_pairs_and_few_others():
+    rng = np.random.default_rng(0)
+    clouds = rng.standard_t(2, (3, 40, 1000))
+    assert len(correlated([*torch.tensor(clouds)], 80)) <= 2
+    clouds[:, 7] += clouds[:, 3]
+    clouds[2, 30] -= 0.3 * clouds[2, 11]
+    assert correlated([*torch.tensor(clouds)], 80).tolist()[:2] == [[3, 7], [11, 30]]
+    assert correlated([*torch.tensor(clouds)], 1).tolist() == [[3, 7]]
+
+
+def test_a_jacobian_from_some_of_each_paths_steps_is_that_from_all(monkeypatch):
+    fitter = estimator(problem("wells", 6).observe(400, 0), SDE(growth="none"))
+    shooting = Shooting.of(fitter.experiment(), fitter.space.series, 3, Seed(0), Fidelity(400, 800, 8000, 1, 8))
+    shooting, unknowns = shooting.resolved(theta := fitter.starts[0], afresh=True), Unknowns(fitter.space)
+    found = []
+    for most in (12, 10**6):
+        monkeypatch.setattr(adjoint, "SAMPLED", most)
+        found.append(torch.cat(shooting.jacobians(theta, unknowns.directions(theta), shooting.shoot(theta), 1), 1))
+    assert 0 < (found[0] - found[1]).norm() < 0.1 * found[1].norm()
+    assert float((found[0] * found[1]).sum() / found[1].square().sum()) == pytest.approx(1, abs=0.01)
 
 
 def test_with_no_options_the_field_and_its_bands_are_right(tristable):
@@ -199,6 +223,23 @@ def test_wells_along_turned_axes_are_found():
     fit = snapsde.fit(data := truth.observe(2000, 0), SDE(growth="none"))
     assert scored(fit, truth, data)[0] < 0.4
     assert np.mean([*fit.params.values()]) == pytest.approx(0.5, rel=0.15)
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_two_fast_terms_that_nearly_cancel_are_not_taken_for_a_slow_field(seed):
+    truth = problem("switch", 2)
+    fit = snapsde.fit(truth.observe(3000, seed), SDE(growth="none"))
+    np.testing.assert_allclose(fit.drift([0.5, 0.5]), 1.9, atol=0.25)
+
+
+def test_a_switch_is_found_among_many_bystanders():
+    truth = problem("switch", 22)
+    data = truth.observe(1000, 0)
+    fit = snapsde.fit(data := Snapshots(data.times[:4], data.clouds[:4]), SDE(growth="none"))
+    error, covered = scored(fit, truth, data)
+    assert [0, 1] in fit.dynamics.basis.links.tolist()
+    assert (error < 0.1, covered > 0.9) == (True, True)
+    assert np.mean([*fit.params.values()]) == pytest.approx(0.3, rel=0.15)
 
 
 def test_a_potential_has_one():
@@ -284,7 +325,7 @@ def test_data_that_cannot_support_a_field_get_wide_bands_or_a_refusal():
     assert "Two snapshots cannot determine a drift" in two.summary()
     few = snapsde.fit(some := Snapshots(data.times, [x[:30] for x in data.clouds]))
     assert scored(few, truth, some)[1] > 0.85
-    resting = snapsde.fit(problem("stationary-ou", 2).observe(2000, 0))
+    resting = snapsde.fit(problem("stationary-ou", 1).observe(2000, 0))
     assert "no more than chance" in resting.findings.refusal
     with pytest.raises(InputError, match="at most 64 coordinates"):
         snapsde.fit(problem("wells", 65).observe(20, 0))

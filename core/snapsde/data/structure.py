@@ -12,8 +12,8 @@ from snapsde.linalg import whitener
 CLUSTERED = 3000
 ROUNDS = 60
 MOST_COMPONENTS = 12
-UNLIKE_GAUSSIAN = 5.0
-"""In standard errors of the contrast. Among many directions, chance alone gives some nearly this."""
+UNLIKE_GAUSSIAN = 2.0
+"""Times 1 + √d, in standard errors of the contrast. A search of d Gaussian dimensions finds about 1.8 √d by chance."""
 PARALLEL = 0.98
 """A component whose correlation with a coordinate exceeds this adds nothing to it."""
 FALSE_PAIRS = 0.5
@@ -69,5 +69,5 @@ def independent_components(z: Tensor) -> tuple[Tensor, Tensor]:
     rows = turn.double() @ white
     directions = rows @ covariance
     new = (directions / covariance.diag().sqrt().clamp(min=1e-12)).abs().amax(1) < PARALLEL
-    best = (contrast * new).argsort(descending=True)[: int((contrast * new > UNLIKE_GAUSSIAN).sum())]
+    best = (contrast * new).argsort(descending=True)[: int((contrast * new > UNLIKE_GAUSSIAN * (1 + len(u) ** 0.5)).sum())]
     return rows[best[:MOST_COMPONENTS]], directions[best[:MOST_COMPONENTS]]

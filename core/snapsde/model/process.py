@@ -19,7 +19,10 @@ from snapsde.model.term import Covariates, Field, ScaledTerm
 MOST_DIMENSIONS = 64
 LEVEL = {"drift": 4.0, "growth": 1.0}
 """A first guess at a weight's variance, in the frame. Each further degree of a polynomial divides it by `DECAY`."""
-DECAY = 3.0
+DECAY = 6.0
+LINEAR = 4.0
+"""A linear drift's share of it: people take snapshots about as often as the system relaxes. From a smaller guess, a
+search can settle on a slow field whose bumps stand in for two fast terms that nearly cancel."""
 FINER = 0.125
 """The fine bumps' share of that."""
 DETAIL = 0.03
@@ -29,7 +32,7 @@ CROSSED = ((7, 5), (MANY, 2), (MOST_DIMENSIONS, 3))
 """Up to so many coordinates, the highest power by which one acts on another."""
 GRADIENT_DIMENSIONS = 4
 """In more, the basis does not hold its own gradients nearly enough."""
-SPREADS = {"drift": (1.5, 3.0, 2.5), "growth": (0.5, 0.7, 0.7)}
+SPREADS = {"drift": (1.5, 2.5, 1.2), "growth": (0.5, 0.7, 0.7)}
 """How far the logarithm of a variance may stray: for the whole field, for one kind of function, and for one link."""
 DIFFERENCE = 3e-3
 
@@ -251,11 +254,11 @@ class DriftProcess(DirectProcess):
             for m, monomial in enumerate(self.basis.monomials):
                 axes, degree = tuple(a for a, _ in monomial), sum(p for _, p in monomial)
                 if axes in ((), (i,)):
-                    yield k, m, self._weight(DECAY**-degree, ("own", degree), (i, axes))
+                    yield k, m, self._weight(_drift_share(degree), ("own", degree), (i, axes))
                 elif len(axes) == 2:
                     yield k, m, self._weight(DECAY**-degree / d**2, ("product", degree), (i, monomial))
                 elif axes[0] in others and degree <= crossed:
-                    yield k, m, self._weight(DECAY**-degree / len(others), ("cross", degree), (i, axes))
+                    yield k, m, self._weight(_drift_share(degree) / len(others), ("cross", degree), (i, axes))
             yield from self._bumps(k, i)
 
     def _ties(self, basis: Basis) -> Iterator[tuple[Tensor, Weight]]:
@@ -327,9 +330,10 @@ class PotentialProcess(Process):
 
     def _entries(self) -> Iterator[tuple[int, int, Weight]]:
         """A polynomial's force has the size that a drift of one degree less would."""
-        polynomials, d = len(self.basis.monomials), self.frame.dim
+        d = self.frame.dim
         for k, m, weight in [*self._scalar()][1:]:
-            scale = DECAY * d / max(self.forces[m], 0.1) if m < polynomials else 1
+            degree = sum(p for own in self.basis.monomials[m:][:1] for _, p in own)
+            scale = _drift_share(degree - 1) * DECAY**degree * d / max(self.forces[m], 0.1) if degree else 1
             yield k, m, Weight(weight.variance * scale, weight.groups)
 
     def field(self, matrix: Tensor) -> Field:
@@ -345,6 +349,10 @@ class PotentialProcess(Process):
 
     def text(self, values: Sequence[str]) -> list[str]:
         return [f"-gradient{i + 1}(gp(x))" for i in range(self.frame.dim)]
+
+
+def _drift_share(degree: int) -> float:
+    return LINEAR if degree == 1 else DECAY**-degree
 
 
 def _metric(frame: Frame) -> Tensor:

@@ -12,6 +12,7 @@ arms:
   dividing: {problem: dividing, n: 3000}
   dividing with sizes: {problem: dividing, sizes: known, n: 3000}
   selected switch: {problem: selected-switch, n: 3000}
+  switch 2D: {problem: switch, dim: 2, n: 3000}
   switch 5D: {problem: switch, n: 1000}
 grid:
   arm:
@@ -24,6 +25,7 @@ grid:
     - dividing
     - dividing with sizes
     - selected switch
+    - switch 2D
     - switch 5D
   seed: [100, 101, 102, 103, 104, 105, 106, 107]
 figures: [arms]
