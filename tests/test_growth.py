@@ -8,10 +8,13 @@ import pytest
 from typer.testing import CliRunner
 
 import snapsde
-from conftest import assert_recovers, ornstein_uhlenbeck
+from conftest import assert_recovers, estimator, ornstein_uhlenbeck
 from snapsde import SDE, InputError, Snapshots
+from snapsde.objectives.priors import Unknowns
+from snapsde.objectives.shooting import Fidelity, Shooting
 from snapsde.problems import problem
 from snapsde.problems.scores import final_scores, pooled
+from snapsde.rng import Seed
 from snapsde_cli.main import app
 
 TIMES = np.array([0, 0.5, 1, 1.5, 2])
@@ -73,6 +76,14 @@ def test_a_rate_with_no_formula_beside_a_drift_with_one():
     assert (abs(fit.growth(x) - M - G * x) < 3.5 * fit.growth_stderr(x)).all()
     assert fit.growth_stderr(x).max() < 0.2
     assert_recovers(fit, s=S)
+
+
+def test_without_sizes_even_a_jacobian_from_few_paths_knows_nothing_of_the_level():
+    fitter = estimator(selected(500, 0), SDE("0", "0.5", growth="gp"))
+    shooting = Shooting.of(fitter.experiment(), fitter.space.series, 4, Seed(0), Fidelity(500, 1000, 64, 1))
+    theta = fitter.starts[0]
+    sizes = shooting.jacobians(theta, Unknowns(fitter.space).directions(theta))[0].norm(dim=(0, 1))
+    assert sizes[0] < 1e-4 * sizes[1]
 
 
 def test_the_evidence_finds_growth_and_the_drift_is_then_right():

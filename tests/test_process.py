@@ -66,7 +66,7 @@ def test_the_backward_pass_gives_what_finite_differences_do(sde, extras, monkeyp
     theta[unknowns.weights] = 0.01 * torch.randn(len(unknowns.weights), generator=rng).double()
     directions = unknowns.directions(theta)
     jacobian, q = (
-        torch.cat(shooting.jacobians(theta, directions, shooting.shoot(theta)), 1).mean(0),
+        torch.cat(shooting.jacobians(theta, directions), 1).mean(0),
         directions.shape[1],
     )
     for own in (slice(q), *(slice(q + each.start, q + each.stop) for each in unknowns.columns.values())):
@@ -171,7 +171,7 @@ def test_a_jacobian_from_some_of_each_paths_steps_is_that_from_all(monkeypatch):
     found = []
     for most in (12, 10**6):
         monkeypatch.setattr(adjoint, "SAMPLED", most)
-        found.append(torch.cat(shooting.jacobians(theta, unknowns.directions(theta), shooting.shoot(theta), 1), 1))
+        found.append(torch.cat(shooting.jacobians(theta, unknowns.directions(theta), 1), 1))
     assert 0 < (found[0] - found[1]).norm() < 0.1 * found[1].norm()
     assert float((found[0] * found[1]).sum() / found[1].square().sum()) == pytest.approx(1, abs=0.01)
 

@@ -69,5 +69,7 @@ def independent_components(z: Tensor) -> tuple[Tensor, Tensor]:
     rows = turn.double() @ white
     directions = rows @ covariance
     new = (directions / covariance.diag().sqrt().clamp(min=1e-12)).abs().amax(1) < PARALLEL
-    best = (contrast * new).argsort(descending=True)[: int((contrast * new > UNLIKE_GAUSSIAN * (1 + len(u) ** 0.5)).sum())]
+    best = (contrast * new).argsort(descending=True)[
+        : int((contrast * new > UNLIKE_GAUSSIAN * (1 + len(u) ** 0.5)).sum())
+    ]
     return rows[best[:MOST_COMPONENTS]], directions[best[:MOST_COMPONENTS]]

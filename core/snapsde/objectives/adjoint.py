@@ -14,7 +14,7 @@ from torch import Tensor
 
 from snapsde._accel.kernels import pointwise
 from snapsde.data.particles import Particles
-from snapsde.losses.features import FeatureLoss, Features, means
+from snapsde.losses.features import FeatureLoss, Features
 from snapsde.model.process import Process
 from snapsde.model.term import Covariates, Field, ScaledTerm
 from snapsde.objectives.low_fidelity import DIFFERENCE
@@ -69,17 +69,13 @@ class Linearised(ScaledTerm):
 def jacobians(
     experiment: Experiment,
     loss: FeatureLoss,
-    averages: Tensor,
     theta: Tensor,
     directions: Tensor,
     starts: Particles,
     groups: int,
     rng: torch.Generator,
 ) -> Tensor:
-    """(groups, K, q + p), from each run of the `starts`: along the `directions` (size, q), then by the shared weights.
-
-    `averages` are the features' sums for each path, from a larger simulation.
-    """
+    """(groups, K, q + p), from each run of the `starts`: along the `directions` (size, q), then by the shared weights."""
     dynamics, q = experiment.dynamics, directions.shape[1]
     taps = [*map(Linearised, dynamics.processes)]
     outputs = dynamics.frame.dim * (1 + experiment.pairs) + 1
@@ -87,7 +83,7 @@ def jacobians(
     tapped = replace(experiment, dynamics=dynamics.replacing({tap.process: tap for tap in taps}))
     clouds, found, size = _ends(tapped, rows, starts, rng), [], starts.count // groups
     width = q + sum(process.shared for process in dynamics.processes)
-    for k, (phi, own) in enumerate(zip(loss.features, averages.split(loss.sizes, 1), strict=True)):
+    for k, phi in enumerate(loss.features):
         with torch.enable_grad():
             ends = next(clouds)
             chosen = ends[:outputs].diagonal().sum()
@@ -98,7 +94,7 @@ def jacobians(
         ends, each = ends.detach(), []
         moves = _bounded((ends[1 : q + 1] - ends[0]) / DIFFERENCE)
         for some in (slice(g * size, (g + 1) * size) for g in range(groups)):
-            slopes = _slopes(phi, ends[0, :, some], own, loss.grown[k] if loss.grown else 1)
+            slopes = _slopes(phi, ends[0, :, some], loss.grown[k] if loss.grown else 1)
             parts = [moves[..., some].mT.flatten(1) @ slopes.flatten(0, 1)]
             parts += [tap.process.pull(z[:, some], by[some], slopes) for tap, (z, by) in zip(used, traces, strict=True)]
             each.append(torch.cat(parts).T)
@@ -117,12 +113,16 @@ def _ends(experiment: Experiment, rows: Tensor, starts: Particles, rng: torch.Ge
         yield torch.cat([cloud.x, weights.expand_as(cloud.x[:, 0])[:, None]], 1)
 
 
-def _slopes(phi: Features, ends: Tensor, averages: Tensor, grown: float) -> Tensor:
-    """Of each path's pull on the means, by its outputs (outputs, n): (n, outputs, K)."""
+def _slopes(phi: Features, ends: Tensor, grown: float) -> Tensor:
+    """Of each path's pull on the means, by its outputs (outputs, n): (n, outputs, K).
+
+    The means are these paths' own, so that growth which is the same for all moves none of them, even by chance.
+    """
     z, weight, steps = ends[:-1], ends[-1].exp(), FEATURE_STEP / phi.gain
     probes = z + torch.nn.functional.pad(steps[:, 0].diag(), (0, 0, 0, 1))[..., None]
-    scale = weight / averages[1, 0].clamp(min=1e-12).to(z) * (phi.taper(probes)[:, None] if phi.taper else 1)
-    pulls = (phi(probes) - means(averages).to(z)[:, None]).mul_(scale)
+    scale = (weight * (phi.taper(probes) if phi.taper else z.new_ones(1, 1))).nan_to_num(0, 0, 0)[:, None]
+    scale, pulls = scale / scale[-1].mean().clamp(min=1e-30), phi(probes)
+    pulls.sub_((pulls[-1] * scale[-1]).nanmean(1, keepdim=True)).mul_(scale)
     pulls[:-1].sub_(pulls[-1]).div_(steps[..., None])
     if phi.counted:
         pulls[:, -1], pulls[-1, -1] = 0, weight / grown

@@ -172,12 +172,12 @@ class FeaturePosterior:
             self._shots = theta, self.shooting, self.shooting.shoot(theta)
         return self._shots[2]
 
-    def _jacobians(self, theta: Tensor, directions: Tensor, shots: list[Shot]) -> list[Tensor]:
+    def _jacobians(self, theta: Tensor, directions: Tensor) -> list[Tensor]:
         """Near the answer they hardly change, so each is averaged with those before, which lessens its noise."""
         if self.rough:
-            return self.shooting.jacobians(theta, directions, shots, groups=1)
+            return self.shooting.jacobians(theta, directions, groups=1)
         turn, before, earlier = self._mean or (0, directions, [])
-        found, q = self.shooting.jacobians(theta, directions, shots, turn=turn), before.shape[1]
+        found, q = self.shooting.jacobians(theta, directions, turn=turn), before.shape[1]
         if earlier and before.shape == directions.shape:
             turned, share = (torch.linalg.pinv(before) @ directions).float(), max(1 / (1 + turn), FORGETTING)
             for new, old in zip(found, earlier, strict=True):
@@ -194,7 +194,7 @@ class FeaturePosterior:
         heat = TEMPERING * self.rough * torch.where(plain > 0, excess @ plain / plain.sum(), excess).clamp(min=0)
         seen = omega + (shooting.floor(omega) + heat + unknowns.discrepancy(variances) * plain).diag()
         whites = [inverse_root(seen[rows, rows]) for rows in shooting.blocks]
-        parts = zip(whites, self._jacobians(theta, directions, shots), strict=True)
+        parts = zip(whites, self._jacobians(theta, directions), strict=True)
         groups = torch.cat([product(white.float().expand(len(own), -1, -1), own) for white, own in parts], 1)
         design = groups[0] if self.rough else denoised(groups, unknowns.reach(variances))
         noise = NoisePrior.at(unknowns.space, theta, directions)

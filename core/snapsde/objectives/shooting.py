@@ -208,9 +208,7 @@ class Shooting:
         each = zip(self.legs, shots, strict=True)
         return torch.cat([means(shot.averages) + leg.offset - leg.loss.target for leg, shot in each])
 
-    def jacobians(
-        self, theta: Tensor, directions: Tensor, shots: Sequence[Shot], groups: int = GROUPS, turn: int = 0
-    ) -> list[Tensor]:
+    def jacobians(self, theta: Tensor, directions: Tensor, groups: int = GROUPS, turn: int = 0) -> list[Tensor]:
         """Of each leg, as `adjoint.jacobians`. Each `turn` takes other starts and other noise."""
         d = len(self.series.clouds[0].x)
         values = d * (1 + max(directions.shape[1], d))
@@ -218,13 +216,11 @@ class Shooting:
         runs = GROUPS if theta.is_cpu and paths * values > CACHED else 1
 
         def one(job: tuple[int, int]) -> Tensor:
-            (k, run), leg = job, self.legs[job[0]]
+            leg, run = self.legs[job[0]], job[1]
             rng = self.seed.of(Stream.LOW_FIDELITY, leg.first, turn * runs + run).on(theta.device)
             starts = self._starts(leg, paths // 2, paths, GROUPS, turn)[0]
             own = [*starts.split(starts.count // runs)][run]
-            return jacobians(
-                leg.experiment, leg.loss, shots[k].averages, theta, directions, own, -(groups // -runs), rng
-            )
+            return jacobians(leg.experiment, leg.loss, theta, directions, own, -(groups // -runs), rng)
 
         with whole_jobs() if runs > 1 else nullcontext():
             parts = [*shared(one, ((k, run) for k in range(len(self.legs)) for run in range(runs)))]
