@@ -16,11 +16,12 @@ from snapsde.data.series import Series
 from snapsde.data.structure import centres, correlated, independent_components, spacing
 from snapsde.linalg import ridge_regression
 
-MANY, LINKS = 20, 2
-"""In more dimensions, only coordinates that are correlated act on each other: up to so many pairs for each."""
+FEW, MANY = 7, 20
+LINKS = 2
+"""In more than `FEW` dimensions, only coordinates that are correlated are linked: up to so many pairs for each."""
 ORDERS = ((MANY, 5), (math.inf, 3))
 """Up to so many coordinates, the highest power of one."""
-JOINT_ORDERS = ((4, 3), (7, 2), (math.inf, 1))
+JOINT_ORDERS = ((4, 3), (FEW, 2), (math.inf, 1))
 """Likewise, the highest degree of a product of two."""
 BUMPS = ((MANY, (24, 48)), (math.inf, (8, 24)))
 """Likewise, how many are broad, as wide as the data, and how many are fine, a little wider than they lie apart."""
@@ -47,7 +48,7 @@ class Basis:
     components, which each have a `direction`. Bumps have `centres` and, along each coordinate, `precisions`. `scales`
     counts the functions of the broad ones, of the fine ones, and of each coordinate's own. `points` are a sample of
     where particles pass. The field may deviate in each epoch between two `knots`, and `rate` has the weights of a
-    growth prior. In `MANY` dimensions, the `links` are the pairs of coordinates that may act on each other.
+    growth prior. The `links` are the pairs of coordinates that may act on each other by any function.
     """
 
     axes: Tensor
@@ -68,7 +69,7 @@ class Basis:
         share = COMPONENT_POINTS // len(series.times)
         later = [z[:, :: 1 + z.shape[1] // share].cpu() for z in series.points[1:]]
         basis = cls.around(straight_lines(series)[0], torch.cat([z - z.mean(1, keepdim=True) for z in later], 1))
-        if basis.dim > MANY:
+        if basis.dim > FEW:
             most = min(LINKS * basis.dim, *(z.shape[1] // POINTS_PER_LINK for z in series.points))
             basis = replace(basis, links=correlated([z[:, : share * 5] for z in series.points], most))
         if epochs:
@@ -152,6 +153,12 @@ class Basis:
     @property
     def order(self) -> int:
         return next(order for most, order in ORDERS if self.dim <= most)
+
+    def linked(self, i: int) -> set[int]:
+        """The coordinates that are linked to this one, and itself."""
+        if self.dim <= FEW:
+            return {*range(self.dim)}
+        return {i, *(j for pair in self.links.tolist() if i in pair for j in pair)}
 
     @cached_property
     def monomials(self) -> list[Monomial]:

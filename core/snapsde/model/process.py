@@ -28,8 +28,8 @@ FINER = 0.125
 DETAIL = 0.03
 SMOOTH = 3
 """The highest degree in a growth rate, which has no fine bumps either: those would stand in for any drift."""
-CROSSED = ((7, 5), (MANY, 2), (MOST_DIMENSIONS, 3))
-"""Up to so many coordinates, the highest power by which one acts on another."""
+UNLINKED = 2
+"""In up to `MANY` dimensions, the highest power by which one coordinate acts on another that it is not linked to."""
 GRADIENT_DIMENSIONS = 4
 """In more, the basis does not hold its own gradients nearly enough."""
 SPREADS = {"drift": (1.5, 2.5, 1.2), "growth": (0.5, 0.7, 0.7)}
@@ -93,7 +93,7 @@ class Process(ScaledTerm):
             else:
                 link = (axis,) if own is None else (own, (axis,))
                 weight = self._weight(DETAIL / (1 if axis == own else d), ("detail", axis == own), link)
-            if axis in (-2, -1, own) or own is None or d <= CROSSED[0][0]:
+            if axis < 0 or own is None or axis in self.basis.linked(own):
                 yield from ((k, m, weight) for m in range(first, first + count))
             first += count
 
@@ -248,16 +248,15 @@ class DriftProcess(DirectProcess):
 
     def _entries(self) -> Iterator[tuple[int, int, Weight]]:
         d = self.frame.dim
-        crossed = next(order for most, order in CROSSED if d <= most)
         for k, i in enumerate(self.rows):
-            others = range(d) if d <= MANY else {j for pair in self.basis.links.tolist() if i in pair for j in pair}
+            linked = self.basis.linked(i)
             for m, monomial in enumerate(self.basis.monomials):
                 axes, degree = tuple(a for a, _ in monomial), sum(p for _, p in monomial)
                 if axes in ((), (i,)):
                     yield k, m, self._weight(_drift_share(degree), ("own", degree), (i, axes))
                 elif len(axes) == 2:
                     yield k, m, self._weight(DECAY**-degree / d**2, ("product", degree), (i, monomial))
-                elif axes[0] in others and degree <= crossed:
+                elif axes[0] in (others := range(d) if d <= MANY and degree <= UNLINKED else linked):
                     yield k, m, self._weight(_drift_share(degree) / len(others), ("cross", degree), (i, axes))
             yield from self._bumps(k, i)
 
