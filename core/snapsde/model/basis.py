@@ -19,10 +19,10 @@ from snapsde.linalg import ridge_regression
 FEW, MANY = 7, 20
 LINKS = 2
 """In more than `FEW` dimensions, only coordinates that are correlated are linked: up to so many pairs for each."""
-ORDERS = ((MANY, 5), (math.inf, 3))
-"""Up to so many coordinates, the highest power of one."""
+ORDER = 5
+"""The highest power of one coordinate. A cubic cannot follow a Hill function."""
 JOINT_ORDERS = ((4, 3), (FEW, 2), (math.inf, 1))
-"""Likewise, the highest degree of a product of two."""
+"""Up to so many coordinates, the highest degree of a product of two."""
 BUMPS = ((MANY, (24, 48)), (math.inf, (8, 24)))
 """Likewise, how many are broad, as wide as the data, and how many are fine, a little wider than they lie apart."""
 ALONG = ((MANY, 8), (math.inf, 0))
@@ -150,10 +150,6 @@ class Basis:
     def dim(self) -> int:
         return self.axes.shape[1]
 
-    @property
-    def order(self) -> int:
-        return next(order for most, order in ORDERS if self.dim <= most)
-
     def linked(self, i: int) -> set[int]:
         """The coordinates that are linked to this one, and itself."""
         if self.dim <= FEW:
@@ -164,7 +160,7 @@ class Basis:
     def monomials(self) -> list[Monomial]:
         """The constant, each power of each axis, and products of two coordinates."""
         joint = next(order for most, order in JOINT_ORDERS if self.dim <= most)
-        alone = [((a, p),) for p in range(1, self.order + 1) for a in range(len(self.axes))]
+        alone = [((a, p),) for p in range(1, ORDER + 1) for a in range(len(self.axes))]
         pairs = combinations(range(self.dim), 2)
         products = [((i, p), (j, n - p)) for i, j in pairs for n in range(2, joint + 1) for p in range(1, n)]
         return [(), *alone, *products]
@@ -187,7 +183,7 @@ class Basis:
 
     def raw(self, dtype: torch.dtype) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]:
         """Points (B, d, n) -> the monomials, the bumps, and the ninth root of the soft clip's slope on each axis."""
-        axes, offsets, (left, right), order = self.axes.to(dtype), -self.offsets.to(dtype), self._factors, self.order
+        axes, offsets, (left, right) = self.axes.to(dtype), -self.offsets.to(dtype), self._factors
         gain, places = math.log2(math.e) * self.precisions, self.centres
         exponents = torch.cat([gain * places, -gain / 2, (-gain * places**2 / 2).sum(1, keepdim=True)], 1).to(dtype)
 
@@ -195,7 +191,7 @@ class Basis:
             y = (axes @ z).add_(offsets).clamp(-1e3, 1e3)
             clip = y.square().square().square().add_(1).rsqrt().sqrt().sqrt()
             powers = [torch.ones_like(z[:, :1]), u := y * clip]
-            for _ in range(order - 1):
+            for _ in range(ORDER - 1):
                 powers.append(powers[-1] * u)
             monomials = torch.cat(powers, 1)
             if len(left):

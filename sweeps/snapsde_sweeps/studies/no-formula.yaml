@@ -27,10 +27,10 @@ grid:
     - selected switch
     - switch 2D
     - switch 5D
-  seed: [100, 101, 102, 103, 104, 105, 106, 107]
+  seed: [200, 201, 202, 203, 204, 205, 206, 207]
 figures: [arms]
 scores: [drift_rel_mse_data, band_coverage, noise_ratio, growth_correlation, committed, p_value]
 budgets:
   quick:
     grid:
-      seed: [100]
+      seed: [200]
