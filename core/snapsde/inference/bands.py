@@ -88,8 +88,17 @@ def goodness(objective: FeaturePosterior, theta: Tensor, places: bool = True) ->
     )
     floor = shooting.floor(omega)
     white = whitener(omega + floor.diag(), 0) if places else inverse_root(omega + floor.diag())
-    dof = max(round(len(white) - float(white.square().sum(0) @ floor) - objective.determined), 1)
+    dof = max(round(len(white) - _floored(objective, omega, floor) - objective.determined), 1)
     white = white * shooting.unbiased**0.5
     test = tested(float((white @ residual).square().sum()), dof, None if deviations is None else deviations @ white.T)
     shape = len(series.times), len(series.clouds[0].x)
     return located(test, shooting.features, white, residual, deviations, shape) if places else test
+
+
+def _floored(objective: FeaturePosterior, omega: Tensor, floor: Tensor) -> float:
+    """The χ² that errors with the `floor`'s variances would leave after the fit. The data have no such errors."""
+    last, posterior = objective.last, objective.posterior
+    errors = torch.nn.functional.pad(last.whitened(floor.sqrt().diag()).T, (0, len(last.noise.slopes)))
+    root = posterior.partial_root(ERRORS)
+    left = (root[: len(omega)] @ root.T) @ posterior.solved(errors).T
+    return float((inverse_root(last.whitened(last.whitened(omega + floor.diag()).T)) @ left).square().sum())
