@@ -243,12 +243,16 @@ class FeaturePosterior:
     def evidence(self, theta: Tensor, shooting: Shooting, omega: Tensor, heat: Tensor) -> float:
         """Its logarithm, by Laplace's method at θ, on these steps and with this covariance of the features.
 
-        Rivals must share those, or chance in their simulations would decide between them.
+        Rivals must share those, or chance in their simulations would decide between them. θ was fitted on other steps,
+        so it is first moved by what a linear model can mend of the difference.
         """
-        model, prior = replace(self.last.model, noise=self.last.covariance(omega, heat)), self.unknowns.hyperprior
-        return self._laplace(model.at(self.posterior.variances), theta, shooting) - prior.surprise(
-            prior.vector(self.eta)
-        )
+        last, prior = self.last, self.unknowns.hyperprior
+        posterior = replace(last.model, noise=last.covariance(omega, heat)).at(self.posterior.variances)
+        residual = self._residual(theta, self.shooting)
+        if shooting is not self.shooting:
+            dual, root = posterior.solved(self._residual(theta, shooting) - residual), posterior.partial_root(ERRORS)
+            theta, residual = theta - last.placed(posterior, dual[None])[0], residual + root @ (root.T @ dual)
+        return self._laplace(posterior, theta, residual) - prior.surprise(prior.vector(self.eta))
 
     def gain(self, theta: Tensor, simpler: "FeaturePosterior", without: Tensor) -> float:
         """In log evidence, over the best fit `without` growth of a `simpler` model. Both use this one's Jacobian."""
@@ -256,14 +260,16 @@ class FeaturePosterior:
         model = replace(last.model, noise=last.covariance((last.omega + simpler.last.omega) / 2, last.heat))
         muted = prior.vector(eta | {"growth": ABSENT, ("growth", "deviation"): ABSENT})
         plain, shooting = model.at(self.unknowns.variances(muted, last.directions)), simpler.shooting
-        none = self._laplace(plain, without, shooting.of_model(self.shooting.dynamics)) - prior.surprise(
-            prior.vector(eta)
-        )
-        grown = self._laplace(model.at(self.posterior.variances), theta, self.shooting)
-        return grown - prior.surprise(prior.vector(self.eta)) - none
+        none = self._laplace(plain, without, self._residual(without, shooting.of_model(self.shooting.dynamics)))
+        grown = self._laplace(model.at(self.posterior.variances), theta, self._residual(theta, self.shooting))
+        return grown - prior.surprise(prior.vector(self.eta)) - (none - prior.surprise(prior.vector(eta)))
 
-    def _laplace(self, posterior: Posterior, theta: Tensor, shooting: Shooting) -> float:
+    def _residual(self, theta: Tensor, shooting: Shooting) -> Tensor:
+        """With no tilt."""
         last = replace(self.last, shooting=shooting, noise=replace(self.last.noise, tilt=0))
+        return last.residual(theta, self.shots(theta) if shooting is self.shooting else shooting.shoot(theta))
+
+    def _laplace(self, posterior: Posterior, theta: Tensor, residual: Tensor) -> float:
+        last = self.last
         volume = posterior.root.diagonal().log().sum() - sum(white.diagonal().log().sum() for white in last.whites)
-        shots = self.shots(theta) if shooting is self.shooting else shooting.shoot(theta)
-        return -last.surprise(posterior, theta, last.residual(theta, shots)) / 2 - float(volume)
+        return -last.surprise(posterior, theta, residual) / 2 - float(volume)
