@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import CenteredNorm
+from matplotlib.colors import CenteredNorm, Normalize
 from matplotlib.figure import Figure
 
 from snapsde import Fit
@@ -23,11 +23,12 @@ Z = 1.96
 
 def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
     points = np.concatenate([fit.dynamics.frame.outward(cloud) for cloud in fit.seen])
-    points = np.random.default_rng(0).permutation(points)[:POINTS]
+    chosen = np.random.default_rng(0).permutation(len(points))[:POINTS]
+    points, times = points[chosen], np.repeat(fit.findings.times, [cloud.shape[1] for cloud in fit.seen])[chosen]
     if fit.findings.bands and points.shape[1] > 1:
         shown = f", for the first {MOST_COLUMNS} columns" * (points.shape[1] > MOST_COLUMNS)
-        yield f"The drift of each column along that column, with its 95% band{shown}", _slices(fit, points)
-        yield "What the data leave open", _open(fit, points)
+        yield f"Each column's drift along that column, at any time, with its 95% band{shown}", _slices(fit, points)
+        yield "What the data leave open", _open(fit, points, times)
     if fit.dynamics.growth and (fit.growth(points).any() or fit.growth_stderr(points).any()):
         relative = ", relative to the population's mean" * bool(fit.dynamics.growth.size and not fit.findings.sizes)
         unsure = ". The estimate has none, and the data cannot rule it out" * (fit.findings.grows is False)
@@ -63,7 +64,7 @@ def _slices(fit: Fit, points: Array) -> Figure:
     return figure
 
 
-def _open(fit: Fit, points: Array) -> Figure:
+def _open(fit: Fit, points: Array, times: Array) -> Figure:
     """Each column's error beside its drift; where the errors are; and the change that the draws most disagree on."""
     figure = Figure(figsize=(13, 4.2), layout="constrained")
     bars, where, way = figure.subplots(1, 3, width_ratios=(0.7, 1.15, 1))
@@ -78,12 +79,16 @@ def _open(fit: Fit, points: Array) -> Figure:
     bars.legend(frameon=False, ncols=2, loc="upper center", fontsize="small", columnspacing=0.8)
 
     unit = fit.dynamics.frame.unit("drift")[:, 0].numpy()
-    shares = 100 * np.linalg.norm(fit.drift_stderr(points) / unit, axis=1) / max(np.linalg.norm(sizes), 1e-300)
+    shares, deviates = np.empty(len(points)), bool(fit.dynamics.breaks)
+    for t in np.unique(times) if deviates else times[:1]:
+        now = (times == t) | (not deviates)
+        shares[now] = np.linalg.norm(fit.drift_stderr(points[now], t) / unit, axis=1)
+    shares *= 100 / max(float(np.linalg.norm(sizes)), 1e-300)
     dots = _plane(fit, where, points).scatter(
         points[:, 0], points[:, 1], c=shares, s=6, vmin=0, vmax=np.quantile(shares, 0.99)
     )
     figure.colorbar(dots, label="standard error, % of the usual drift")
-    where.set_title("By place")
+    where.set_title("By place, when it was measured")
 
     assert fit.draws is not None
     x = points[:ARROWS]
@@ -107,17 +112,18 @@ def _growth(fit: Fit, points: Array) -> Figure:
         return figure
     telling = rates if rates.any() else errors
     i, j = np.sort(np.argsort(-abs(np.nan_to_num(np.corrcoef(points.T, telling)[-1, :-1])))[:2])
-    value, error = (_plane(fit, plot, points, i, j) for plot in figure.subplots(1, 2))
-    norm = CenteredNorm(halfrange=float(np.quantile(abs(rates), 0.99)) or 1)
-    dots = value.scatter(points[:, i], points[:, j], c=rates, s=8, cmap="coolwarm", norm=norm)
-    figure.colorbar(dots, label="birth less death, per unit of time")
-    if np.isfinite(errors).all():
-        dots = error.scatter(
-            points[:, i], points[:, j], c=errors, s=8, vmin=0, vmax=float(np.quantile(errors, 0.99)) or 1
+    norm: Normalize = CenteredNorm(halfrange=float(np.quantile(abs(rates), 0.99)) or 1)
+    panels = [(rates, "birth less death, per unit of time", "coolwarm", norm)] * bool(rates.any())
+    if np.isfinite(errors).all() and errors.any():
+        panels.append((errors, "standard error", "viridis", Normalize(0, float(np.quantile(errors, 0.99)) or 1)))
+    figure.set_figwidth(5.5 * len(panels))
+    for (values, label, colours, scale), plot in zip(
+        panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True
+    ):
+        dots = _plane(fit, plot, points, i, j).scatter(
+            points[:, i], points[:, j], c=values, s=8, cmap=colours, norm=scale
         )
-        figure.colorbar(dots, label="its standard error")
-    else:
-        error.set_axis_off()
+        figure.colorbar(dots, label=label)
     return figure
 
 

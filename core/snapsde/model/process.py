@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -20,9 +20,9 @@ MOST_DIMENSIONS = 64
 LEVEL = {"drift": 4.0, "growth": 1.0}
 """A first guess at a weight's variance, in the frame. Each further degree of a polynomial divides it by `DECAY`."""
 DECAY = 6.0
-LINEAR = 4.0
-"""A linear drift's share of it: people take snapshots about as often as the system relaxes. From a smaller guess, a
-search can settle on a slow field whose bumps stand in for two fast terms that nearly cancel."""
+LINEAR = 24.0
+"""A linear drift's is raised by this, since people take snapshots about as often as the system relaxes. From a smaller
+guess, a search can settle on a slow field whose bumps stand in for two fast terms that nearly cancel."""
 FINER = 0.125
 """The fine bumps' share of that."""
 DETAIL = 0.03
@@ -42,10 +42,14 @@ Groups = tuple[tuple[Hashable, float], ...]
 
 @dataclass(frozen=True)
 class Weight:
-    """The prior of one: a first guess at its `variance`, which each of its `groups` multiplies by a learned factor."""
+    """The prior of one: a first guess at its `variance`, which each of its `groups` multiplies by a learned factor.
+
+    It is `raised` by this for the field that all times share, and not for the deviations from that.
+    """
 
     variance: float
     groups: Groups
+    raised: float = 1.0
 
 
 class Process(ScaledTerm):
@@ -72,9 +76,9 @@ class Process(ScaledTerm):
     def _ties(self, basis: Basis) -> Iterator[tuple[Tensor, Weight]]:
         return iter(())
 
-    def _weight(self, variance: float, kind: Hashable, link: Hashable) -> Weight:
+    def _weight(self, variance: float, kind: Hashable, link: Hashable, linear: bool = False) -> Weight:
         groups = (*zip((self.role, (self.role, kind), (self.role, "link", link)), SPREADS[self.role], strict=True),)
-        return Weight(LEVEL[self.role] * variance, groups)
+        return Weight(LEVEL[self.role] * variance, groups, LINEAR if linear else 1)
 
     def _scalar(self, k: int = 0) -> Iterator[tuple[int, int, Weight]]:
         """Every function, for one number that treats the coordinates alike."""
@@ -162,13 +166,14 @@ class Process(ScaledTerm):
 
     @cached_property
     def variances(self) -> Tensor:
-        return self.frame.scale.new_tensor([weight.variance for weight in self.prior])
+        return self.frame.scale.new_tensor([weight.variance * weight.raised for weight in self.prior])
 
     @cached_property
     def deviations(self) -> Tensor:
         """Their variances (epochs + 1, shared), up to one factor. Like noise, they average out over a longer epoch."""
         lengths = self.basis.knots.diff()
-        return torch.cat([lengths.mean() / lengths, lengths.new_ones(1)]).outer(self.variances)
+        variances = lengths.new_tensor([weight.variance for weight in self.prior])
+        return torch.cat([lengths.mean() / lengths, lengths.new_ones(1)]).outer(variances)
 
     def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
         scale = torch.nn.functional.pad((self.variances / LEVEL[self.role]).sqrt(), (0, self.size - self.shared))
@@ -253,11 +258,11 @@ class DriftProcess(DirectProcess):
             for m, monomial in enumerate(self.basis.monomials):
                 axes, degree = tuple(a for a, _ in monomial), sum(p for _, p in monomial)
                 if axes in ((), (i,)):
-                    yield k, m, self._weight(_drift_share(degree), ("own", degree), (i, axes))
+                    yield k, m, self._weight(DECAY**-degree, ("own", degree), (i, axes), degree == 1)
                 elif len(axes) == 2:
                     yield k, m, self._weight(DECAY**-degree / d**2, ("product", degree), (i, monomial))
                 elif axes[0] in (others := range(d) if d <= MANY and degree <= UNLINKED else linked):
-                    yield k, m, self._weight(_drift_share(degree) / len(others), ("cross", degree), (i, axes))
+                    yield k, m, self._weight(DECAY**-degree / len(others), ("cross", degree), (i, axes), degree == 1)
             yield from self._bumps(k, i)
 
     def _ties(self, basis: Basis) -> Iterator[tuple[Tensor, Weight]]:
@@ -332,8 +337,8 @@ class PotentialProcess(Process):
         d = self.frame.dim
         for k, m, weight in [*self._scalar()][1:]:
             degree = sum(p for own in self.basis.monomials[m:][:1] for _, p in own)
-            scale = _drift_share(degree - 1) * DECAY**degree * d / max(self.forces[m], 0.1) if degree else 1
-            yield k, m, Weight(weight.variance * scale, weight.groups)
+            scale = DECAY * d / max(self.forces[m], 0.1) if degree else 1
+            yield k, m, replace(weight, variance=weight.variance * scale, raised=LINEAR if degree == 2 else 1)
 
     def field(self, matrix: Tensor) -> Field:
         gradient, metric = self.basis.gradient(matrix), self.metric.to(matrix)
@@ -348,10 +353,6 @@ class PotentialProcess(Process):
 
     def text(self, values: Sequence[str]) -> list[str]:
         return [f"-gradient{i + 1}(gp(x))" for i in range(self.frame.dim)]
-
-
-def _drift_share(degree: int) -> float:
-    return LINEAR if degree == 1 else DECAY**-degree
 
 
 def _metric(frame: Frame) -> Tensor:

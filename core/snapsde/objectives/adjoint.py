@@ -75,7 +75,7 @@ def jacobians(
     groups: int,
     rng: torch.Generator,
 ) -> Tensor:
-    """(groups, K, q + p), from each run of the `starts`: along the `directions` (size, q), then by the shared weights."""
+    """(groups, K, q + p), from each run of the `starts`: along the `directions` (size, q), then by shared weights."""
     dynamics, q = experiment.dynamics, directions.shape[1]
     taps = [*map(Linearised, dynamics.processes)]
     outputs = dynamics.frame.dim * (1 + experiment.pairs) + 1

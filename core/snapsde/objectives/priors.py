@@ -51,7 +51,7 @@ class Unknowns:
             ("noise", NOISE_SPREAD**2, LOOSE),
         ]
         others += [((term.role, "deviation"), DEVIATION, OPEN) for term in self.deviating]
-        guesses = [weight.variance for term in processes for weight in term.prior] + [guess for _, guess, _ in others]
+        guesses = [guess for term in processes for guess in term.variances.tolist()] + [guess for _, guess, _ in others]
         groups = [weight.groups for term in processes for weight in term.prior]
         groups += [((name, spread),) for name, _, spread in others]
         self.hyperprior, self.others = (

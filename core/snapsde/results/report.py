@@ -102,6 +102,8 @@ def _growth(dynamics: Dynamics, findings: Findings) -> str:
         prior = ". The growth prior is its mean" * bool(dynamics.basis and len(dynamics.basis.rate))
         return f"{given}{prior}."
     chance = (1 + math.tanh(odds / 2)) / 2
+    if chance < SURE and findings.test and findings.test.rejected:
+        return "tried, but it did not mend the fit, so there is assumed to be none."
     if chance < SURE:
         return "tested, and the data do not need it. Growth that is the same everywhere would not show."
     if chance > 1 - SURE:
