@@ -37,7 +37,7 @@ POOR = 1.5
 """Above this χ² per degree of freedom, a search tries what one fixed field without growth leaves out."""
 DECISIVE = 100.0
 """A difference in log evidence that a rough search can be trusted with."""
-LASTING: tuple[Hashable, ...] = ("discrepancy", ("drift", "deviation"))
+LASTING: tuple[Hashable, ...] = ("discrepancy", ("drift", "deviation"), ("drift", "shift"))
 """What refinement keeps of a search's prior."""
 OCCAM = 2.0
 """What growth must gain in log evidence to be as likely as none, since its variances were chosen to gain."""

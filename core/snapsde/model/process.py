@@ -170,10 +170,15 @@ class Process(ScaledTerm):
 
     @cached_property
     def deviations(self) -> Tensor:
-        """Their variances (epochs + 1, shared), up to one factor. Like noise, they average out over a longer epoch."""
-        lengths = self.basis.knots.diff()
+        """Their variances (2, epochs + 1, shared), each up to a factor: of a shift of the whole field, and of the rest.
+
+        Like noise, they average out over a longer epoch.
+        """
+        lengths, constant = self.basis.knots.diff(), self.free % len(self.basis.mix) == 0
         variances = lengths.new_tensor([weight.variance for weight in self.prior])
-        return torch.cat([lengths.mean() / lengths, lengths.new_ones(1)]).outer(variances)
+        each = torch.cat([lengths.mean() / lengths, lengths.new_ones(1)]).outer(variances)
+        shifts = torch.nn.functional.pad(constant.to(each), (0, len(self.ties)))
+        return torch.stack([each * shifts, each * (1 - shifts)])
 
     def whitening(self, theta: Tensor, z: Tensor) -> Callable[[Tensor], Tensor]:
         scale = torch.nn.functional.pad((self.variances / LEVEL[self.role]).sqrt(), (0, self.size - self.shared))

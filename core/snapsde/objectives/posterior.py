@@ -87,8 +87,8 @@ class Linearisation:
         for term, epochs in zip(unknowns.deviating, self.deviations, strict=True):
             for _, slots, own, design in epochs:
                 y[own] += design.double() @ theta[slots]
-            scale = term.deviations.sqrt().float()
-            components.append(torch.block_diag(*(gram(design * scale[k]) for k, _, _, design in epochs), none))
+            for scale in term.deviations.sqrt().float():
+                components.append(torch.block_diag(*(gram(design * scale[k]) for k, _, _, design in epochs), none))
         slopes = torch.nn.functional.pad(self.noise.slopes, (0, len(unknowns.weights))).float()
         return LinearModel(
             torch.cat([self.design, slopes]), y, self._floored(self._sampling, self.omega, self.heat), components

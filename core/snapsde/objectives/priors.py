@@ -1,7 +1,6 @@
 """What is assumed of a model with Gaussian processes, before the data."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Self
@@ -9,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from snapsde.model.process import Groups
 from snapsde.model.term import START_NOISE
 from snapsde.objectives.space import ParameterSpace
 from snapsde.optimize.evidence import Hyperprior
@@ -22,7 +22,7 @@ DEVIATION, DISCREPANCY, DISPERSION = 0.003, 1e-6, 0.01
 """First guesses at variances: a deviation's, as a share of the weights'; each feature's own misfit; and the excess of
 the data's scatter, as a share of sampling's."""
 OPEN, LOOSE = 5.0, 2.0
-"""How far the logarithms of the first two may stray; and of the third, and the noise's spread."""
+"""How far the logarithms of the first two may stray; and of the third, the noise's spread, and a shift's share."""
 ERRORS = 3
 """Of the variances after the weights', so many are errors, and the rest are of deviations."""
 FLAT = 25.0
@@ -35,7 +35,7 @@ class Unknowns:
     """Steps along some directions of the named parameters, and the processes' shared `weights`, as slots in θ.
 
     Their variances are followed by those of the model's discrepancy, the data's dispersion beyond sampling, the
-    noise's spread, and each process's deviations. A search may do without `deviations` and `dispersion`.
+    noise's spread, and each process's two kinds of deviation. A search may do without `deviations` and `dispersion`.
     """
 
     def __init__(self, space: ParameterSpace, deviations: bool = True, dispersion: bool = True) -> None:
@@ -45,19 +45,18 @@ class Unknowns:
         ends = pairwise(accumulate((term.shared for term in processes), initial=0))
         self.columns = {term: slice(*own) for term, own in zip(processes, ends, strict=True)}
         self.deviating = [term for term in processes if term.breaks and deviations]
-        others: list[tuple[Hashable, float, float]] = [
-            ("discrepancy", DISCREPANCY, OPEN),
-            ("dispersion", DISPERSION, LOOSE if dispersion else 1e-6),
-            ("noise", NOISE_SPREAD**2, LOOSE),
+        others: list[tuple[float, Groups]] = [
+            (DISCREPANCY, (("discrepancy", OPEN),)),
+            (DISPERSION, (("dispersion", LOOSE if dispersion else 1e-6),)),
+            (NOISE_SPREAD**2, (("noise", LOOSE),)),
         ]
-        others += [((term.role, "deviation"), DEVIATION, OPEN) for term in self.deviating]
-        guesses = [guess for term in processes for guess in term.variances.tolist()] + [guess for _, guess, _ in others]
-        groups = [weight.groups for term in processes for weight in term.prior]
-        groups += [((name, spread),) for name, _, spread in others]
-        self.hyperprior, self.others = (
-            Hyperprior.of(space.dynamics.frame.scale.new_tensor(guesses), groups),
-            len(others),
-        )
+        for term in self.deviating:
+            both = (term.role, "deviation"), OPEN
+            others += [(DEVIATION, (both, ((term.role, "shift"), LOOSE))), (DEVIATION, (both,))]
+        guesses = [guess for term in processes for guess in term.variances.tolist()] + [guess for guess, _ in others]
+        groups = [weight.groups for term in processes for weight in term.prior] + [own for _, own in others]
+        self.hyperprior = Hyperprior.of(space.dynamics.frame.scale.new_tensor(guesses), groups)
+        self.others = len(others)
 
     def directions(self, theta: Tensor) -> Tensor:
         """(len(θ), q). θ ends with the weights of any initial law."""
@@ -72,8 +71,8 @@ class Unknowns:
         return variances[-self.others]
 
     def of_deviations(self, variances: Tensor) -> list[Tensor]:
-        shares = variances[len(variances) - len(self.deviating) :]
-        return [share * term.deviations for term, share in zip(self.deviating, shares, strict=True)]
+        shares = variances[-self.others :][ERRORS:].view(-1, 2, 1, 1)
+        return [(own * term.deviations).sum(0) for term, own in zip(self.deviating, shares, strict=True)]
 
     def reach(self, variances: Tensor) -> Tensor:
         """Each column's variance within one epoch."""
