@@ -22,7 +22,10 @@ DEVIATION, DISCREPANCY, DISPERSION = 0.003, 1e-6, 0.01
 """First guesses at variances: a deviation's, as a share of the weights'; each feature's own misfit; and the excess of
 the data's scatter, as a share of sampling's."""
 OPEN, LOOSE = 5.0, 2.0
-"""How far the logarithms of the first two may stray; and of the third, the noise's spread, and a shift's share."""
+"""How far the logarithms of the first two may stray; and of the third, and the noise's spread."""
+DEVIATING = {"drift": (OPEN, LOOSE), "growth": (0.7, OPEN)}
+"""Likewise, for all of a deviation, and for its shift alone. A growth rate that was free in each gap could explain any
+snapshot, and the evidence would then always find growth."""
 ERRORS = 3
 """Of the variances after the weights', so many are errors, and the rest are of deviations."""
 FLAT = 25.0
@@ -51,8 +54,8 @@ class Unknowns:
             (NOISE_SPREAD**2, (("noise", LOOSE),)),
         ]
         for term in self.deviating:
-            both = (term.role, "deviation"), OPEN
-            others += [(DEVIATION, (both, ((term.role, "shift"), LOOSE))), (DEVIATION, (both,))]
+            both, shift = zip(((term.role, "deviation"), (term.role, "shift")), DEVIATING[term.role], strict=True)
+            others += [(DEVIATION, (both, shift)), (DEVIATION, (both,))]
         guesses = [guess for term in processes for guess in term.variances.tolist()] + [guess for guess, _ in others]
         groups = [weight.groups for term in processes for weight in term.prior] + [own for _, own in others]
         self.hyperprior = Hyperprior.of(space.dynamics.frame.scale.new_tensor(guesses), groups)
