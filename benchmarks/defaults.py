@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path, help="of the public data. Without it, fits are timed")
     parser.add_argument("--files", nargs="+", default=[*PUBLIC])
     parser.add_argument("--drift", default="gp")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[200])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[300])
     options, spawn = parser.parse_args(), get_context("spawn")
     if options.folder:
         cases = product([options.folder / name for name in options.files], [options.drift], options.seeds)
