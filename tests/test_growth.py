@@ -104,7 +104,7 @@ def test_a_growth_prior_in_any_unit_decides_what_the_snapshots_cannot(unit):
     scores = [unit * (G * x[:, 0] + rng.normal(0, 0.3, len(x))) for x in data.clouds]
     fit, x = snapsde.fit(Snapshots(TIMES, data.clouds, growth_prior=scores)), np.linspace(-0.5, 1, 9)
     slope = np.polyfit(x, fit.growth(x), 1)[0]
-    assert slope == pytest.approx(G, abs=0.2) if unit == 1 else 0 < slope < 3 * G
+    assert slope == pytest.approx(G, abs=0.2)
     assert (abs(fit.drift(x)) < 3 * fit.drift_stderr(x)).all()
 
 

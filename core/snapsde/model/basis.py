@@ -35,6 +35,8 @@ TAIL, MARGIN = 0.005, 1.5
 COMPONENT_POINTS = 20_000
 POINTS_PER_LINK = 16
 MOST_EPOCHS = 8
+STEEPEST_RATE = 10.0
+"""A growth prior's spread, over the whole time. One with more is a score in another unit, and is scaled to 1."""
 
 Monomial = tuple[tuple[int, int], ...]
 """Each factor's axis and power."""
@@ -79,7 +81,9 @@ class Basis:
         if series.rates:
             z = torch.cat([cloud.x[:, :share] for cloud in series.clouds], 1).double().cpu()
             rates = torch.cat([own[:share] for own in series.rates]).double().cpu()
-            basis = replace(basis, rate=ridge_regression(basis(z), rates[None], 1.0)[0])
+            rate = ridge_regression(functions := basis(z), rates[None], 1.0)[0]
+            spread = float((rate @ functions).std())
+            basis = replace(basis, rate=rate / spread if spread > STEEPEST_RATE else rate)
         return basis
 
     @classmethod
