@@ -69,7 +69,6 @@ def independent_components(z: Tensor) -> tuple[Tensor, Tensor]:
     rows = turn.double() @ white
     directions = rows @ covariance
     new = (directions / covariance.diag().sqrt().clamp(min=1e-12)).abs().amax(1) < PARALLEL
-    best = (contrast * new).argsort(descending=True)[
-        : int((contrast * new > UNLIKE_GAUSSIAN * (1 + len(u) ** 0.5)).sum())
-    ]
+    contrast, least = contrast * new, UNLIKE_GAUSSIAN * (1 + len(u) ** 0.5)
+    best = contrast.argsort(descending=True)[: int((contrast > least).sum())]
     return rows[best[:MOST_COMPONENTS]], directions[best[:MOST_COMPONENTS]]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -68,7 +69,7 @@ class Reading:
     def dynamics(self) -> Dynamics:
         return self.objective.unknowns.space.dynamics
 
-    @property
+    @cached_property
     def poor(self) -> bool:
         return bands.goodness(self.objective, self.theta, places=False).misfit > POOR
 

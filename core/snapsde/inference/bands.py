@@ -101,4 +101,4 @@ def _floored(objective: FeaturePosterior, omega: Tensor, floor: Tensor) -> float
     errors = torch.nn.functional.pad(last.whitened(floor.sqrt().diag()).T, (0, len(last.noise.slopes)))
     root = posterior.partial_root(ERRORS)
     left = (root[: len(omega)] @ root.T) @ posterior.solved(errors).T
-    return float((inverse_root(last.whitened(last.whitened(omega + floor.diag()).T)) @ left).square().sum())
+    return float((inverse_root(last.whitened_covariance(omega + floor.diag())) @ left).square().sum())

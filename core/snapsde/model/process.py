@@ -24,7 +24,7 @@ LINEAR = 24.0
 """A linear drift's is raised by this, since people take snapshots about as often as the system relaxes. From a smaller
 guess, a search can settle on a slow field whose bumps stand in for two fast terms that nearly cancel."""
 FINER = 0.125
-"""The fine bumps' share of that."""
+"""The fine bumps' share of the `LEVEL`."""
 DETAIL = 0.03
 SMOOTH = 3
 """The highest degree in a growth rate, which has no fine bumps either: those would stand in for any drift."""

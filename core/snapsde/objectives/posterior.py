@@ -56,6 +56,9 @@ class Linearisation:
     def whitened(self, rows: Tensor) -> Tensor:
         return torch.cat([white @ rows[own] for white, own in zip(self.whites, self.shooting.blocks, strict=True)])
 
+    def whitened_covariance(self, covariance: Tensor) -> Tensor:
+        return self.whitened(self.whitened(covariance).T)
+
     def residual(self, theta: Tensor, shots: list[Shot]) -> Tensor:
         return torch.cat([self.whitened(self.shooting.residual(shots)), self.noise.residual(theta[None])[0]])
 
@@ -115,7 +118,7 @@ class Linearisation:
 
     @cached_property
     def _sampling(self) -> Tensor:
-        return self.whitened(self.whitened(self.omega).T)
+        return self.whitened_covariance(self.omega)
 
     def _diagonal(self, variances: Tensor) -> list[Tensor]:
         """Independent errors of the features, as the blocks of the rows' covariance."""
@@ -128,7 +131,7 @@ class Linearisation:
 
     def covariance(self, omega: Tensor, heat: Tensor) -> Tensor:
         """Of the rows, if the features had these."""
-        return self._floored(self.whitened(self.whitened(omega).T), omega, heat)
+        return self._floored(self.whitened_covariance(omega), omega, heat)
 
     def placed(self, posterior: Posterior, duals: Tensor) -> Tensor:
         """The changes of θ (R, size) that some `duals` (R, K) imply, with the processes' weights taken from zero."""
