@@ -217,7 +217,7 @@ def without_ridge(real, *arguments):
 
 LAYERS = {
     "dimensional analysis": Layer(
-        Balance, "values", lambda real, self: dict.fromkeys(self.names, 1.0), lambda found, self: bool(found)
+        Balance, "solved", lambda real, self: dict.fromkeys(self.names, 1.0), lambda found, self: bool(found)
     ),
     "a gentle start": Layer(starting, "_nearest_to_gentle", lambda real, space, theta, free: theta),
     "a second start for a likelihood": Layer(

@@ -14,7 +14,6 @@ import snapsde
 from conftest import CPU, ROOT, assert_recovers, command, equation, ornstein_uhlenbeck
 from snapsde import SDE, InputError, Particles, Snapshots
 from snapsde.data.readers import to_table
-from snapsde.model.dynamics import Dynamics
 from snapsde.rng import generator
 from snapsde.simulation.experiment import Experiment
 from snapsde.simulation.initial import Empirical
@@ -166,7 +165,7 @@ def test_a_term_of_the_wrong_shape_or_place_is_refused():
 def test_each_experiment_gives_its_terms_its_own_covariates():
     model, start = equation(Dosed, "0").dynamics, Empirical(0, Particles(torch.zeros(1, 5)))
     for dose in (2, 5):
-        own = Dynamics(model.frame, model.drift, model.diffusion, covariates={"dose": dose})
+        own = model.given({"dose": dose})
         (end,) = Experiment(own, start, Grid.over([0, 1], 0.5)).simulate(
             torch.tensor([[0.3]]), start.cloud, generator(0, CPU)
         )

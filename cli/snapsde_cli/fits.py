@@ -18,7 +18,7 @@ Modules = Annotated[
 ]
 
 
-@app.command("validate", help="Leave out each inner time in turn, and see how well a fit to the rest predicts it.")
+@app.command("validate", help="Leave out each inner time or condition in turn, and see how well the rest predict it.")
 @app.command("fit", help="Fit an equation to snapshots.")
 def fit(
     context: typer.Context,
@@ -37,7 +37,11 @@ def fit(
         ),
     ] = "gp",
     diffusion: Annotated[
-        str, typer.Option(help="Formulas split by ';', a matrix of them, scalar, diagonal, bidiagonal, full or neural.")
+        str,
+        typer.Option(
+            help="Formulas split by ';', a matrix of them, scalar, diagonal, bidiagonal, full, neural, or "
+            "reactions for the noise of the drift's terms."
+        ),
     ] = "diagonal",
     growth: Annotated[
         str | None,
@@ -69,6 +73,31 @@ def fit(
     replicate: Annotated[
         str | None, typer.Option(help="The column of batches, whose variation the error bars and the test count.")
     ] = None,
+    condition: Annotated[
+        str | None, typer.Option(help="Columns that are constant within a population, such as a dose, as A,B.")
+    ] = None,
+    shared_start: Annotated[
+        bool | None,
+        typer.Option(
+            help="Whether conditions that begin later set out from the earliest snapshot. "
+            "By default, if it is untreated."
+        ),
+    ] = None,
+    vary: Annotated[str | None, typer.Option(help="Parameters with a value for each condition, as k,s.")] = None,
+    hold_out: Annotated[
+        str | None, typer.Option(help="What validate leaves out: time (the default) or condition.")
+    ] = None,
+    hidden: Annotated[
+        str | None, typer.Option(help="Unmeasured coordinates, as p=0.05,q. One with no start has it learned.")
+    ] = None,
+    walls: Annotated[str | None, typer.Option(help="Reflecting boundaries, as x=0:1,y=0:.")] = None,
+    periodic: Annotated[str | None, typer.Option(help="Coordinates that wrap round, as theta=0:2*pi.")] = None,
+    pair_potential: Annotated[
+        str | None, typer.Option(help="Between each two particles: a formula of their distance r, or gp.")
+    ] = None,
+    counts: Annotated[
+        str, typer.Option(help="The columns that count molecules: auto (small whole numbers), none, or A,B.")
+    ] = "auto",
     method: Annotated[
         str,
         typer.Option(
@@ -92,7 +121,10 @@ def fit(
     noise: Annotated[str, typer.Option(help="brownian, or levy:ALPHA for symmetric stable jumps.")] = "brownian",
     measurement_noise: Annotated[
         str | None,
-        typer.Option(help="The standard deviation of each measured coordinate: a number, or a name to learn."),
+        typer.Option(
+            help="The standard deviation of each measured coordinate: a number, or a name to learn. "
+            "Or poisson, for sampled counts."
+        ),
     ] = None,
     window: Annotated[
         str | None,
@@ -118,6 +150,7 @@ def fit(
     ] = None,
 ) -> None:
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import Progress
 
     import snapsde
@@ -128,7 +161,10 @@ def fit(
     validating = context.info_name == "validate"
     stem = data[0].resolve().stem if len(data) == 1 else "snapshots"
     check_free(folder := out.expanduser() if out else _unused(Path(f"{stem}-{'validation' if validating else 'fit'}")))
-    sde = snapsde.SDE(drift, diffusion, noise, measurement_noise, window, observation, growth)
+    if hold_out and not validating:
+        raise snapsde.InputError("--hold-out is an option of validate.")
+    design = vary, hidden, walls, periodic, pair_potential, counts
+    sde = snapsde.SDE(drift, diffusion, noise, measurement_noise, window, observation, growth, *design)
     first, within = assignments(items(init or "")), limits(items(bounds or ""))
     snapshots = snapsde.read(
         data if data[1:] else data[0],
@@ -144,10 +180,16 @@ def fit(
         standardize=standardize,
         sizes=sizes,
         growth_prior=growth_prior,
+        condition=items(condition or ""),
+        shared_start=shared_start,
     )
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Fitting", total=None)
-        validate = partial(snapsde.validate, announce=lambda t: bar.reset(task, description=f"Leaving out t = {t:g}"))
+
+        def announce(what: float | str) -> None:
+            bar.reset(task, description=escape(f"Leaving out {what if isinstance(what, str) else f't = {what:g}'}"))
+
+        validate = partial(snapsde.validate, announce=announce, hold_out=hold_out or "time")
         result = (validate if validating else snapsde.fit)(
             snapshots,
             sde,
@@ -179,6 +221,9 @@ def predict(
     folder: Annotated[Path, typer.Argument(help="A fit's folder.")],
     times: Annotated[str, typer.Option(help="As 2,5, in the fit's unit of time.")],
     out: Annotated[Path, typer.Option(help="The table to write: CSV, or by its name TSV or Parquet.")],
+    condition: Annotated[
+        str | None, typer.Option(help="As dose=3, which need not have been measured. By default, each one that was.")
+    ] = None,
     n: Annotated[float, typer.Option(help="Particles at each time.", metavar="N")] = 10_000,
     seed: int = 0,
     modules: Modules = None,
@@ -202,21 +247,37 @@ def predict(
         raise typer.Exit(NO_ANSWER)
     unit = result.preparation.time_unit
     when = [number(t, "times such as 2,5" + f", in {unit}" * bool(unit)) for t in items(times)]
-    table = result.predict(when, whole("--n", n, 1), seed)
+    asked, design = (
+        {name.strip(): value for name, _, value in (pair.partition("=") for pair in items(condition or ""))},
+        result.findings.conditions,
+    )
+    table = result.predict(when, whole("--n", n, 1), seed, asked)
+    factors = [*table.columns[1 : 1 + len(design.names)]]
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as draft:
         if parquet:
             table.to_parquet(draft, index=False)
         else:
-            table.rename(columns=inert).to_csv(draft, sep=delimiter, index=False)
+            table.assign(**{name: table[name].map(inert) for name in factors}).rename(columns=inert).to_csv(
+                draft, sep=delimiter, index=False
+            )
     with pd.option_context("display.float_format", "{:.5g}".format):
-        print(table.drop(columns="draw").groupby("time").agg(["mean", "std"]).T.unstack().to_string(max_rows=20), "\n")
+        moments = table.drop(columns="draw").groupby([*factors, "time"], sort=False).agg(["mean", "std"])
+        print(pd.DataFrame(moments if factors else moments.T.unstack()).to_string(max_rows=20, max_cols=12), "\n")
     if draws := table["draw"].max():
         print(f"The rows follow {draws + 1} draws of the parameters from their error bars: see the column draw.")
     else:
         print("This fit has no error bars, so the rows show only the particles' own scatter.")
-    if max(when) > (last := result.findings.times[-1]):
+    if max(when) > (last := max(result.findings.times)):
         print(f"The snapshots end at t = {last:g}. Later times trust that the same equation goes on holding.")
+    for name, value in (design.checked(asked) if asked else {}).items():
+        if value not in (known := design.values(name)):
+            beyond = " It lies outside those that were, so it rests on the model's form."
+            beyond *= not float(known[0]) < float(value) < float(known[-1])
+            print(
+                f"{name} = {value:g} was not measured.{beyond}"
+                + " It starts as the nearest one did." * bool(design.starts[1:])
+            )
     print(f"Saved in {out}")
     if not result.converged or result.findings.undetermined:
         raise typer.Exit(NO_ANSWER)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,9 +16,11 @@ from snapsde.estimators.assembly import MIN_POINTS, Options, assembled
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.method import METHODS, SETTINGS, Method
 from snapsde.model import window
+from snapsde.model.dynamics import Dynamics
 from snapsde.model.sde import SDE
 from snapsde.objectives.bounds import Limits
 from snapsde.optimize.monitor import Checkpoint, Monitor
+from snapsde.results.edges import with_edges
 from snapsde.results.equation import Equation
 from snapsde.results.fit import Fit
 
@@ -67,14 +69,19 @@ def fit(
         raise unknown("method", method, ("auto", *METHODS))
     if len(data.times) < 2:
         raise InputError(f"There is one snapshot, at t = {data.times[0]:g}. Learning dynamics needs at least two.")
+    if not data.conditions.gaps:
+        raise InputError(
+            "No condition has a snapshot that follows another. Learning dynamics needs at least two times."
+        )
     if (t0 := data.times[0] if t0 is None else float(numbers(t0, "t0"))) > data.times[0]:
         raise InputError(f"t0 = {t0:g} is after the first snapshot, at t = {data.times[0]:g}.")
     asked = {"steps": steps, "transition": transition, "weights": snapshot_weights}
     settings = {**(settings or {}), **{name: value for name, value in asked.items() if value is not None}}
     for name in settings.keys() - {*SETTINGS}:
         raise unknown("setting", name, SETTINGS)
-    data, notes = _usable(data, sde)
-    unseen_start = t0 < data.times[0] or not sde.outline(data.columns, data.times).size
+    data, notes = _usable(data if same_particles else data.with_one_start(), sde)
+    _check_names(model := sde.outline(data.columns, data.times, data.conditions), data)
+    unseen_start = t0 < data.times[0] or not model.size
     seed, where = whole("seed", seed, 0), find_device(device)
     options = Options(budget, settings, seed, where, same_particles, t0, unseen_start, init or {}, bounds or {})
 
@@ -91,7 +98,28 @@ def fit(
         estimator, found, why = auto.chosen(data, sde, options, assemble)
     else:
         found, why = (estimator := assemble(method)).estimate(), ""
-    return Fit.of(found.warned(*notes), estimator, sde, data, options, why, time.perf_counter() - began)
+    result = Fit.of(found.warned(*notes), estimator, sde, data, options, why, time.perf_counter() - began)
+    return replace(result, findings=with_edges(result, data, estimator.space.series.same))
+
+
+def _check_names(model: Dynamics, data: Snapshots) -> None:
+    """A column that was left out must not be fitted as a parameter, and each start must lead somewhere."""
+    others, design = data.preparation.others, data.conditions
+    columns = {name.casefold(): name for name in others if len(name) > 2} | {name: name for name in others}
+    for name in (name for name in model.copies if name in columns or (len(name) > 2 and name.casefold() in columns)):
+        column = columns.get(name) or columns[name.casefold()]
+        advice = f"If it is constant within a population, give --condition {column}. "
+        advice += "If it is a coordinate, add it to --columns."
+        advice = "In a formula, time is t." if column.casefold() == data.preparation.time.casefold() else advice
+        raise InputError(
+            f"{name} is a column of the table, so it cannot be a parameter. {advice} Otherwise rename the parameter."
+        )
+    for k in design.starts:
+        if all(parent != k for parent in design.parents):
+            raise InputError(
+                f"The condition {design.title(design.members[k])} has one snapshot, and no start to share. Give it a "
+                "second time, or leave it out."
+            )
 
 
 def find_device(name: str) -> torch.device:
@@ -105,6 +133,8 @@ def find_device(name: str) -> torch.device:
 
 def _usable(data: Snapshots, sde: SDE) -> tuple[Snapshots, list[str]]:
     """The points inside any window, and what the user should know of them."""
+    if data.conditions.names and sde.window and len(window.conditions(sde.window)) > 1:
+        raise InputError("With conditions, all snapshots have one window. It may depend on t.")
     each, given, notes = window.regions(sde.window, data.columns, data.times), sum(data.counts), []
     data = window.restrict(data, each, MIN_POINTS) if each else data
     if outside := given - sum(data.counts):

@@ -29,6 +29,7 @@ class Stream(IntEnum):
     ADVICE = 15
     VARIANCES = 16
     POSTERIOR = 17
+    SYSTEMS = 18
 
 
 def generator(seed: int, device: torch.device) -> torch.Generator:

@@ -32,6 +32,11 @@ class Particles:
         return self.x.new_ones(self.count) if self.log_weight is None else self.log_weight.exp()
 
     @property
+    def shares(self) -> Tensor:
+        """The weights, which sum to 1."""
+        return self.weight / self.count if self.log_weight is None else self.log_weight.softmax(-1)
+
+    @property
     def effective_count(self) -> float:
         """So many equal points would give a mean as precisely (Kish, 1965)."""
         if self.log_weight is None:

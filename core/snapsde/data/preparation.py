@@ -18,7 +18,7 @@ class Preparation:
     """`columns`, of the AnnData's `part` if there is one, go through `log1p`, and then onto principal `axes`, (K, D).
 
     With `standardize`, each column counts in its own standard deviation, its `spread`: in those axes, and wherever
-    distances are measured. `notes` say what reading did.
+    distances are measured. `notes` say what reading did, and `others` are the table's columns that are no coordinate.
     """
 
     columns: tuple[str, ...]
@@ -32,6 +32,7 @@ class Preparation:
     spread: Array | None = None
     axes: Array | None = None
     explained: float | None = None
+    others: tuple[str, ...] = ()
 
     @property
     def coordinates(self) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snapsde._accel.kernels import chunk_size
+from snapsde.data.conditions import Conditions
+from snapsde.data.domain import Domain
 from snapsde.data.frame import Frame, uploaded
 from snapsde.data.particles import Particles
 from snapsde.data.snapshots import Array, Snapshots
@@ -30,7 +32,7 @@ class Series:
     """A cloud (d, n) at each time. With `same`, all show the same particles, which `ids` may label.
 
     `groups` number each point's independent replicate, and `tapers` come from each snapshot's window. `sizes` are the
-    population's, and `rates` each point's growth prior.
+    population's, and `rates` each point's growth prior. With several conditions in the `design`, the times do not rise.
     """
 
     times: tuple[float, ...]
@@ -41,6 +43,12 @@ class Series:
     tapers: tuple[Taper, ...] = ()
     sizes: tuple[float, ...] = ()
     rates: tuple[Tensor, ...] = ()
+    design: Conditions = Conditions()  # noqa: RUF009
+    domain: Domain | None = None
+
+    def __post_init__(self) -> None:
+        if not self.design.names:
+            object.__setattr__(self, "design", Conditions.single(len(self.times)))
 
     @classmethod
     def of(cls, data: Snapshots, frame: Frame, seed: int, same: bool, paired: bool, tapers: Sequence[Taper]) -> Self:
@@ -52,13 +60,23 @@ class Series:
                 order = order[data.weights[k][order] > 0]
                 weights = data.weights[k][order] / data.weights[k].max()
                 log_weight = uploaded(np.log(weights), frame.device).float() if weights.min() < 1 else None
-            clouds.append(Particles(shuffled(data.clouds[k], order, frame), log_weight))
+            clouds.append(Particles(frame.domain.wrapped(shuffled(data.clouds[k], order, frame)), log_weight))
             ids += [torch.from_numpy(data.ids[k][order])] if paired else []
             replicates += [data.replicates[k][order]] if data.replicates else []
             rates += [uploaded(data.growth_prior[k][order] * frame.span, frame.device)] if data.growth_prior else []
         numbered = [uploaded(own, frame.device) for own in groups(replicates)] if replicates else []
         times = tuple(map(frame.time, data.times))
-        return cls(times, (*clouds,), same, (*ids,), (*numbered,), (*tapers,), data.sizes, (*rates,))
+        growth = data.sizes, (*rates,)
+        return cls(times, (*clouds,), same, (*ids,), (*numbered,), (*tapers,), *growth, data.conditions, frame.domain)
+
+    @property
+    def conditions(self) -> tuple[int, ...]:
+        """Each snapshot's."""
+        return self.design.members
+
+    @property
+    def gaps(self) -> list[tuple[int, int]]:
+        return self.design.gaps
 
     @property
     def points(self) -> list[Tensor]:
@@ -79,12 +97,12 @@ class Series:
 def orders(data: Snapshots, frame: Frame, seed: int, together: bool) -> Iterator[Index]:
     """A random order for each cloud, which does not depend on the order of its rows.
 
-    `together` gives them all the first one's, so that labelled particles stay in line.
+    `together` gives each its start's, so that labelled particles stay in line.
     """
     for k, cloud in enumerate(data.clouds):
-        if not (k and together):
+        if data.conditions.parents[k] is None or not together:
             rng = np.random.default_rng(seed + k)
-            along = rng.uniform(1, 2, frame.dim) / frame.scale[:, 0].cpu().numpy()
+            along = rng.uniform(1, 2, data.dim) / frame.scale[: data.dim, 0].cpu().numpy()
             if frame.device.type != "cpu" and len(cloud) > LARGE:
                 order = ordered_on(frame.device, cloud, along, int(rng.integers(2**63)))
             else:

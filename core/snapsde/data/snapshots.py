@@ -1,5 +1,6 @@
 """The data: one cloud of points for each time."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from snapsde.data.conditions import Conditions, Covariates
 from snapsde.data.preparation import Preparation
 from snapsde.errors import InputError
 
 Array = NDArray[np.floating]
 
 MAX_DIMENSION = 200
-MAX_SNAPSHOTS = 500
+MAX_SNAPSHOTS, MAX_FRAMES = 500, 100_000
+"""The second is for a film of the same particles, which only a likelihood can fit."""
+MOST_DESCRIBED = 40
 FRESH_ONLY = (
     "Weights, replicates and growth are for fresh particles, so they cannot be used with --id or --same-particles."
 )
@@ -26,6 +30,9 @@ class Snapshots:
     cloud's labels instead. Rows are then kept in the order of those. Fresh particles may have relative `weights`, and
     labels of the `replicates` that they come from. `sizes` are the whole population's at each time, or "rows" if the
     counts are in proportion to those. A `growth_prior` is a rough rate for each row.
+
+    `conditions` has a mapping for each cloud, such as {"dose": 3}. The clouds are then kept by condition, and by time
+    within each. `shared_start` says whether those that begin later set out from the earliest snapshot.
 
     >>> Snapshots([1, 0], [[2.0, 3.0], [0.0, 1.0, 0.5]])
     Snapshots of x1 at t = 0 (3 points), 1 (2 points)
@@ -43,17 +50,23 @@ class Snapshots:
         preparation: Preparation | None = None,
         sizes: ArrayLike | str | None = None,
         growth_prior: Sequence[ArrayLike] | None = None,
+        conditions: Sequence[Covariates] | None = None,
+        shared_start: bool | None = None,
     ) -> None:
         when = numbers(times, "The times")
         if when.ndim != 1 or len(when) != len(arrays) or not len(when):
             raise InputError(f"There are {when.size} times and {len(arrays)} arrays: give one array for each time.")
-        if len(when) > MAX_SNAPSHOTS:
+        if len(when) > MAX_FRAMES:
             raise InputError(
-                f"There are {len(when):,} times and the limit is {MAX_SNAPSHOTS}. Is the time column right?"
+                f"There are {len(when):,} times and the limit is {MAX_FRAMES:,}. Is the time column right?"
             )
-        if len(np.unique(when)) < len(when):
+        self.conditions, order = Conditions.single(len(when)), np.argsort(when)
+        self.shared_start = shared_start if ids is None and not labelled else False
+        if conditions is not None and any(conditions):
+            self.conditions, places = Conditions.of(when.tolist(), conditions, self.shared_start)
+            order = np.array(places)
+        if any(when[order[a]] == when[order[b]] for a, b in self.conditions.gaps):
             raise InputError("A time appears twice. Join its arrays into one snapshot.")
-        order = np.argsort(when)
         self.times = tuple(float(when[k]) for k in order)
         self.clouds = tuple(_cloud(arrays[k], when[k]) for k in order)
         widths = sorted({cloud.shape[1] for cloud in self.clouds})
@@ -70,7 +83,7 @@ class Snapshots:
         self.preparation = preparation or Preparation(self.columns)
 
         def by_row(values: Sequence[ArrayLike], what: str) -> list[NDArray[np.generic]]:
-            if [np.size(each) for each in values] != [self.counts[k] for k in order.argsort()]:
+            if [np.size(each) for each in values] != np.take(self.counts, order.argsort()).tolist():
                 raise InputError(f"The {what} must be an array for each snapshot, with a value for each of its rows.")
             return [np.ravel(values[k]) for k in order]
 
@@ -78,9 +91,9 @@ class Snapshots:
         if ids is not None:
             self._label(by_row(ids, "ids"))
         elif labelled:
-            if len(set(self.counts)) > 1:
+            if any(len(self.clouds[a]) != len(self.clouds[b]) for a, b in self.conditions.gaps):
                 raise InputError(f"Snapshots of {list(self.counts)} rows cannot be labelled by row. Give ids.")
-            self.ids = (np.arange(self.counts[0]),) * len(self.clouds)
+            self._label([np.arange(count) for count in self.counts])
         if self.ids and any(each is not None for each in (weights, replicates, sizes, growth_prior)):
             raise InputError(FRESH_ONLY)
         self.weights = (
@@ -114,10 +127,13 @@ class Snapshots:
     def _label(self, labels: list[NDArray[np.generic]]) -> None:
         each, known = self._codes(labels, "id")
         for t, own in zip(self.times, each, strict=True):
-            if (seen := np.bincount(own)).max() > 1:
-                raise InputError(f"Particle {str(known[seen.argmax()])!r} has {seen.max()} rows at t = {t:g}.")
-        self.clouds = tuple(cloud[own.argsort()] for cloud, own in zip(self.clouds, each, strict=True))
-        self.ids = tuple(map(np.sort, each))
+            if len(found := np.unique(own)) < len(own):
+                seen = np.bincount(found.searchsorted(own))
+                raise InputError(f"Particle {str(known[found[seen.argmax()]])!r} has {seen.max()} rows at t = {t:g}.")
+        if not all((np.diff(own) > 0).all() for own in each):
+            self.clouds = tuple(cloud[own.argsort()] for cloud, own in zip(self.clouds, each, strict=True))
+        # Each condition has particles of its own, whose labels may repeat another's.
+        self.ids = tuple(np.sort(own) + c * len(known) for own, c in zip(each, self.conditions.members, strict=True))
 
     def rows(self, chosen: Sequence[NDArray[np.bool_]]) -> "Snapshots":
         """Those marked in each cloud. A snapshot with none is left out."""
@@ -128,7 +144,22 @@ class Snapshots:
 
         extras = some(self.ids), some(self.weights), some(self.replicates), self.preparation
         growth = [self.sizes[k] for k in kept] if self.sizes else None, some(self.growth_prior)
-        return Snapshots([self.times[k] for k in kept], some(self.clouds) or [], self.columns, False, *extras, *growth)
+        design = [self.conditions.covariates(self.conditions.members[k]) for k in kept], self.shared_start
+        times = [self.times[k] for k in kept]
+        return Snapshots(times, some(self.clouds) or [], self.columns, False, *extras, *growth, *design)
+
+    def with_one_start(self) -> "Snapshots":
+        """Rows that were copied to the start of every condition are one sample, which must count once."""
+        starts = self.conditions.starts
+        firsts = [np.sort(self.clouds[k], axis=0) for k in starts] if starts[1:] and not self.labelled else []
+        alike = all(
+            np.array_equal(x, firsts[0]) and self.times[k] == self.times[0]
+            for k, x in zip(starts, firsts, strict=False)
+        )
+        if not (firsts and alike and firsts[0].std(0).any()) or self.shared_start is False:
+            return self
+        (once := copy.copy(self)).shared_start = True
+        return once.rows([np.full(count, k not in starts[1:]) for k, count in enumerate(self.counts)])
 
     @property
     def labelled(self) -> bool:
@@ -137,25 +168,32 @@ class Snapshots:
     @property
     def ragged(self) -> bool:
         """Whether some labelled particle is missing from some snapshot."""
-        return any(not np.array_equal(own, self.ids[0]) for own in self.ids)
+        return self.labelled and any(not np.array_equal(self.ids[a], self.ids[b]) for a, b in self.conditions.gaps)
 
     @property
     def counts(self) -> tuple[int, ...]:
         return tuple(len(cloud) for cloud in self.clouds)
 
     def __repr__(self) -> str:
-        return f"Snapshots of {describe(self.columns, self.times, self.counts)}"
+        return f"Snapshots of {describe(self.columns, self.times, self.counts, self.conditions)}"
 
 
 def unnamed(dim: int) -> tuple[str, ...]:
     return tuple(f"x{i + 1}" for i in range(dim))
 
 
-def describe(columns: Sequence[str], times: Sequence[float], counts: Sequence[int]) -> str:
+def describe(columns: Sequence[str], times: Sequence[float], counts: Sequence[int], conditions: Conditions) -> str:
     """Which columns, times and counts some data have, in one line."""
-    return f"{', '.join(columns)} at t = " + ", ".join(
-        f"{t:.10g} ({n:,} points)" for t, n in zip(times, counts, strict=True)
+    if len(times) > MOST_DESCRIBED:
+        span = f"{sum(counts):,} points in {len(times):,} snapshots from t = {min(times):.10g} to {max(times):.10g}"
+        return f"{', '.join(columns)}: {span}" + f", in {len(conditions.levels)} conditions" * bool(conditions.names)
+    parts: dict[int, list[str]] = {}
+    for t, n, condition in zip(times, counts, conditions.members, strict=True):
+        parts.setdefault(condition, []).append(f"{t:.10g} ({n:,} points)")
+    each = (
+        f"with {conditions.title(c)} " * bool(conditions.names) + f"at t = {', '.join(own)}" for c, own in parts.items()
     )
+    return f"{', '.join(columns)} {'; '.join(each)}"
 
 
 def numbers(values: ArrayLike, what: str) -> Array:

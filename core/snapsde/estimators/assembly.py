@@ -10,10 +10,11 @@ import torch
 
 from snapsde.data.frame import Frame
 from snapsde.data.series import Series
-from snapsde.data.snapshots import FRESH_ONLY, Snapshots
+from snapsde.data.snapshots import FRESH_ONLY, MAX_SNAPSHOTS, Snapshots
 from snapsde.errors import InputError
 from snapsde.estimators.bayes import Bayes
 from snapsde.estimators.estimator import Estimator
+from snapsde.estimators.framing import framed
 from snapsde.estimators.likelihood import Likelihood
 from snapsde.estimators.method import CARRIED, Method
 from snapsde.estimators.moments import Moments
@@ -22,6 +23,7 @@ from snapsde.estimators.regression import EnsembleRegression
 from snapsde.inference.estimate import Estimate
 from snapsde.model.basis import Basis
 from snapsde.model.dynamics import Dynamics
+from snapsde.model.inputs import Inputs
 from snapsde.model.process import MOST_DIMENSIONS
 from snapsde.model.sde import SDE
 from snapsde.model.window import regions
@@ -62,26 +64,34 @@ def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options,
         method = method.suited(sde, options.same, data.labelled, options.unseen_start)
     elif options.same and (method.start == "first" or options.settings.get("transition") in CARRIED):
         method = replace(method, start="previous")
+    if sde.hidden and not method.likelihood and (method.start == "previous" or sde.processes):
+        method = replace(method, start="learned")  # A later snapshot does not show where they are.
     method = replace(method, **options.settings)
     either = method.transition == "flow" or method.loss == "transport"
     same = options.same or method.pairs or (method.start == "previous" and not either)
     sde = method.model(sde, same, bool(data.sizes or data.growth_prior))
+    _check_design(data, sde, method, same, options.t0)
     _check(data, sde, method, same, options.t0)
 
     where = torch.device("cpu") if method.likelihood else options.device  # Searches for neighbours run there.
     frame = Frame.identity(data.columns, where) if method.published else Frame.around(data, where)
     if method.likelihood and sde.drift != "neural-time":
-        frame = replace(frame, span=min(frame.span, PACE * float(np.median(np.diff(data.times)))))
+        frame = replace(
+            frame,
+            span=min(
+                frame.span, PACE * float(np.median([data.times[b] - data.times[a] for a, b in data.conditions.gaps]))
+            ),
+        )
+    frame = framed(data, sde, frame)
     windows = regions(sde.window, data.columns, data.times)
-    tapers = [region.taper(cloud, frame) for region, cloud in zip(windows, data.clouds, strict=False)]
-    series = Series.of(data, frame, options.seed, same, method.pairs, tapers)
+    tapers = [region.taper(cloud, frame.visible) for region, cloud in zip(windows, data.clouds, strict=False)]
+    series = Series.of(data, frame.visible, options.seed, same, method.pairs, tapers)
     for t, cloud in zip(data.times, series.clouds, strict=True):
         if data.weights and (worth := cloud.effective_count) < MIN_POINTS - 1e-6:
             raise InputError(f"At t = {t:g}, the weights leave {worth:.1f} points of the {MIN_POINTS} needed.")
     bayes = sde.processes and method.optimiser == "gauss-newton"
-    basis = (
-        Basis.of(series, epochs=bayes and method.start != "learned" and len(data.times) > 2) if sde.processes else None
-    )
+    epochs = bayes and method.start != "learned" and len(data.times) > 2 and not data.conditions.names
+    basis = Basis.of(series, Inputs(frame), epochs) if sde.processes else None
     dynamics = sde.build(frame, method.architecture, data.times, basis)
     if not dynamics.size and method.start != "learned":
         raise InputError("The equation has no unknowns. Name a parameter in it, or use start=learned.")
@@ -105,7 +115,10 @@ def _simpler(sde: SDE, method: Method, dynamics: Dynamics, same: bool, options: 
     it only weakly: training prefers a gentle field, and that needs no noise to hold a cloud together.
     """
     if method.optimiser == "gauss-newton":
-        return replace(sde, growth="none") if sde.processes and not sde.flexible and dynamics.names else None
+        formulas = replace(
+            sde, growth="none", pair_potential=None if sde.pair_potential == "gp" else sde.pair_potential
+        )
+        return formulas if sde.processes and not sde.flexible and dynamics.names else None
     weak = method.loss == "transport" or (method.loss == "features" and dynamics.frame.dim > FEW_COLUMNS)
     plain = not (same or options.init or options.bounds or method.published) and dynamics.frame.dim <= MOST_DIMENSIONS
     return (
@@ -113,6 +126,37 @@ def _simpler(sde: SDE, method: Method, dynamics: Dynamics, same: bool, options: 
         if sde.neural and dynamics.diffusion.names and weak and plain
         else None
     )
+
+
+def _check_design(data: Snapshots, sde: SDE, method: Method, same: bool, t0: float) -> None:
+    """Conditions, hidden coordinates, domains and pair potentials."""
+    design, simulated = data.conditions, method.optimiser == "gauss-newton"
+    if len(data.times) > MAX_SNAPSHOTS and not method.likelihood:
+        raise InputError(
+            f"There are {len(data.times):,} snapshots, and {method.name} takes at most {MAX_SNAPSHOTS}. Is the time "
+            "column right? For a film, give --id or --same-particles. Otherwise round the times into bins."
+        )
+    uses = {"--condition": design.names, "--hidden": sde.hidden, "--periodic": sde.periodic}
+    for option in (option for option, given in uses.items() if given):
+        if sde.networks:
+            raise InputError(f"A network cannot be used with {option}. Use --drift gp, or formulas.")
+        if not (simulated or method.likelihood):
+            raise InputError(f"{method.name} cannot be used with {option}. Use moments.")
+    if sde.walls and method.transition in CARRIED and not method.likelihood:
+        raise InputError(f"The transition {method.transition} has no walls. Use moments.")
+    if sde.pair_potential == "gp" and not simulated:
+        raise InputError("A pair potential with no formula needs --method moments, and a drift that is no network.")
+    if sde.hidden and method.start == "previous" and not method.likelihood:
+        raise InputError("Hidden coordinates are not known at a later snapshot. Use start=first or start=learned.")
+    if design.names and t0 < data.times[0]:
+        raise InputError("With conditions, particles start at the snapshots' own times. Leave out --t0.")
+    if same and design.shared:
+        raise InputError("The same particles cannot start two conditions. Give --no-shared-start.")
+    if design.names and method.pairs and method.start == "learned":
+        raise InputError(
+            f"With conditions, {method.name} cannot match pairs from a learned start. Use --method pairings, or "
+            "--same-particles in place of --id."
+        )
 
 
 def _check(data: Snapshots, sde: SDE, method: Method, same: bool, t0: float) -> None:

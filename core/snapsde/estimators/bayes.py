@@ -125,7 +125,9 @@ class Bayes(Estimator):
 
         # First for one field, since deviations would let each gap settle on a field of its own. But where no one field
         # will do, the search for it has bent the paths, so that for deviations begins afresh.
-        starts = (at_rest, along_transport) if isinstance(whole.drift, Process) else (at_rest,)
+        starts = (
+            (at_rest, along_transport) if isinstance(whole.drift, Process) and not whole.frame.hidden else (at_rest,)
+        )
         rivals = [searched(plain, start) for start in starts]
         better = starts[rivals.index(best := _likeliest(rivals))]
         if (poor := best.poor) and whole.breaks:
@@ -202,7 +204,7 @@ class Bayes(Estimator):
         dynamics, space = found.experiment.dynamics, self.space
         if found.refusal or dynamics.drift not in dynamics.processes:
             return explained(found, replace(space, dynamics=dynamics), self.resting, lambda weak: None)
-        one_gap = len(space.series.times) == 2 and not self.method.pairs
+        one_gap = len(space.series.gaps) == len(space.series.design.followed) and not self.method.pairs
         lost = found.undetermined | {*(dynamics.diffusion.names if one_gap else ())}
         return replace(found, undetermined=lost, advice=("Measure at more times.",) * bool(lost))
 

@@ -25,7 +25,7 @@ from snapsde.rng import Seed
 from snapsde.simulation.experiment import Experiment
 from snapsde.simulation.fokker_planck import FokkerPlanck
 from snapsde.simulation.gaussian import GaussianMoments
-from snapsde.simulation.initial import Empirical, Learned, Previous
+from snapsde.simulation.initial import Empirical, Previous, Start, together
 from snapsde.simulation.jumps import FAR
 from snapsde.simulation.paths import Paths
 from snapsde.simulation.propagator import Grid, Propagator
@@ -64,7 +64,7 @@ class Estimator(ABC):
     def estimate(self) -> Estimate:
         dynamics, series = self.space.dynamics, self.space.series
         found = self.explained(self.within_bounds(self.attempt(self.starts)))
-        if dynamics.interacts and found.test:
+        if dynamics.interacts and found.test and dynamics.priors:
             found = found.warned(INDEPENDENT)
         if not dynamics.drift.circulates or series.same or found.undetermined or found.draws is not None:
             return found
@@ -112,14 +112,16 @@ class Estimator(ABC):
     def explained(self, found: Estimate) -> Estimate:
         return explained(found, self.space, self.resting, lambda weak: None)
 
-    def experiment(self, law: Learned | None = None) -> Experiment:
+    def experiment(self, law: Start | None = None) -> Experiment:
         """From a learned `law`, or else from the snapshots."""
         method, dynamics, series = self.method, self.space.dynamics, self.space.series
         times, debiased = series.times, method.loss in LOSSES and LOSSES[method.loss].debiased
-        previous = Previous(times[0], series.clouds[:-1], series.same, debiased)
-        start = law or (previous if method.start == "previous" else Empirical(times[0], series.clouds[0]))
-        step = method.step / dynamics.frame.span if method.step else LONGEST_STEP * (times[-1] - times[0])
-        grid = Grid.over([start.time, *times[not law :]], step, fixed=bool(method.step))
+        previous = Previous(times[0], tuple(series.clouds[k] for k, _ in series.gaps), series.same, debiased)
+        first = together([Empirical(times[k], series.clouds[k]) for k in series.design.starts])
+        kind = "learned" if law else "previous" if method.start == "previous" else "first"
+        start = law or (previous if kind == "previous" else first)
+        step = method.step / dynamics.frame.span if method.step else LONGEST_STEP * (max(times) - times[0])
+        grid = Grid.through(series, kind, start.time, step, fixed=bool(method.step))
         if grid.steps > MAX_STEPS:
             raise InputError(
                 f"A path would take {grid.steps:,} steps and the limit is {MAX_STEPS:,}. Check the step and t0."
@@ -129,8 +131,9 @@ class Estimator(ABC):
     @cached_property
     def propagator(self) -> Propagator:
         dynamics, clouds, kind = self.space.dynamics, self.space.series.clouds, self.method.transition
-        reach = max(float(extreme.abs()) for cloud in clouds for extreme in cloud.x.aminmax())
-        wall = FAR if dynamics.frame.jumps else 2 * reach + 3
+        reach = float(torch.stack([extreme for cloud in clouds for extreme in cloud.x.aminmax()]).abs().max())
+        frame = dynamics.frame
+        wall = FAR if frame.jumps or frame.hidden or frame.periodic else 2 * reach + 3
         if kind == "fokker-planck":
             every = torch.cat([cloud.x for cloud in clouds], 1)
             return FokkerPlanck.around(every, self.method.cells, dynamics.diffusion.matrix, wall)

@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
-from snapsde.data.series import Series
+from snapsde.data.series import Series, Taper
 from snapsde.errors import InputError
 from snapsde.model.dynamics import MAX_PARAMETERS
-from snapsde.simulation.initial import Mixture
+from snapsde.simulation.initial import Mixture, Start, together
 
 POINTS = 20_000
 NODES = 4096
@@ -23,18 +24,22 @@ FLOOR = 1e-4
 """Added to each variance, as a share of the snapshot's: a Gaussian would otherwise collapse on a repeated value."""
 
 
-def mixtures(series: Series, t0: float) -> Iterator[Mixture]:
-    return (replace(law, time=t0) for law in _mixtures(series))
+def mixtures(series: Series, t0: float) -> Iterator[Start]:
+    """Ever richer. With several starts, each is at its own time, and gains Gaussians for as long as it can."""
+    starts, laws = series.design.starts, dict[int, Mixture]()
+    for new in zip_longest(*(_mixtures(series, k) for k in starts)):
+        laws |= {k: replace(law, time=series.times[k] if k else t0) for k, law in zip(starts, new, strict=True) if law}
+        yield together([*laws.values()])
 
 
-def _mixtures(series: Series) -> Iterator[Mixture]:
-    """Gaussians for the first snapshot: as many as the Bayesian information criterion picks, and then more."""
-    z = series.clouds[0][:POINTS].resampled.double()
+def _mixtures(series: Series, k: int) -> Iterator[Mixture]:
+    """Gaussians for snapshot k: as many as the Bayesian information criterion picks, and then more."""
+    z = series.clouds[k][:POINTS].resampled.double()
     width = Mixture.width(len(z))
     if width > MAX_PARAMETERS:
         raise InputError(f"In {len(z)}D an initial law has {width:,} parameters and the limit is {MAX_PARAMETERS:,}.")
-    most = max(1, min(MOST_GAUSSIANS, MOST_WEIGHTS // width, z.shape[1] // (4 * width)))
-    fits = map(partial(_most_likely, series, z), range(1, most + 1))
+    most = max(1, min(MOST_GAUSSIANS, MOST_WEIGHTS // width // len(series.design.starts), z.shape[1] // (4 * width)))
+    fits = map(partial(_most_likely, series.tapers[k] if series.tapers else _everywhere, z), range(1, most + 1))
     best, score = next(fits)
     for law, likelihood in fits:
         if likelihood - score < width / 2 * math.log(z.shape[1]):
@@ -45,11 +50,14 @@ def _mixtures(series: Series) -> Iterator[Mixture]:
     yield best
 
 
+def _everywhere(z: Tensor) -> Tensor:
+    return torch.ones_like(z[..., 0, :])
+
+
 @torch.enable_grad()
-def _most_likely(series: Series, z: Tensor, count: int) -> tuple[Mixture, float]:
+def _most_likely(taper: Taper, z: Tensor, count: int) -> tuple[Mixture, float]:
     """With its log likelihood. In a window, the tapered points are a sample of the tapered and renormalised density."""
     d, law = len(z), _clusters(z, count)
-    taper = series.tapers[0] if series.tapers else lambda points: torch.ones_like(points[..., 0, :])
     uniform = torch.quasirandom.SobolEngine(d, scramble=True, seed=0).draw(NODES, dtype=z.dtype)
     nodes, seen, floor = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).T.to(z), taper(z), _floor(z)
     weights = law.weights.clone().requires_grad_()

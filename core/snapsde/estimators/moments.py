@@ -42,7 +42,7 @@ class Moments(Estimator):
         while best.test and best.test.rejected and (richer := next(laws, None)):
             found, added = (
                 self._solved(self.experiment(richer), best.theta, False),
-                len(richer.weights) - len(law.weights),
+                len(richer.after(first[0])) - len(law.after(first[0])),
             )
             if not (found.test and best.test.chi2 - found.test.chi2 > 2 * added * found.test.misfit):
                 break
@@ -91,7 +91,7 @@ class Moments(Estimator):
         found = self._at_a_brisk_pace(found)
 
         def helpful(weak: list[str]) -> str | None:
-            if self.method.start != "first":
+            if self.method.start != "first" or self.space.series.design.names:
                 return None
             return helpful_snapshot(self.experiment(), self.space, found.theta, weak, self.method.order, self.seed)
 

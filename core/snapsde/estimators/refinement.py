@@ -65,7 +65,7 @@ def last_layer_refined(estimator: Estimator, rough: Estimate) -> Estimate:
     def whole(theta: Tensor) -> Tensor:
         return torch.cat([theta[layer.size : layer.size + p], layer.trained + theta[: layer.size] @ layer.directions])
 
-    linear = Dynamics(dynamics.frame, layer, dynamics.diffusion, dynamics.observations, dynamics.covariates)
+    linear = Dynamics(dynamics.frame, layer, dynamics.diffusion, dynamics.observations)
     experiment = replace(rough.experiment, dynamics=linear)
     first = experiment.start.after(torch.cat([rough.theta.new_zeros(layer.size), rough.theta[:p]]))
     precision = torch.cat([layer.precision, first.new_zeros(len(first) - layer.size)])

@@ -109,7 +109,8 @@ class EnsembleRegression(Estimator):
             white,
             ahead.means - loss.target,
             deviations,
-            (len(series.times), len(series.clouds[0].x)),
+            stepped.matched(series),
+            len(series.clouds[0].x),
         )
 
     def _with_caveats(self, found: Estimate) -> Estimate:

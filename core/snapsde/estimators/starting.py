@@ -39,8 +39,8 @@ def starts(space: ParameterSpace, init: Mapping[str, float], seed: Seed) -> list
     """Parameter vectors to search from, the most promising first."""
     dynamics, natural = space.dynamics, Balance(space.dynamics, 1)
     theta = dynamics.start(seed.of(Stream.START).on(torch.device("cpu")))
-    for turn, (name, value) in enumerate(natural.values().items()):  # Equal values can be a saddle, by symmetry.
-        theta[dynamics.names.index(name)] = value * (1 if name in natural.chosen else 1 + 0.2 * math.cos(2.4 * turn))
+    for turn, (names, value, chosen) in enumerate(natural.values()):  # Equal values can be a saddle, by symmetry.
+        theta[[*map(dynamics.names.index, names)]] = value * (1 if chosen else 1 + 0.2 * math.cos(2.4 * turn))
     theta = space.clipped(_with_values(space, theta, init))
     written = {
         term: slots for term, slots in dynamics.terms.items() if not term.scaled and term not in dynamics.networks
@@ -74,15 +74,14 @@ def guesses(space: ParameterSpace, first: Tensor, init: Mapping[str, float], see
                 term is dynamics.drift and term.scaled,
             )
             new[own] = level * (shifts / 2 if signed else theta[own] * np.exp(SCATTER * shifts) / 2)
-        natural = Balance(dynamics, speed, rng)
-        for name, value in natural.values().items():
+        for names, value, chosen in Balance(dynamics, speed, rng).values():
             sign = rng.choice([-1, 1]) if turn % 4 == 0 else 1  # People write formulas for positive parameters.
-            i, scatter = dynamics.names.index(name), 1 if name in natural.chosen else sign * rng.lognormal(0, SCATTER)
-            new[i] = value * scatter
-            low, high = limits[i]
-            if not low <= new[i] <= high:
-                beyond = low + abs(new[i]) if new[i] < low else high - abs(new[i])
-                new[i] = rng.uniform(low, high) if math.isfinite(high - low) else beyond
+            scatter = 1 if chosen else sign * rng.lognormal(0, SCATTER)
+            for i in map(dynamics.names.index, names):
+                new[i], (low, high) = value * scatter, limits[i]
+                if not low <= new[i] <= high:
+                    beyond = low + abs(new[i]) if new[i] < low else high - abs(new[i])
+                    new[i] = rng.uniform(low, high) if math.isfinite(high - low) else beyond
         theta[free] = new[free]
     return torch.stack([*map(space.clipped, first.new_tensor(found))])
 
@@ -104,15 +103,21 @@ def along_transport(space: ParameterSpace, first: Tensor, given: bool) -> Tensor
     (drift, slots), (z, velocities) = next(iter(dynamics.processes.items())), straight_lines(space.series)
     z, velocities, errors = z.to(rest), velocities.to(rest), rest.new_full(z.shape[1:], LINE_ERROR)
 
+    series = space.series
+    models = [dynamics.under(series.conditions[k]) for _, k in series.gaps] if series.design.names else [dynamics]
+    each = [*zip(models, z.chunk(len(models), 1), strict=True)]
+    inputs = torch.cat([drift.inputs(own, model.covariates) for model, own in each], 1)
+
     def missed(theta: Tensor) -> Tensor:
-        return velocities - dynamics.bind(theta[None], z.dtype)[0](z[None], z.new_tensor(0.5))[0]
+        fields = [model.bind(theta[None], z.dtype)[0](own[None], z.new_tensor(0.5))[0] for model, own in each]
+        return velocities - torch.cat(fields, 1)
 
     for _ in range(ROBUST_ROUNDS):
-        theta = rest.index_copy(0, slots[: drift.shared], drift.nearest(z, missed(rest), errors))
+        theta = rest.index_copy(0, slots[: drift.shared], drift.nearest(inputs, missed(rest), errors))
         squares = missed(theta).square().mean(0).view(-1, SHARES).mean(1)
         errors = LINE_ERROR * (1 + squares / (4 * squares.median() + 1e-6)).sqrt().repeat_interleave(SHARES)
     if dynamics.diffusion.scaled and not (given or space.bounds):
-        level = (squares.median() / (len(space.series.times) - 1)).sqrt()
+        level = (squares.median() * float(np.mean([series.times[b] - series.times[a] for a, b in series.gaps]))).sqrt()
         theta[dynamics.slots[1]] *= (level / START_NOISE).clamp(*QUIETER)
     return theta
 
@@ -133,13 +138,15 @@ def _nearest_to_gentle(space: ParameterSpace, theta: Tensor, free: list[int]) ->
     from scipy.optimize import least_squares  # Slow to import, and only formulas need it.
 
     def wanted(term: Term, own: Tensor) -> Tensor:
-        z = space.points(term)
+        z = space.points(term)[:, (frame := space.dynamics.frame).rows(term.role)]
         if term.role == "measurement noise":
             narrowest = torch.stack([points.std(1, keepdim=True) for points in space.series.points]).amin(0)
             return START_MEASUREMENT_NOISE * narrowest.clamp(0.01, 1).double().expand_as(z)
         if term.role == "diffusion":
             return as_matrix(torch.full_like(z, START_NOISE)) if term.matrix else torch.full_like(z, START_NOISE)
-        return -PULL * z if term.role == "drift" else space.field(term, own)
+        if term.role == "start":
+            return (frame.centre / frame.scale)[frame.measured :].expand_as(z)
+        return -PULL * z if term.role == "drift" and term is not space.dynamics.pair else space.field(term, own)
 
     goal = space.joined([wanted(term, theta[slots]) for term, slots in space.dynamics.named.items()])
     units = theta[free].where(theta[free] != 0, 1)

@@ -91,8 +91,8 @@ def goodness(objective: FeaturePosterior, theta: Tensor, places: bool = True) ->
     dof = max(round(len(white) - _floored(objective, omega, floor) - objective.determined), 1)
     white = white * shooting.unbiased**0.5
     test = tested(float((white @ residual).square().sum()), dof, None if deviations is None else deviations @ white.T)
-    shape = len(series.times), len(series.clouds[0].x)
-    return located(test, shooting.features, white, residual, deviations, shape) if places else test
+    shape = shooting.matched, len(series.clouds[0].x)
+    return located(test, shooting.features, white, residual, deviations, *shape) if places else test
 
 
 def _floored(objective: FeaturePosterior, omega: Tensor, floor: Tensor) -> float:

@@ -91,8 +91,8 @@ def with_errors(minimum: Minimum) -> Estimate:
     tested_residual, reach = robust @ residual, torch.linalg.qr(rewhiten @ effects).Q
     gain = (tested_residual @ reach).square().sum() * (not space.bounds and not space.pinned)
     test = tested(float(tested_residual @ tested_residual - gain), len(robust) - rank, left)
-    shape = len(space.series.times), dynamics.frame.dim
-    test = located(test, model.loss.features, robust, residual, deviations, shape)
+    shape = model.experiment.matched(space.series), dynamics.frame.measured
+    test = located(test, model.loss.features, robust, residual, deviations, *shape)
     errors, uncertainty = errors * test.misfit**0.5, uncertainty.widened(test.misfit**0.5)
     # A level σ near zero has an error in σ², measured at the raised level. Its bar reaches the upper 95% limit.
     level, higher = dynamics.report(theta), dynamics.report(raised)

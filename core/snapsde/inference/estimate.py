@@ -33,6 +33,7 @@ class Estimate:
     unseen: float | None = None
     warnings: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
     refusal: str = ""
     biased: bool = False
     tracks: Tracks | None = None

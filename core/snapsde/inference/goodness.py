@@ -17,18 +17,24 @@ JOINT = -1
 class GoodnessOfFit:
     """A χ² test. Against the scatter of replicates, which has `between` degrees of freedom, chi2 / dof is an F ratio.
 
-    `places` are (snapshot, coordinate, p-value, chi2 / dof).
+    `places` are (snapshot, coordinate, p-value, chi2 / dof). `edge` is the p-value of a sharp edge in the data that the
+    model passes, if that is decisive.
     """
 
     chi2: float
     dof: int
     between: int = 0
     places: tuple[tuple[int, int, float, float], ...] = ()
+    edge: float = 1.0
 
     LEVEL = 0.05
 
     @property
     def p_value(self) -> float | None:
+        return None if (p := self._p_value) is None else min(p, self.edge)
+
+    @property
+    def _p_value(self) -> float | None:
         if self.dof < 1:
             return None
         if self.between:
@@ -45,12 +51,14 @@ class GoodnessOfFit:
     @property
     def misfit(self) -> float:
         """The factor by which variances are widened."""
-        return self.chi2 / self.dof if self.rejected else 1.0
+        return max(self.chi2 / self.dof, 1.0) if self.rejected else 1.0
 
     def __str__(self) -> str:
         if self.p_value is None:
             return "no degrees of freedom are left to test the model"
         p = f"p = {self.p_value:.2g}" if self.p_value > 1e-15 else "p < 1e-15"
+        if self.p_value != self._p_value:
+            return f"the model passes an edge of the data, {p}"
         if self.between:
             dofs = f"{self.dof} and {self.dof * self.between}"
             return f"F = {self.chi2 / self.dof:,.2f} against the replicates' scatter, on {dofs} degrees of freedom, {p}"
@@ -79,13 +87,14 @@ def located(
     white: Tensor,
     residual: Tensor,
     deviations: Tensor | None,
-    shape: tuple[int, int],
+    snapshots: Sequence[int],
+    dim: int,
 ) -> GoodnessOfFit:
     """With a test of each coordinate's own features in each snapshot, and of what the products add to those.
 
-    `shape` counts the snapshots and the coordinates. Nothing here is whitened.
+    The features are of those `snapshots`, which have `dim` coordinates. Nothing here is whitened.
     """
-    root, places, (snapshots, dim) = colouring(white).T, [], shape
+    root, places = colouring(white).T, []
     each = torch.arange(len(residual), device=residual.device).split([phi.size for phi in features])
     for j, (phi, own) in enumerate(zip(features, each, strict=True)):
         own = own[: phi.size - phi.counted]
@@ -102,5 +111,5 @@ def located(
                 None if deviations is None else deviations[:, own] @ view.T,
             )
             if part.p_value is not None and part.p_value >= 0:
-                places.append((j + snapshots - len(features), i, part.p_value, part.chi2 / part.dof))
+                places.append((snapshots[j], i, part.p_value, part.chi2 / part.dof))
     return replace(test, places=tuple(places))

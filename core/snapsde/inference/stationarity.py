@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snapsde.data.series import Series
+from snapsde.data.snapshots import MAX_SNAPSHOTS
 from snapsde.inference.goodness import GoodnessOfFit, tested
 from snapsde.linalg import Covariance, whitener
 from snapsde.losses.features import COVARIANCE_POINTS, Features, Room, means
@@ -28,6 +29,9 @@ AFFECTED = 0.05
 
 def stationary(series: Series) -> Tensor:
     """For each coordinate, whether a χ² test finds its distribution the same in all snapshots."""
+    if len(series.times) > MAX_SNAPSHOTS:  # Of a long film, some frames will do.
+        kept = slice(None, None, 1 + len(series.times) // MAX_SNAPSHOTS)
+        series = Series(series.times[kept], series.clouds[kept])
     if series.tapers:  # Only what every window shows can be compared.
         shown = [torch.stack([taper(cloud.x) > 0 for taper in series.tapers]).all(0) for cloud in series.clouds]
         clouds = tuple(cloud[marks] for cloud, marks in zip(series.clouds, shown, strict=True))
@@ -36,12 +40,14 @@ def stationary(series: Series) -> Tensor:
     if min(cloud.count for cloud in series.clouds) <= ORDER:
         return like.new_zeros(len(like), dtype=torch.bool)
     counts = like.new_tensor([cloud.effective_count for cloud in series.clouds], dtype=torch.float64)
-    about_mean = counts.sqrt()[:, None] * (torch.eye(len(counts)).to(counts) - counts / counts.sum())
+    origins = counts.new_tensor(series.design.origins)
+    related = counts * (origins == origins[:, None])  # Populations with starts of their own may each rest elsewhere.
+    about_mean = counts.sqrt()[:, None] * (torch.eye(len(counts)).to(counts) - related / related.sum(1, keepdim=True))
     for i, z in enumerate(series.pooled(COVARIANCE_POINTS // 10).split(1)):
         phi, own = Features(z, Room(ORDER, ORDER)), [cloud.moved(cloud.x[i : i + 1]) for cloud in series.clouds]
         white = whitener(Covariance([phi(z)]).value)
         gaps = about_mean @ torch.stack([means(phi.sums(cloud)) for cloud in own])
-        p_value = GoodnessOfFit(float((gaps @ white.T).square().sum()), len(white) * (len(counts) - 1)).p_value
+        p_value = GoodnessOfFit(float((gaps @ white.T).square().sum()), len(white) * len(series.gaps)).p_value
         found.append(p_value is None or p_value > CHANGING)
         if series.groups and not found[-1]:  # One feature at a time, since batches may differ in one and not the next.
             each = [replicates.of_snapshot(series, phi, *pair) for pair in zip(own, series.groups, strict=True)]
@@ -67,6 +73,7 @@ def speeds(space: ParameterSpace, resting: Tensor, theta: Tensor) -> Tensor:
         for term, slots in dynamics.named.items()
         for rows in [len(dynamics.frame.unit(term.role))]
     ]
+    resting = torch.cat([resting, resting.all().expand(dynamics.frame.hidden)])
     for faster in (*resting.diag()[resting], resting):
         change = space.joined(
             [field * (faster[:, None] if field.shape[1] == len(faster) else faster.all()) for field in fields]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from snapsde._accel.kernels import tanh
+from snapsde.data.domain import Domain
 from snapsde.data.frame import location
 from snapsde.data.particles import Particles
 from snapsde.data.series import Taper
@@ -19,6 +20,9 @@ from snapsde.linalg import Covariance, whitener
 WIDTH = 1.3
 """Of the bounded map, in spreads. Wider, and the whitened features have heavy tails, which spoil the error bars and
 the test; at this width, order 6 keeps 99% of the double well's Fisher information."""
+COUNT_WIDTH, COUNT_ORDERS = (4.0, 3.0), (1.5, 3.0, 6.0)
+"""For counts, features must not tell a diffusion from the whole numbers that it stands for. So the map is wider, by so
+many spreads and so many counts; and it has two orders, with one more above each of these spreads but the last."""
 RICH = (*((k, k) for k in range(12, 4, -1)), (6, 4), (4, 4), (6, 3), (4, 3), (6, 2), (4, 2))
 """Sets of features, richest first: (the highest order in one coordinate, the highest total order of a pair)."""
 POINTS_PER_FEATURE = 8
@@ -70,11 +74,18 @@ class Room:
 class Features:
     """Chebyshev polynomials of u = tanh((z - centre) / (WIDTH spread)), and products of pairs of them.
 
-    In their means, a point counts by its own weight u, times the snapshot's `taper` f.
+    In their means, a point counts by its own weight u, times the snapshot's `taper` f. An angle has the sines and
+    cosines of multiples of 2 atan(g tan(θ/2)) instead, where g spreads a narrow cloud round the circle.
     """
 
     def __init__(
-        self, like: Tensor, room: Room, given: int = 0, taper: Taper | None = None, counted: bool = False
+        self,
+        like: Tensor,
+        room: Room,
+        given: int = 0,
+        taper: Taper | None = None,
+        counted: bool = False,
+        domain: Domain | None = None,
     ) -> None:
         """They suit the snapshot `like` (d, n).
 
@@ -82,19 +93,30 @@ class Features:
         last is a constant.
         """
         self.taper, self.counted, d = taper, counted, len(like)
-        centre, spread = location(like[:, :COVARIANCE_POINTS]).to(like)[..., None]
+        like, none = like[:, :COVARIANCE_POINTS], like.new_zeros(d, 1)
+        period, lattice = (_tiled(each, like) for each in ((domain.period, domain.lattice) if domain else (none, none)))
+        self.angles, self.rates = period[:, 0].nonzero()[:, 0], 2 * math.pi / period[period > 0][:, None]
+        like = like.index_copy(0, self.angles, _unwrapped(like[self.angles] * self.rates) / self.rates)
+        centre, spread = location(like).to(like)[..., None]
         self.centre, self.gain = centre, 1 / (WIDTH * spread.clamp(min=0.01))
         self.order, self.joint, chosen = room.richest(d)
+        orders = [self.order] * d
+        for i in lattice[:, 0].nonzero()[:, 0].tolist():
+            wide, unit = float(like[i].std()), float(lattice[i])
+            if (more := sum(wide > least * unit for least in COUNT_ORDERS)) < len(COUNT_ORDERS):
+                self.gain[i], orders[i] = 1 / (COUNT_WIDTH[0] * wide + COUNT_WIDTH[1] * unit), min(2 + more, self.order)
+        self.discrete = min(orders) < self.order
         pairs = [
             (p * d + i, q * d + j)
             for p in range(self.joint)
             for q in range(self.joint - p - 1)
             for i, j in chosen
-            if j >= given
+            if j >= given and (p + q + 2 <= min(orders[i], orders[j]) or orders[i] == orders[j] == self.order)
         ]
         self.left, self.right = torch.tensor(pairs, dtype=torch.long, device=like.device).view(-1, 2).T
         self.factors = d * (self.joint - 1) * bool(pairs)
-        self.kept = torch.arange(d * self.order, device=like.device).view(-1, d)[:, given:].flatten()
+        kept = [p * d + i for p in range(self.order) for i in range(given, d) if p < orders[i]]
+        self.kept = torch.tensor(kept, device=like.device)
         self.size, self.products = len(self.kept) + len(pairs) + counted, self.left * self.factors + self.right
         self.coordinates = torch.stack([torch.cat([self.kept, side]) for side in (self.left, self.right)]) % d
         """(2, size): of each feature's two factors. They are the same for a polynomial alone."""
@@ -105,7 +127,21 @@ class Features:
         terms = [u, twice * u - 1]
         while len(terms) < self.order:
             terms.append((twice * terms[-1]).sub_(terms[-2]))
+        if len(self.angles):
+            half = (z.index_select(-2, self.angles) - self.centre[self.angles]) * self.rates / 2
+            phase = 2 * (half.sin() * (2 * self.gain[self.angles] / self.rates).clamp(min=1)).atan2(half.cos())
+            waves = (((p // 2 + 1) * phase + math.pi / 2 * (p % 2)).sin() for p in range(len(terms)))
+            terms = [term.index_copy(-2, self.angles, wave) for term, wave in zip(terms, waves, strict=True)]
         return torch.cat(terms, -2)
+
+    def offsets(self, z: Tensor) -> Tensor:
+        """From the centre. An angle's is the sine of its own, which has no seam."""
+        found = z - self.centre
+        if len(self.angles):
+            found = found.index_copy(
+                -2, self.angles, (found.index_select(-2, self.angles) * self.rates).sin() / self.rates
+            )
+        return found
 
     def __call__(self, z: Tensor) -> Tensor:
         """(..., d, n) -> (..., size, n)."""
@@ -171,6 +207,17 @@ class Features:
         factor = (self.taper(cloud.x) if self.taper else 1) / scale[0]
         deviations, weight = self(cloud.x) - mean, cloud.weight
         return deviations * (factor * weight), deviations * (factor * (weight * scale[1]).sqrt())
+
+
+def _tiled(values: Tensor, like: Tensor) -> Tensor:
+    """For each row of a cloud. Pairs have each coordinate twice."""
+    return values.repeat(len(like) // len(values), 1).to(like)
+
+
+def _unwrapped(phases: Tensor) -> Tensor:
+    """Each row's, within half a turn of their mean direction."""
+    middle = phases.sin().mean(1, keepdim=True).atan2(phases.cos().mean(1, keepdim=True))
+    return middle + (phases - middle + math.pi) % (2 * math.pi) - math.pi
 
 
 def means(sums: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snapsde._accel.kernels import tanh
+from snapsde.data.domain import Domain
 from snapsde.data.series import Taper
 from snapsde.data.structure import centres, spacing
 from snapsde.losses.features import Features, Pairs, Room
@@ -33,11 +34,21 @@ class Screened(Room):
 class RichFeatures(Features):
     """Also polynomials of a basis's independent components, bumps about clusters, and broad coordinates."""
 
-    def __init__(self, basis: Basis, like: Tensor, room: Room, given: int, taper: Taper | None, counted: bool) -> None:
+    def __init__(
+        self,
+        basis: Basis,
+        domain: Domain | None,
+        like: Tensor,
+        room: Room,
+        given: int,
+        taper: Taper | None,
+        counted: bool,
+    ) -> None:
         room, components = replace(room, usually=min(room.usually, USUAL)), basis.axes[basis.dim :]
-        if len(like) == basis.dim > MANY:
-            room = Screened(room.highest, room.usually, room.utmost, [(i, j) for i, j in basis.links.tolist()])
-        super().__init__(like, room, given, taper, counted)
+        if MANY < len(like) <= basis.dim:
+            links = [(i, j) for i, j in basis.links.tolist() if j < len(like)]
+            room = Screened(room.highest, room.usually, room.utmost, links)
+        super().__init__(like, room, given, taper, counted, domain)
         self.components = torch.nn.functional.pad(components, (0, len(like) - components.shape[1])).to(like)
         self.along = None
         if len(components) and not given:
@@ -47,15 +58,17 @@ class RichFeatures(Features):
         self.pulls = (gain * torch.cat([places, -0.5 * torch.ones_like(places[:, :1])], 1)).to(like)
         self.heights = (-gain * places.square().sum(1, keepdim=True) / 2).to(like)
         self.broad = slice(given, given + BROAD_DIMENSIONS)
+        if self.discrete:  # These would show that the data are whole numbers.
+            self.along, self.pulls, self.heights, self.broad = None, self.pulls[:0], self.heights[:0], slice(0)
         self.size += sum(len(part) for part in self._more(like[:, :1]))
 
     def _scaled(self, z: Tensor) -> Tensor:
-        return ((z - self.centre) * self.gain).clamp(-1e3, 1e3)
+        return (self.offsets(z) * self.gain).clamp(-1e3, 1e3)
 
     def _more(self, z: Tensor) -> list[Tensor]:
         u = self._scaled(z)
         exponents = (self.pulls @ torch.cat([u, u.square().sum(-2, keepdim=True)], -2)).add_(self.heights)
-        broad = BROAD * tanh((z - self.centre)[..., self.broad, :] / BROAD)
+        broad = BROAD * tanh(self.offsets(z)[..., self.broad, :] / BROAD)
         return [*([self.along(self.components @ z)] if self.along else []), exponents.clamp_(min=-60).exp2_(), broad]
 
     def _parts(self, z: Tensor) -> list[Tensor]:

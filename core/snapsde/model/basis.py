@@ -15,6 +15,7 @@ from snapsde.data.couplings import straight_lines
 from snapsde.data.series import Series
 from snapsde.data.structure import centres, correlated, independent_components, spacing
 from snapsde.linalg import ridge_regression
+from snapsde.model.inputs import Inputs
 
 FEW, MANY = 7, 20
 LINKS = 2
@@ -66,24 +67,27 @@ class Basis:
     links: Tensor
 
     @classmethod
-    def of(cls, series: Series, epochs: bool) -> Self:
+    def of(cls, series: Series, inputs: Inputs, epochs: bool) -> Self:
         """For the snapshots, and the straight lines between them. With no `epochs`, the field never deviates."""
-        share = COMPONENT_POINTS // len(series.times)
+        share, d = max(COMPONENT_POINTS // len(series.times), 1), len(series.clouds[0].x)
         later = [z[:, :: 1 + z.shape[1] // share].cpu() for z in series.points[1:]]
-        basis = cls.around(straight_lines(series)[0], torch.cat([z - z.mean(1, keepdim=True) for z in later], 1))
+        spread = None if len(inputs.angles) else torch.cat([z - z.mean(1, keepdim=True) for z in later], 1)
+        basis = cls.around(inputs.anywhere(straight_lines(series)[0]), spread)
         if basis.dim > FEW:
             most = min(LINKS * basis.dim, *(z.shape[1] // POINTS_PER_LINK for z in series.points))
-            basis = replace(basis, links=correlated([z[:, : share * 5] for z in series.points], most))
+            links, others = correlated([z[:, : share * 5] for z in series.points], most), torch.arange(d, basis.dim)
+            basis = replace(basis, links=torch.cat([links, torch.cartesian_prod(torch.arange(d), others)]))
         if epochs:
             times = basis.knots.new_tensor(series.times)
             knots = times[torch.linspace(0, len(times) - 1, min(len(times), MOST_EPOCHS + 1)).round().long()]
             basis = replace(basis, knots=knots)
         if series.rates:
-            z = torch.cat([cloud.x[:, :share] for cloud in series.clouds], 1).double().cpu()
+            each = zip(series.clouds, map(series.design.covariates, series.conditions), strict=True)
+            z = torch.cat([inputs(cloud.x[:, :share], covariates) for cloud, covariates in each], 1).double().cpu()
             rates = torch.cat([own[:share] for own in series.rates]).double().cpu()
             rate = ridge_regression(functions := basis(z), rates[None], 1.0)[0]
-            spread = float((rate @ functions).std())
-            basis = replace(basis, rate=rate / spread if spread > STEEPEST_RATE else rate)
+            steepness = float((rate @ functions).std())
+            basis = replace(basis, rate=rate / steepness if steepness > STEEPEST_RATE else rate)
         return basis
 
     @classmethod
@@ -91,6 +95,7 @@ class Basis:
         """For points z (d, n). Independent components are sought in `spread`."""
         d, none = len(z), z.new_zeros(0)
         rows, directions = (z.new_zeros(0, d),) * 2 if spread is None else independent_components(spread)
+        rows, directions = (torch.nn.functional.pad(each, (0, d - each.shape[1])) for each in (rows, directions))
         axes = torch.cat([torch.eye(d).to(z), rows])
         low, high = (axes @ z).quantile(z.new_tensor([TAIL, 1 - TAIL]), 1, keepdim=True)
         half = MARGIN * (high - low).clamp(min=0.1) / 2

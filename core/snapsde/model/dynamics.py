@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import combinations
 from typing import Self
 
@@ -11,8 +12,10 @@ from torch import Tensor
 from snapsde.data.frame import Frame
 from snapsde.data.particles import Particles
 from snapsde.errors import InputError
-from snapsde.model.observation import Observation
-from snapsde.model.process import Process
+from snapsde.model.formula import Formulas
+from snapsde.model.observation import Observation, PoissonCounts
+from snapsde.model.process import Prior, Process
+from snapsde.model.reactions import Reactions
 from snapsde.model.term import Covariates, Field, Term
 from snapsde.rng import generator
 
@@ -25,9 +28,17 @@ ROUNDING = 1e-4
 class Dynamics:
     """θ holds the named parameters first, then any weights. Terms in the data's units that use one name share it.
 
-    Anything after those `size` numbers is ignored. `terms` has each term with its slots in θ. A `mean` function adds to
-    the drift, and `growth` is the net rate of birth less death.
+    Anything after those `size` numbers is ignored. `terms` has each term with its slots in θ. A `mean` function and a
+    `pair` force add to the drift, and `growth` is the net rate of birth less death. The `opening` terms are the mean
+    and the deviation of the hidden coordinates' start. Fields are those in one condition, with its `covariates`.
     """
+
+    chosen = False
+    """Whether that condition was asked for. Until then it is the first."""
+    discrete = False
+    """Whether counts are whole numbers. Otherwise they diffuse, which a fit can differentiate."""
+    system = 0
+    """If not 0, particles interact only within runs of so many."""
 
     def __init__(
         self,
@@ -35,17 +46,21 @@ class Dynamics:
         drift: Term,
         diffusion: Term,
         observations: Sequence[Observation] = (),
-        covariates: Covariates | None = None,
         mean: Term | None = None,
         growth: Term | None = None,
+        pair: Term | None = None,
+        opening: Sequence[Term] = (),
     ) -> None:
         self.frame, self.drift, self.diffusion, self.observations = frame, drift, diffusion, observations
-        self.covariates, self.mean, self.growth = covariates or {}, mean, growth
-        terms = [drift, diffusion, *observations, *filter(None, [mean, growth])]
+        self.covariates: Covariates = frame.conditions.covariates(frame.conditions.followed[0])
+        self.mean, self.growth, self.pair, self.opening = mean, growth, pair, opening
+        terms = [drift, diffusion, *observations, *filter(None, [mean, pair, *opening, growth])]
         for a, b in combinations(terms, 2):
             if (shared := {*a.names} & {*b.names}) and (a.scaled or b.scaled):
                 raise InputError(f"The name {shared.pop()!r} belongs to a built-in term. Rename it in the formula.")
         self.names = tuple(dict.fromkeys(name for term in terms for name in term.names))
+        self.copies = {name: own for term in terms if term.variation for name, own in term.variation.spelled.items()}
+        """The names that each parameter of a formula, or noise level, has in the conditions."""
         self.size = len(self.names)
         if self.size > MAX_PARAMETERS:
             raise InputError(f"The model has {self.size:,} named parameters and the limit is {MAX_PARAMETERS:,}.")
@@ -58,7 +73,8 @@ class Dynamics:
         self.named = {term: slots for term, slots in self.terms.items() if term.names}
         self.networks = {term: slots for term, slots in self.terms.items() if term.size > len(term.names)}
         self.processes = {term: slots for term, slots in self.terms.items() if isinstance(term, Process)}
-        self.basis = next((term.basis for term in self.processes), None)
+        self.priors = {term: slots for term, slots in self.terms.items() if isinstance(term, Prior)}
+        self.basis = next((term.basis for term in self.priors), None)
         self.breaks = sorted({time for term in terms for time in term.breaks})
         for term in (term for term in terms if term.interacts is None):
             term.interacts = True  # So that the trial gives it a population.
@@ -75,10 +91,58 @@ class Dynamics:
         """The drift and the diffusion in the frame, at parameters `theta`, (B, size)."""
         f, g = (theta.index_select(1, slots) for slots in self.slots)
         drift, diffusion = self.field(self.drift, f, dtype), self.field(self.diffusion, g, dtype)
-        if not self.mean:
+        if not (added := [self.bound(term, theta, dtype) for term in (self.mean, self.pair) if term]):
             return drift, diffusion
-        mean = self.bound(self.mean, theta, dtype)
-        return lambda z, t, population=None: drift(z, t, population) + mean(z, t, population), diffusion
+        return lambda z, t, among=None: sum((f(z, t, among) for f in added), drift(z, t, among)), diffusion
+
+    def _with(self, **changes: object) -> Self:
+        vars(new := copy.copy(self)).update(changes)
+        return new
+
+    def given(self, covariates: Covariates) -> Self:
+        return self._with(covariates=covariates, chosen=True)
+
+    def under(self, condition: int | None) -> Self:
+        """In one of the frame's conditions."""
+        design = self.frame.conditions
+        if condition is None or not design.names:
+            return self
+        return self.given(design.covariates(design.acting(condition)))
+
+    def exactly(self) -> Self:
+        """With `discrete` counts, if it has any."""
+        poisson = any(isinstance(each, PoissonCounts) for each in self.observations)
+        return self._with(discrete=True) if poisson or self.counted.any() else self
+
+    def in_systems(self, size: int) -> Self:
+        return self._with(system=size)
+
+    @cached_property
+    def counted(self) -> Tensor:
+        """The coordinates that can jump between whole numbers. It takes formulas to say at what rates they do."""
+        frame, noise, counts = self.frame, self.diffusion, self.frame.domain.lattice[:, 0] > 0
+        sampled = any(isinstance(each, PoissonCounts) for each in self.observations)
+        if sampled or self.interacts or self.networks or not isinstance(noise, Formulas) or noise.constant:
+            return counts & False
+        if isinstance(noise, Reactions) and counts[: frame.measured].all():
+            return counts | True
+        return counts & (not noise.matrix)
+
+    def hidden_start(self, theta: Tensor, z: Tensor, t: float = 0.0) -> tuple[Tensor, Tensor]:
+        """The hidden coordinates' mean and deviation (B, hidden, n), given the measured ones (B, measured, n)."""
+        frame, z = self.frame, torch.nn.functional.pad(z, (0, 0, 0, self.frame.hidden)).expand(len(theta), -1, -1)
+        mean, spread = (self.bound(term, theta, z.dtype)(z, z.new_full((), t)) for term in self.opening)
+        zero = (frame.centre / frame.scale)[frame.measured :].to(z)
+        return (mean - zero).expand(-1, -1, z.shape[2]), spread.expand(-1, -1, z.shape[2])
+
+    def completed(self, theta: Tensor, cloud: Particles, t: float, rng: torch.Generator) -> Particles:
+        """Particles that set out, with any hidden coordinates that they lack, and within any walls."""
+        z, frame = cloud.x, self.frame
+        if z.shape[-2] < frame.dim:
+            mean, spread = self.hidden_start(theta, z, t)
+            noise = torch.randn(mean.shape[1:], generator=rng, device=z.device, dtype=torch.float32)
+            z = torch.cat([z.expand(len(theta), -1, -1), mean + spread * noise], 1)
+        return cloud.moved(frame.domain.reflected(z))
 
     def bound(self, term: Term, theta: Tensor, dtype: torch.dtype) -> Field:
         """One term's field, likewise."""
@@ -92,7 +156,9 @@ class Dynamics:
 
     def without_growth(self) -> Self:
         """Of a growth rate that has only weights, so that θ is this one's beginning."""
-        return type(self)(self.frame, self.drift, self.diffusion, self.observations, self.covariates, self.mean)
+        return type(self)(
+            self.frame, self.drift, self.diffusion, self.observations, self.mean, None, self.pair, self.opening
+        )
 
     def replacing(self, others: Mapping[Term, Term]) -> Self:
         """With other terms, of the same sizes, in place of the drift or the growth."""
@@ -103,29 +169,58 @@ class Dynamics:
 
     def field(self, term: Term, own: Tensor, dtype: torch.dtype) -> Field:
         """One term's, in the frame, at its `own` parameters (B, term.size)."""
+        if term.interacts and self.system:
+            return self._within_systems(term, own, dtype)
+        domain, unit = self.frame.domain, self.frame.unit(term.role)
         if term.scaled:
-            return term.bind(own.to(dtype), self.covariates)
-        frame, inner, unit = self.frame, term.bind(own, self.covariates), self.frame.unit(term.role)
+            plain = term.bind(own.to(dtype), self.covariates)
+            if not domain.periodic or term.constant:
+                return plain
+            return lambda z, t, population=None: plain(domain.wrapped(z), t, population)
+        frame, inner = (
+            self.frame.visible if isinstance(term, Observation) else self.frame,
+            term.bind(own, self.covariates),
+        )
+
+        def outward(z: Tensor) -> Tensor:
+            return frame.centre + frame.scale * domain.wrapped(z if z.shape[-2] == frame.dim else z[:, : frame.dim])
 
         def field(z: Tensor, t: Tensor, population: Particles | None = None) -> Tensor:
             if term.constant and not term.interacts:
                 value = inner(z[..., :1], t, Particles(z[..., :1]))
             else:
-                x, when = frame.centre + frame.scale * z, frame.origin + frame.span * torch.atleast_2d(t).double()
-                others = population.moved(frame.centre + frame.scale * population.x) if population else Particles(x)
+                x, when = outward(z), frame.origin + frame.span * torch.atleast_2d(t).double()
+                others = (
+                    population.moved(x if population.x is z else outward(population.x)) if population else Particles(x)
+                )
                 value = inner(x, when[:, None], others)
             return (value / (unit[..., None] if value.ndim == 4 else unit)).to(dtype)
 
         return field
 
+    def _within_systems(self, term: Term, own: Tensor, dtype: torch.dtype) -> Field:
+        """For one θ. Each system is then a row."""
+
+        def apart(values: Tensor) -> Tensor:
+            return values.unflatten(-1, (-1, self.system)).movedim(-2, 0).flatten(0, int(values.ndim > 1))
+
+        def field(z: Tensor, t: Tensor, population: Particles | None = None) -> Tensor:
+            systems = (population or Particles(z)).moved(z).map(apart)
+            value = self.in_systems(0).field(term, own.expand(len(systems.x), -1), dtype)(systems.x, t, systems)
+            return value.expand(*value.shape[:-1], self.system).movedim(0, -2).flatten(-2)[None]
+
+        return field
+
     def observe(self, theta: Tensor, cloud: Particles, t: float, rng: torch.Generator) -> Particles:
         """True particles (B, d, n) in the frame -> measured ones, through each observation in turn."""
+        frame = self.frame.visible
+        cloud = cloud.moved(cloud.x[:, : frame.dim]) if self.frame.hidden else cloud
         if not self.observations:
             return cloud
-        frame = self.frame
-        seen = cloud.moved(frame.centre + frame.scale * cloud.x)
+        seen = cloud.moved(frame.centre + frame.scale * frame.domain.wrapped(cloud.x))
         for each in self.observations:
-            seen = each.observe(theta.index_select(1, self.terms[each]), seen, frame.date(t), rng)
+            vars(here := copy.copy(each)).update(covariates=self.covariates, discrete=self.discrete)
+            seen = here.observe(theta.index_select(1, self.terms[each]), seen, frame.date(t), rng)
         return seen.moved((seen.x - frame.centre) / frame.scale).map(lambda values: values.to(cloud.x.dtype))
 
     @torch.no_grad()

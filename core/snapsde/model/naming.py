@@ -45,13 +45,18 @@ def written(column: str) -> str:
     return requoted(identifier(column))
 
 
+def leaves(node: ast.AST) -> list[ast.Name]:
+    """A tree's names, but for those of the functions that it calls."""
+    called = {id(call.func) for call in ast.walk(node) if isinstance(call, ast.Call)}
+    return [leaf for leaf in ast.walk(node) if isinstance(leaf, ast.Name) and id(leaf) not in called]
+
+
 def resolved(node: ast.expr, columns: Sequence[str]) -> ast.expr:
     """The tree, with each column under its `identifier`, whether it was quoted or had _ for its spaces and signs."""
     spellings = [normalize("NFKC", re.sub(r"\W+", "_", column)) for column in columns]
     known = {word: column for word, column in zip(spellings, columns, strict=True) if spellings.count(word) == 1}
     known |= {name: column for column in columns for name in (identifier(column), _encoded(column))}
-    called = {id(call.func) for call in ast.walk(node) if isinstance(call, ast.Call)}
-    for leaf in (leaf for leaf in ast.walk(node) if isinstance(leaf, ast.Name) and id(leaf) not in called):
+    for leaf in leaves(node):
         if leaf.id in known:
             leaf.id = identifier(known[leaf.id])
         elif decoded(leaf.id) != leaf.id:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from snapsde.data.frame import Frame
 from snapsde.model.term import START_NOISE, Covariates, Field, Row, ScaledTerm, plus
+from snapsde.model.variation import Variation
 
 
 class Diagonal(ScaledTerm):
@@ -16,13 +17,15 @@ class Diagonal(ScaledTerm):
     """
 
     role, constant = "diffusion", True
+    variation: Variation
 
     def __init__(self, frame: Frame, shared: bool, softplus: bool) -> None:
-        self.names = ("sigma",) if shared else tuple(f"sigma_{column}" for column in frame.columns)
+        self.variation = Variation(["sigma"] if shared else [f"sigma_{column}" for column in frame.columns], frame)
+        self.names = self.variation.names
         self.dim, self.softplus, unit = frame.dim, softplus, frame.unit(self.role)
         self.unit = unit.amin(0, keepdim=True) if shared else unit
         self.into_frame = self.unit / unit
-        self.sparsity = [Row([i % self.size]) for i in range(frame.dim)]
+        self.sparsity = [Row(self.variation.copies[0 if shared else i]) for i in range(frame.dim)]
 
     def start(self, rng: torch.Generator) -> Tensor:
         return torch.full((self.size,), 0.0 if self.softplus else START_NOISE, dtype=torch.float64)
@@ -31,14 +34,15 @@ class Diagonal(ScaledTerm):
         return torch.nn.functional.softplus(theta) if self.softplus else theta.abs()
 
     def bind(self, theta: Tensor, covariates: Covariates) -> Field:
-        diagonal = (self._level(theta)[..., None] * self.into_frame).to(theta.dtype)
+        diagonal = (self._level(self.variation.chosen(theta, covariates))[..., None] * self.into_frame).to(theta.dtype)
         return lambda z, t, population=None: diagonal
 
     def report(self, theta: Tensor) -> Tensor:
-        return self._level(theta) * self.unit[:, 0]
+        return self._level(theta) * self.unit[self.variation.bases, 0]
 
     def text(self, values: Sequence[str]) -> list[str]:
-        return [f"{values[i % self.size]} dB{i + 1}" for i in range(self.dim)]
+        levels = [*self.variation.shown(values).values()]
+        return [f"{levels[i % len(levels)]} dB{i + 1}" for i in range(self.dim)]
 
 
 def band_entries(columns: Sequence[str], band: int) -> dict[str, tuple[int, int]]:

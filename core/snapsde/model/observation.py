@@ -2,20 +2,29 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
+from snapsde.data.frame import Frame
 from snapsde.data.particles import Particles
 from snapsde.model.formula import Formulas
-from snapsde.model.term import Covariates, Field, Term
+from snapsde.model.positivity import nonnegative
+from snapsde.model.term import Covariates, Field, Row, Term
 from snapsde.rng import generator
+
+MOST_COUNTED = 1e15
 
 
 class Observation(Term):
     """It works in the data's units, and may have parameters to learn, in `names`."""
 
     role, interacts = "observation", False
+    covariates: Covariates = MappingProxyType({})
+    """The condition in which it observes."""
+    discrete = False
+    """Whether what it gives may jump as θ changes."""
 
     @abstractmethod
     def observe(self, theta: Tensor, cloud: Particles, t: float, rng: torch.Generator) -> Particles:
@@ -45,6 +54,27 @@ class Observation(Term):
         return [f"measured through {self.label}"]
 
 
+class PoissonCounts(Observation):
+    """Each column is a Poisson count of its coordinate.
+
+    Unless it is `discrete`, it draws a smooth stand-in with the same mean and variance, which has slopes.
+    """
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        self.sparsity = [Row((), [i]) for i in range(frame.dim)]
+
+    def observe(self, theta: Tensor, cloud: Particles, t: float, rng: torch.Generator) -> Particles:
+        level = cloud.x.clamp(min=0)
+        if self.discrete:
+            return cloud.moved(torch.poisson(level.nan_to_num(0, MOST_COUNTED), rng).where(level.isfinite(), level))
+        noise = torch.randn(level.shape[1:], generator=rng, device=level.device, dtype=torch.float32)
+        return cloud.moved(nonnegative(level, level, noise))
+
+    def text(self, values: Sequence[str]) -> list[str]:
+        return ["measured as Poisson counts"]
+
+
 class MeasurementNoise(Formulas, Observation):
     """Gaussian noise, whose standard deviation is the formulas' field: Yang et al., eq. 11."""
 
@@ -53,7 +83,7 @@ class MeasurementNoise(Formulas, Observation):
     def observe(self, theta: Tensor, cloud: Particles, t: float, rng: torch.Generator) -> Particles:
         x = cloud.x
         noise = torch.randn(x.shape[1:], generator=rng, device=x.device, dtype=torch.float32)
-        return cloud.moved(x + self.bind(theta, {})(x, x.new_full((1, 1, 1), t)) * noise)
+        return cloud.moved(x + self.bind(theta, self.covariates)(x, x.new_full((1, 1, 1), t)) * noise)
 
     def text(self, values: Sequence[str]) -> list[str]:
         levels = super().text(values)

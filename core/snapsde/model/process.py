@@ -14,7 +14,8 @@ from snapsde.data.frame import Frame
 from snapsde.data.series import Series
 from snapsde.linalg import ridge_regression
 from snapsde.model.basis import MANY, Basis
-from snapsde.model.term import Covariates, Field, ScaledTerm
+from snapsde.model.inputs import Inputs
+from snapsde.model.term import Covariates, Field, ScaledTerm, Term
 
 MOST_DIMENSIONS = 64
 LEVEL = {"drift": 4.0, "growth": 1.0}
@@ -52,16 +53,32 @@ class Weight:
     raised: float = 1.0
 
 
-class Process(ScaledTerm):
+class Prior(Term):
+    """A term that is linear in its `shared` weights, each of which has a `prior`."""
+
+    basis: Basis
+    prior: list[Weight]
+    shared: int
+
+    def start(self, rng: torch.Generator) -> Tensor:
+        return torch.zeros(self.size, dtype=torch.float64)
+
+    @cached_property
+    def variances(self) -> Tensor:
+        return self.frame.scale.new_tensor([weight.variance * weight.raised for weight in self.prior])
+
+
+class Process(Prior, ScaledTerm):
     """Its numbers are the `shared` weights, and then any deviations from those: for each epoch, and for other times.
 
     A shared weight is one `free` entry of a matrix (outputs, functions), or the multiple of one of its `ties`.
+    `bind` takes points in the frame. Every other method takes what `inputs(points, covariates)` makes of those.
     """
 
     def __init__(self, frame: Frame, basis: Basis, role: str, rows: Sequence[int] = (0,)) -> None:
         """Output k is the field's row `rows[k]`."""
         super().__init__(frame, role)
-        self.basis, self.rows, width = basis.to(frame.device), rows, len(basis.mix)
+        self.basis, self.rows, self.inputs, width = basis.to(frame.device), rows, Inputs(frame), len(basis.mix)
         entries, ties = [*self._entries()], [*self._ties(basis.to(torch.device("cpu")))]
         self.free = torch.tensor([k * width + m for k, m, _ in entries], device=frame.device)
         self.ties = torch.cat([torch.zeros(0, len(rows) * width), *(tie.reshape(1, -1) for tie, _ in ties)])
@@ -84,25 +101,22 @@ class Process(ScaledTerm):
         """Every function, for one number that treats the coordinates alike."""
         for m, monomial in enumerate(self.basis.monomials):
             axes, degree = tuple(a for a, _ in monomial), sum(p for _, p in monomial)
-            kind = len(axes), degree, any(a >= self.frame.dim for a in axes)
-            yield k, m, self._weight(DECAY**-degree / self.frame.dim ** len(axes), kind, axes)
+            kind = len(axes), degree, any(a >= self.basis.dim for a in axes)
+            yield k, m, self._weight(DECAY**-degree / self.basis.dim ** len(axes), kind, axes)
         yield from self._bumps(k)
 
     def _bumps(self, k: int, own: int | None = None) -> Iterator[tuple[int, int, Weight]]:
         """For an output that is that coordinate's drift, or no one's."""
-        first, d = len(self.basis.monomials), self.frame.dim
+        first, d = len(self.basis.monomials), self.basis.dim
         for scale, count in enumerate(self.basis.scales.tolist()):
             if (axis := scale - 2) < 0:
                 weight = self._weight(FINER**scale, ("bumps", scale), ("bumps", k))
             else:
                 link = (axis,) if own is None else (own, (axis,))
                 weight = self._weight(DETAIL / (1 if axis == own else d), ("detail", axis == own), link)
-            if axis < 0 or own is None or axis in self.basis.linked(own):
+            if axis < 0 or own is None or own < 0 or axis in self.basis.linked(own):
                 yield from ((k, m, weight) for m in range(first, first + count))
             first += count
-
-    def start(self, rng: torch.Generator) -> Tensor:
-        return torch.zeros(self.size, dtype=torch.float64)
 
     def table(self, shared: Tensor) -> Tensor:
         """(..., shared) -> (..., outputs, functions)."""
@@ -124,7 +138,8 @@ class Process(ScaledTerm):
         return self.table(theta[:, : self.shared])
 
     def bind(self, theta: Tensor, covariates: Covariates) -> Field:
-        return self.field(self.at(theta))
+        field, inputs = self.field(self.at(theta)), self.inputs
+        return field if inputs.plain else lambda z, t, population=None: field(inputs(z, covariates), t)
 
     @abstractmethod
     def field(self, matrix: Tensor) -> Field:
@@ -132,9 +147,11 @@ class Process(ScaledTerm):
 
     def slopes(self, matrix: Tensor) -> Callable[[Tensor], Tensor]:
         """For one θ: points (1, d, n) -> the field's derivatives by the coordinates, (rows, d, n)."""
-        field, steps = self.field(matrix), DIFFERENCE * torch.eye(self.frame.dim).to(matrix)[..., None]
+        field, steps = self.field(matrix), DIFFERENCE * torch.eye(self.basis.dim).to(matrix)[..., None]
         now = matrix.new_zeros(())
-        return lambda z: ((field(z + steps, now) - field(z, now)) / DIFFERENCE).transpose(0, 1)
+        return lambda z: self.inputs.pulled(
+            ((field(z + steps, now) - field(z, now)) / DIFFERENCE).transpose(0, 1), z[0]
+        )
 
     @abstractmethod
     def pull(self, z: Tensor, by_field: Tensor, slopes: Tensor) -> Tensor:
@@ -163,10 +180,6 @@ class Process(ScaledTerm):
     def acts_on(self) -> Tensor | float:
         """1 for each row of the field that it has a part in."""
         return 1.0
-
-    @cached_property
-    def variances(self) -> Tensor:
-        return self.frame.scale.new_tensor([weight.variance * weight.raised for weight in self.prior])
 
     @cached_property
     def deviations(self) -> Tensor:
@@ -214,7 +227,7 @@ class DirectProcess(Process):
 
     def slopes(self, matrix: Tensor) -> Callable[[Tensor], Tensor]:
         gradient = self.basis.gradient(self._placed(matrix))
-        return lambda z: gradient(z)[0]
+        return lambda z: self.inputs.pulled(gradient(z)[0], z[0])
 
     def pull(self, z: Tensor, by_field: Tensor, slopes: Tensor) -> Tensor:
         """The longer of the two sums, over the evaluations or over the ends, is taken first."""
@@ -257,9 +270,10 @@ class DriftProcess(DirectProcess):
         super().__init__(frame, basis, "drift", rows)
 
     def _entries(self) -> Iterator[tuple[int, int, Weight]]:
-        d = self.frame.dim
-        for k, i in enumerate(self.rows):
-            linked = self.basis.linked(i)
+        d = self.basis.dim
+        for k, row in enumerate(self.rows):
+            i = row if row < self.frame.measured else -1 - row  # A hidden coordinate is no input.
+            linked = self.basis.linked(i) if i >= 0 else {*range(d)}
             for m, monomial in enumerate(self.basis.monomials):
                 axes, degree = tuple(a for a, _ in monomial), sum(p for _, p in monomial)
                 if axes in ((), (i,)):
@@ -272,16 +286,18 @@ class DriftProcess(DirectProcess):
 
     def _ties(self, basis: Basis) -> Iterator[tuple[Tensor, Weight]]:
         d, eye = self.frame.dim, torch.eye(len(basis.mix)).double()
-        if len(self.rows) < d or d == 1:
+        if len(self.rows) < d or d == 1 or self.frame.hidden or len(self.inputs.angles):
             return
         for m, monomial in enumerate(basis.monomials):
-            if len(monomial) == 1 and (axis := monomial[0][0]) >= d:
+            if len(monomial) == 1 and (axis := monomial[0][0]) >= basis.dim:
                 weight = self._weight(DECAY ** -monomial[0][1], ("component", monomial[0][1]), axis)
-                yield basis.directions[axis - d].outer(eye[m]), weight
+                yield basis.directions[axis - basis.dim, :d].outer(eye[m]), weight
         if d <= GRADIENT_DIMENSIONS:
             z, first = basis.points, len(basis.monomials)
             counts = basis.scales[:2].tolist()
-            forces = basis.gradient(eye[None, first : first + sum(counts)])(z[None])[0] * _metric(self.frame).cpu()
+            forces = (
+                basis.gradient(eye[None, first : first + sum(counts)])(z[None])[0, :, :d] * _metric(self.frame).cpu()
+            )
             ties = ridge_regression(basis(z), forces.flatten(0, 1), 1e-5 * z.shape[1]).unflatten(0, (-1, d))
             for scale, own in enumerate(ties.split(counts)):
                 weight = self._weight(FINER**scale, ("gradient", scale), "gradient")
@@ -303,7 +319,7 @@ class GrowthProcess(DirectProcess):
         monomials, broad = self.basis.monomials, int(self.basis.scales[0])
         for k, m, weight in self._scalar():
             if m < len(monomials) + broad and all(
-                p <= SMOOTH and a < self.frame.dim for own in monomials[m:][:1] for a, p in own
+                p <= SMOOTH and a < self.basis.dim for own in monomials[m:][:1] for a, p in own
             ):
                 yield k, m, weight
 
@@ -318,10 +334,14 @@ class GrowthProcess(DirectProcess):
     def begun(self, series: Series) -> Tensor:
         """Shared weights to start from: the prior's rate, tamed if it is steep, at the level that any sizes give."""
         shared, z = self.variances * 0, self.basis.points[None]
+
+        def rates() -> Tensor:
+            return self.field(self.at(shared[None]))(z, z.new_zeros(()))
+
         if len(self.basis.rate):
-            shared[-1] = 1 / self.bind(shared[None], {})(z, z.new_zeros(())).std().clamp(min=1) - 1
+            shared[-1] = 1 / rates().std().clamp(min=1) - 1
         level = math.log(series.sizes[-1] / series.sizes[0]) if series.sizes else 0
-        shared[0] = level - self.bind(shared[None], {})(z, z.new_zeros(())).mean()
+        shared[0] = level - rates().mean()
         return shared
 
     def text(self, values: Sequence[str]) -> list[str]:
@@ -347,11 +367,12 @@ class PotentialProcess(Process):
 
     def field(self, matrix: Tensor) -> Field:
         gradient, metric = self.basis.gradient(matrix), self.metric.to(matrix)
-        return lambda z, t, population=None: metric * gradient(z)[:, 0]
+        return lambda z, t, population=None: metric * self.inputs.pulled(gradient(z)[:, 0], z)
 
     def pull(self, z: Tensor, by_field: Tensor, slopes: Tensor) -> Tensor:
         (n, count, d, ends), eye = by_field.shape, torch.eye(self.basis.mix.shape[1]).to(z)[None]
-        forces = self.metric.to(z) * self.basis.gradient(eye, mixed=False)(z.flatten(1)[None])[0]
+        by_input = self.basis.gradient(eye, mixed=False)(z.flatten(1)[None])[0]
+        forces = self.metric.to(z) * self.inputs.pulled(by_input, z.flatten(1))
         each = by_field.flatten(1, 2).mT @ forces.view(-1, d, n, count).permute(2, 3, 1, 0).flatten(1, 2)
         found = product(slopes.flatten(0, 1).T[None], each.view(1, n * ends, -1))[0]
         return self._by_weight((self.basis.mix.to(z) @ found.T)[:, None])

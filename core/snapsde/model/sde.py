@@ -10,18 +10,23 @@ from typing import Any
 
 import torch
 
-from snapsde.data.frame import Frame
+from snapsde.data.conditions import Conditions
+from snapsde.data.frame import Frame, Ranges
 from snapsde.errors import InputError, own_class, unknown
-from snapsde.model import naming, syntax
+from snapsde.model import naming, specs, syntax
 from snapsde.model.basis import Basis
 from snapsde.model.dynamics import MAX_PARAMETERS, Dynamics
 from snapsde.model.formula import Formulas
+from snapsde.model.hidden import extended, start_terms
+from snapsde.model.inputs import Inputs
 from snapsde.model.module import UserModule
 from snapsde.model.network import Architecture, NoiseNetwork, Perceptron, PotentialNetwork, TimedNetwork
 from snapsde.model.noise import Diagonal, Triangular
-from snapsde.model.observation import MeasurementNoise, Observation
+from snapsde.model.observation import MeasurementNoise, Observation, PoissonCounts
+from snapsde.model.pairs import PairFormula, PairProcess
 from snapsde.model.polynomial import Cubic, Polynomial
 from snapsde.model.process import MOST_DIMENSIONS, DriftProcess, GrowthProcess, PotentialProcess
+from snapsde.model.reactions import Reactions
 from snapsde.model.symbolic import force
 from snapsde.model.term import Term
 from snapsde.model.window import Window
@@ -55,7 +60,7 @@ MISTYPED = 0.8
 _POTENTIAL = "potential:"
 _CLASS = re.compile(r"(?!poly:|potential:)[\w.]+:\w+")
 _KEYWORD = re.compile(
-    r"(gp|gp-[a-z]{3,}|gaussian.process|neural.*|(bi)?diagonal|scalar|full|linear|cubic|quadratic|poly.*|potential.*)",
+    r"(gp|gp-[a-z]{3,}|gaussian.process|neural.*|(bi)?diagonal|scalar|full|linear|cubic|quadratic|reactions?|poly.*|potential.*)",
     re.IGNORECASE,
 )
 """Words that can only be meant as a kind of term. Read as a formula, each would be a constant with an odd name."""
@@ -67,7 +72,8 @@ class SDE:
 
     `drift` is `gp`, `gp-potential`, formulas split by `;`, `linear`, `cubic`, `poly:K`, `potential:FORMULA`, `neural`,
     `neural-time`, `neural-potential` or a module. A formula may be `gp`, or begin with `gp +` or `gp -`. `diffusion` is
-    formulas for G's diagonal, a matrix of formulas, `scalar`, `diagonal`, `bidiagonal`, `full`, `neural` or a module.
+    formulas for G's diagonal, a matrix of formulas, `scalar`, `diagonal`, `bidiagonal`, `full`, `neural` or a module;
+    or `reactions`, the noise of the reactions that the drift's terms stand for.
     With `noise="levy:1.5"`, B is symmetric and 1.5-stable. `growth` is the net rate of birth less death: `auto`,
     `none`, `gp` or a formula. By default it is `auto` beside a Gaussian process, and otherwise `none`.
 
@@ -75,6 +81,8 @@ class SDE:
     `window` is where measured positions can be seen, as in "x1 < 0.5", or a window for each snapshot, split by `;`.
     Before those two, particles pass through any `observation` of your own. That, and a `Term` of your own, is given
     as its class, or as "module:Class".
+
+    docs/experiments.md describes the rest, each of which is as on the command line, or a mapping or a list.
 
     >>> SDE(drift="a*x - b*x^3", diffusion="s").parametric
     True
@@ -87,6 +95,12 @@ class SDE:
     window: str | None = None
     observation: Any = None
     growth: str | float | None = None
+    vary: Any = ()
+    hidden: Any = ()
+    walls: Any = ()
+    periodic: Any = ()
+    pair_potential: str | None = None
+    counts: Any = "auto"
 
     def __post_init__(self) -> None:
         _alpha(self.noise)
@@ -105,7 +119,43 @@ class SDE:
         if self.drift not in _PROCESSES:
             _check(self.drift, "drift", [*_PROCESSES, *_KINDS["drift"], "poly:K", "potential:FORMULA"])
         object.__setattr__(self, "growth", _rate(self.growth))
-        _check(self.diffusion, "diffusion", [*_KINDS["diffusion"]])
+        if self.diffusion != "reactions":
+            _check(self.diffusion, "diffusion", [*_KINDS["diffusion"], "reactions"])
+        elif not self.written:
+            raise InputError("The diffusion reactions takes its reactions from the drift, which must be formulas.")
+        if self.pair_potential not in (None, "gp") and [*map(len, syntax.parse(str(self.pair_potential)))] != [1]:
+            raise InputError("A pair potential is one formula of the distance r, as in 'A*exp(-(r/w)^2)', or gp.")
+        counts = (
+            {None: "auto", "none": (), False: ()}.get(self.counts, self.counts) if _plain(self.counts) else self.counts
+        )
+        lists = {
+            "vary": specs.names(self.vary, "vary"),
+            "hidden": specs.hidden(self.hidden),
+            "walls": specs.ranges(self.walls, "walls", closed=False),
+            "periodic": specs.ranges(self.periodic, "periodic", closed=True),
+            "counts": counts if counts == "auto" else specs.names(counts, "counts"),
+        }
+        for name, value in lists.items():
+            object.__setattr__(self, name, value)
+        if self.hidden and not (self.written or self.classes or (self.flexible and self.drift not in _PROCESSES)):
+            raise InputError(
+                "Only a formula can say what a hidden coordinate does. Give one for each coordinate, as in --drift "
+                "'v; gp - g*v' --hidden v."
+            )
+
+    @property
+    def written(self) -> bool:
+        """Whether the drift is formulas alone."""
+        return not (self.neural or self.flexible or self.drift in _KINDS["drift"] or ":" in self.drift)
+
+    @property
+    def named_diffusion(self) -> bool:
+        """Whether the diffusion is a built-in kind, or a module."""
+        return not isinstance(self.diffusion, str) or self.diffusion in _KINDS["diffusion"]
+
+    @property
+    def poisson(self) -> bool:
+        return self.measurement_noise == "poisson"
 
     @property
     def neural(self) -> bool:
@@ -131,8 +181,8 @@ class SDE:
 
     @property
     def processes(self) -> bool:
-        """Whether the drift or the growth is a Gaussian process."""
-        return self.flexible or self.grows in ("auto", "gp")
+        """Whether the drift, the growth or the pair potential is a Gaussian process."""
+        return self.flexible or self.grows in ("auto", "gp") or self.pair_potential == "gp"
 
     @property
     def parametric(self) -> bool:
@@ -154,38 +204,93 @@ class SDE:
         specs = self.drift, self.diffusion, self.observation, self.growth
         return [spec for spec in specs if isinstance(spec, str) and _CLASS.fullmatch(spec)]
 
-    def outline(self, columns: tuple[str, ...], times: Sequence[float]) -> Dynamics:
+    def outline(
+        self, columns: tuple[str, ...], times: Sequence[float], conditions: Conditions | None = None
+    ) -> Dynamics:
         """In the data's own units, to see what it holds. It refuses formulas that do not suit the columns."""
-        return self.build(Frame.identity(columns, torch.device("cpu")), Architecture(), times)
+        frame = Frame.identity(columns, torch.device("cpu"))
+        if conditions is None:  # Any that a formula names then pass for parameters.
+            return replace(self, vary=()).build(frame, Architecture(), times)
+        return self.build(replace(frame, conditions=conditions), Architecture(), times)
+
+    def framed(self, frame: Frame, sizes: Sequence[float] = ()) -> Frame:
+        """With this model's noise, domain and hidden coordinates, which may have known `sizes`."""
+        frame = extended(frame, self.hidden, sizes)
+        walls, periodic = (_placed(own, frame.columns) for own in (self.walls, self.periodic))
+        for name in {name for name, _, _ in walls} & {name for name, _, _ in periodic}:
+            raise InputError(f"{name} cannot both wrap round and have walls.")
+        return replace(frame, alpha=_alpha(self.noise), vary=self.vary, walls=walls, periodic=periodic)
 
     def build(
         self, frame: Frame, architecture: Architecture, times: Sequence[float] = (), basis: Basis | None = None
     ) -> Dynamics:
         """A window needs the snapshots' `times`, and a Gaussian process a `basis` that suits them."""
-        frame, observations = replace(frame, alpha=_alpha(self.noise)), list[Observation]()
+        frame, observations = self.framed(frame), list[Observation]()
         if self.observation is not None:
-            observations.append(own_class(self.observation, Observation)(frame))
-        if self.measurement_noise is not None:
-            observations.append(MeasurementNoise(str(self.measurement_noise), frame))
+            observations.append(own_class(self.observation, Observation)(frame.visible))
+        if self.poisson:
+            observations.append(PoissonCounts(frame.visible))
+        elif self.measurement_noise is not None:
+            observations.append(MeasurementNoise(str(self.measurement_noise), frame.visible))
         if self.window is not None:
-            observations.append(Window(self.window, frame, times))
+            observations.append(Window(self.window, frame.visible, times))
         mean: Term | None = None
         growth: Term | None = None
-        if self.processes and frame.dim > MOST_DIMENSIONS:
+        pair: Term | None = None
+        inputs = Inputs(frame).dim
+        if self.processes and inputs > MOST_DIMENSIONS:
             raise InputError(
-                f"A Gaussian process takes at most {MOST_DIMENSIONS} coordinates, and there are {frame.dim}. Reduce "
+                f"A Gaussian process takes at most {MOST_DIMENSIONS} coordinates, and there are {inputs}. Reduce "
                 "them with --pca, or give another --drift."
             )
-        if self.flexible:
-            drift, mean = _process(self.drift, frame, basis := basis or Basis.plain(frame.dim))
+        basis = basis or (Basis.plain(inputs) if self.processes else None)
+        if basis and self.flexible:
+            drift, mean = _process(self.drift, frame, basis)
         else:
             drift = _term(self.drift, "drift", frame, architecture)
-        if self.grows in ("auto", "gp"):
-            growth = GrowthProcess(frame, basis or Basis.plain(frame.dim))
+        if basis and self.grows in ("auto", "gp"):
+            growth = GrowthProcess(frame, basis)
         elif self.grows != "none":
             growth = _term(self.grows, "growth", frame, architecture)
-        diffusion = _term(self.diffusion, "diffusion", frame, architecture)
-        return Dynamics(frame, drift, diffusion, observations, mean=mean, growth=growth)
+        if self.pair_potential is not None:
+            pair = (
+                PairProcess(frame, basis)
+                if basis and self.pair_potential == "gp"
+                else PairFormula(str(self.pair_potential), frame)
+            )
+        reactions = self.diffusion == "reactions"
+        diffusion = (
+            Reactions(self.drift, frame) if reactions else _term(self.diffusion, "diffusion", frame, architecture)
+        )
+        taken = [name for term in (drift, diffusion, mean, growth, pair) if term for name in term.names]
+        opening = start_terms(frame, self.hidden, taken) if self.hidden else ()
+        dynamics = Dynamics(frame, drift, diffusion, observations, mean, growth, pair, opening)
+        _check_varied(dynamics)
+        return dynamics
+
+
+def _plain(spec: object) -> bool:
+    return spec is None or isinstance(spec, str | bool)
+
+
+def _placed(ranges: Ranges, columns: tuple[str, ...]) -> Ranges:
+    """With each name as the coordinate has it."""
+    known = {column.casefold(): column for column in columns} | {column: column for column in columns}
+    for name in (name for name, _, _ in ranges if name not in known and name.casefold() not in known):
+        raise unknown("coordinate", name, columns)
+    return tuple((known.get(name) or known[name.casefold()], low, high) for name, low, high in ranges)
+
+
+def _check_varied(dynamics: Dynamics) -> None:
+    frame = dynamics.frame
+    if frame.vary and len(frame.conditions.followed) < 2:
+        raise InputError("--vary gives a parameter a value in each condition. Name their column with --condition.")
+    for name in (name for name in frame.vary if name not in dynamics.copies):
+        if name in dynamics.names:
+            raise InputError(
+                f"{name} belongs to a built-in term. Only a formula's parameter or a noise level can vary."
+            )
+        raise unknown("parameter to vary", name, dynamics.copies)
 
 
 def _process(spec: str, frame: Frame, basis: Basis) -> tuple[Term, Term | None]:
@@ -252,9 +357,9 @@ def _term(spec: str | torch.nn.Module, role: str, frame: Frame, architecture: Ar
         return term
     if degree := _degree(spec):
         return _polynomial(frame, degree)
-    return Formulas(
-        force(spec.removeprefix(_POTENTIAL), frame.columns) if spec.startswith(_POTENTIAL) else spec, frame, role
-    )
+    if spec.startswith(_POTENTIAL):
+        spec = force(spec.removeprefix(_POTENTIAL), frame.columns, frame.conditions.names)
+    return Formulas(spec, frame, role)
 
 
 def _polynomial(frame: Frame, degree: int) -> Term:
@@ -277,6 +382,8 @@ def _level(spec: object) -> str | None:
     """A measurement noise as formulas, or None if there is none."""
     if spec is None:
         return None
+    if str(spec).strip().lower() == "poisson":
+        return "poisson"
     known = [syntax.literal(entry) for row in syntax.parse(str(spec)) for entry in row]
     if any(value is not None and value < 0 for value in known) or str(spec).strip().lower() in ("nan", "inf"):
         raise InputError(f"The measurement noise is a standard deviation, so it cannot be {spec!r}.")

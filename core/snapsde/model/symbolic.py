@@ -59,7 +59,7 @@ def _expression(node: ast.expr, leaf: Callable[[ast.expr], Any], call: Callable[
 
 
 @lru_cache
-def force(potential: str, columns: tuple[str, ...]) -> str:
+def force(potential: str, columns: tuple[str, ...], conditions: tuple[str, ...] = ()) -> str:
     """Minus the gradient, split by ';'.
 
     >>> force("k*(x - c)^2 + abs(y)/4", ("x", "y", "z"))
@@ -85,9 +85,11 @@ def force(potential: str, columns: tuple[str, ...]) -> str:
     rows, coordinates = syntax.parse(potential), [*map(naming.identifier, columns)]
     if [len(row) for row in rows] != [1]:
         raise InputError("A potential is one formula, as in 'potential:a*x^2 + b*y^4'.")
-    used = syntax.names(tree := naming.resolved(rows[0][0], columns))
+    used = syntax.names(tree := naming.resolved(rows[0][0], (*columns, *conditions)))
+    if syntax.averages(tree):
+        raise InputError("A potential cannot hold mean(...). Write the drift itself, or give --pair-potential.")
     unused = [column for column, name in zip(columns, coordinates, strict=True) if name not in used]
-    for name in {*used} - {*coordinates, "t", "pi"}:
+    for name in {*used} - {*coordinates, *map(naming.identifier, conditions), "t", "pi"}:
         naming.check_parameter(name, columns, unused, "drift")
     if len(unused) == len(columns):
         raise InputError(f"The potential depends on none of the columns: {', '.join(columns)}.")

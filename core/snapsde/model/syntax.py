@@ -6,17 +6,19 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from snapsde.errors import InputError, unknown
-from snapsde.model.naming import requoted, unquoted
+from snapsde.model.naming import leaves, requoted, unquoted
 
 MAX_LENGTH = 20_000
 MAX_DEPTH = 200
 TOO_DEEP = f"The formula is nested too deep. The limit is {MAX_DEPTH}, and each term of a sum counts."
 
+POPULATION = "the population"
 TINY = 1e-100
 """Roots, logarithms and fractional powers see this in place of anything smaller: a step can overshoot zero."""
 
@@ -45,7 +47,7 @@ OPERATORS: dict[type, Callable[..., Tensor]] = {
     ast.UAdd: operator.pos,
 }
 
-Compiled = Callable[[Mapping[str, Tensor]], Tensor]
+Compiled = Callable[[Mapping[str, Any]], Tensor]
 """A formula, as a function of its names' values. The name "1" holds the number one, as a tensor."""
 
 
@@ -97,15 +99,29 @@ def build(node: ast.expr, depth: int = 0) -> Compiled:
             binary, first = OPERATORS[type(symbol)], build(left, depth + 1)
             second, fixed = build(right, depth + 1), literal(right)
             return lambda values: binary(first(values), second(values) if fixed is None else fixed)
+        case ast.Call(ast.Name("mean"), [argument], []):
+            inner = build(argument, depth + 1)
+            return lambda values: _mean(inner, values)
         case ast.Call(ast.Name(name), [argument], []):
             if name not in FUNCTIONS:
-                raise unknown("function", requoted(name), FUNCTIONS)
+                raise unknown("function", requoted(name), [*FUNCTIONS, "mean"])
             function, inner = FUNCTIONS[name], build(argument, depth + 1)
             return lambda values: function(inner(values))
     raise InputError(
         f"{requoted(ast.unparse(node))[:80]!r} is not allowed in a formula. Use numbers, names, + - * / ^ and these "
         f"functions of one argument: {', '.join(FUNCTIONS)}. Separate formulas with ';'."
     )
+
+
+def _mean(inner: Compiled, values: Mapping[str, Any]) -> Tensor:
+    """`values` has the population's own under `POPULATION`, with each particle's share."""
+    others, shares = values[POPULATION]
+    return (inner({**others, POPULATION: (others, shares)}) * shares).sum(-1, keepdim=True)
+
+
+def averages(node: ast.AST) -> bool:
+    """Whether a tree has a mean over the population."""
+    return any(isinstance(call, ast.Call) and ast.unparse(call.func) == "mean" for call in ast.walk(node))
 
 
 def literal(node: ast.expr) -> float | None:
@@ -119,14 +135,13 @@ def literal(node: ast.expr) -> float | None:
 
 def names(node: ast.AST) -> list[str]:
     """The names in a checked tree, from left to right."""
-    found = [leaf for leaf in ast.walk(node) if isinstance(leaf, ast.Name) and leaf.id not in FUNCTIONS]
-    return list(dict.fromkeys(leaf.id for leaf in sorted(found, key=lambda leaf: leaf.col_offset)))
+    return list(dict.fromkeys(leaf.id for leaf in sorted(leaves(node), key=lambda leaf: leaf.col_offset)))
 
 
 def show(node: ast.expr, values: Mapping[str, str]) -> str:
     """The formula with `values` in place of those names."""
     node = tree(ast.unparse(node))  # A copy.
-    for leaf in ast.walk(node):
-        if isinstance(leaf, ast.Name) and leaf.id in values:
+    for leaf in leaves(node):
+        if leaf.id in values:
             leaf.id = f"({values[leaf.id]})" if values[leaf.id].startswith("-") else values[leaf.id]
     return requoted(re.sub(r" (\*\*|\*|/) ", r"\1", ast.unparse(node)).replace("**", "^"))

@@ -1,19 +1,18 @@
 """What a drift, a diffusion or any other part of a model with parameters provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from snapsde.data.conditions import Covariates as Covariates
 from snapsde.data.frame import Frame
+from snapsde.model.variation import Variation
 
-Covariates = Mapping[str, float]
-"""What is constant within one experiment, such as a dose."""
-
-NOISES = ("diffusion", "measurement noise")
+NOISES = ("diffusion", "measurement noise", "start spread")
 """The roles of terms whose field multiplies a symmetric random number."""
 START_NOISE = 0.7
 """In the frame. Large enough that its gradient does not vanish, and about what spreads a cloud to unit size."""
@@ -66,6 +65,8 @@ class Term(ABC):
     """A row for each coordinate. With none, every number and coordinate may act on every other."""
     weights = 0
     """How many numbers a term with no names has, such as a network."""
+    variation: Variation | None = None
+    """For a term whose parameters can have a value in each condition."""
     breaks: tuple[float, ...] = ()
     """Times in the frame at which its field may jump. Between them, it is bound to the parameters `during` that."""
 

@@ -29,6 +29,8 @@ class Region:
 
     def __init__(self, condition: ast.expr, columns: Sequence[str], time: float) -> None:
         self.columns, self.time = [*map(naming.identifier, columns)], time
+        if syntax.averages(condition):
+            raise InputError("A window cannot hold mean(...).")
         self.gaps: list[syntax.Compiled] = []
         self._join = self._build(naming.resolved(condition, columns))
         for name in syntax.names(condition):

@@ -41,15 +41,15 @@ class Linearised(ScaledTerm):
         return self.process.during(theta, time)
 
     def bind(self, theta: Tensor, covariates: Covariates) -> Field:
-        matrix = self.process.at(theta[:1])
+        matrix, inputs = self.process.at(theta[:1]), self.process.inputs
         value, slopes = self.process.field(matrix), self.process.slopes(matrix)
 
         def field(z: Tensor, t: Tensor, population: object = None) -> Tensor:
-            self.points.append(here := z[:1].detach())
-            self.values.append(value(here, t).expand(len(z), -1, -1).requires_grad_())
+            self.points.append(u := inputs(here := z[:1].detach(), covariates))
+            self.values.append(value(u, t).expand(len(z), -1, -1).requires_grad_())
             if z.shape[1] <= 4:
-                return self.values[-1] + (slopes(here) * (z - here)[:, None]).sum(2)
-            return self.values[-1] + pointwise(slopes(here), z - here)
+                return self.values[-1] + (slopes(u) * (z - here)[:, None]).sum(2)
+            return self.values[-1] + pointwise(slopes(u), z - here)
 
         return field
 
@@ -76,9 +76,13 @@ def jacobians(
     rng: torch.Generator,
 ) -> Tensor:
     """(groups, K, q + p), from each run of the `starts`: along the `directions` (size, q), then by shared weights."""
-    dynamics, q = experiment.dynamics, directions.shape[1]
+    dynamics, named = experiment.dynamics, directions.shape[1]
+    if dynamics.pair and dynamics.pair in dynamics.priors:  # Its few weights take finite differences too.
+        own = torch.nn.functional.one_hot(dynamics.terms[dynamics.pair], len(theta))
+        directions = torch.cat([directions, own.T.to(theta)], 1)
+    q = directions.shape[1]
     taps = [*map(Linearised, dynamics.processes)]
-    outputs = dynamics.frame.dim * (1 + experiment.pairs) + 1
+    outputs = dynamics.frame.measured * (1 + experiment.pairs) + 1
     rows = theta + torch.nn.functional.pad(DIFFERENCE * directions.T, (0, 0, 1, max(outputs - q - 1, 0)))
     tapped = replace(experiment, dynamics=dynamics.replacing({tap.process: tap for tap in taps}))
     clouds, found, size = _ends(tapped, rows, starts, rng), [], starts.count // groups
@@ -99,7 +103,12 @@ def jacobians(
             parts += [tap.process.pull(z[:, some], by[some], slopes) for tap, (z, by) in zip(used, traces, strict=True)]
             each.append(torch.cat(parts).T)
         found.append(torch.nn.functional.pad(torch.stack(each), (0, width - each[0].shape[1])).div_(size))
-    return torch.cat(found, 1) if found[1:] else found[0]
+    joined = torch.cat(found, 1) if found[1:] else found[0]
+    if q == named:
+        return joined
+    before = dynamics.drift.shared if isinstance(dynamics.drift, Process) else 0
+    first, pair, drift, rest = joined.tensor_split([named, q, q + before], 2)
+    return torch.cat([first, drift, pair, rest], 2)
 
 
 def _bounded(derivatives: Tensor) -> Tensor:

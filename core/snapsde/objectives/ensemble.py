@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -12,11 +13,11 @@ from snapsde._accel.kernels import chunk_size
 from snapsde.data.particles import Particles
 from snapsde.data.series import Series
 from snapsde.linalg import Covariance, whitener
-from snapsde.losses.features import FeatureLoss, means
+from snapsde.losses.features import FeatureLoss, Features, means
 from snapsde.model.sparsity import Sparsity
 from snapsde.rng import Seed, Stream
 from snapsde.simulation.experiment import Experiment
-from snapsde.simulation.initial import Previous
+from snapsde.simulation.initial import Previous, Several
 from snapsde.simulation.propagator import Grid, step_control
 
 COVARIANCE_PATHS = 2**18
@@ -26,6 +27,10 @@ LEVEL_NOISE = 0.02
 LEVEL_NEGLIGIBLE = 0.5
 """A correction's χ². All later ones sum to a third of its size, so they move no estimate by 0.25 standard errors."""
 MOST_LEVELS = 6
+SYSTEM, SYSTEMS, SYSTEM_REPEATS = 64, (512, 2048), 2
+"""Particles that interact fluctuate together. That is measured on small populations: their size, the fewest and the
+most of them, and the runs from each one's start."""
+SYSTEMS_PER_FEATURE = 16
 ROBUST = 0.25
 """The share of the data's own covariance in a test, so that no single point far out can reject a model."""
 
@@ -33,17 +38,23 @@ ROBUST = 0.25
 def feature_loss(experiment: Experiment, series: Series, order: int) -> FeatureLoss:
     """Of what the experiment must match."""
     dynamics, pairs = experiment.dynamics, experiment.pairs
-    links = Sparsity.of(dynamics).linked.tile(1 + pairs, 1 + pairs).triu(1).nonzero().tolist()
-    given = dynamics.frame.dim if pairs and not experiment.start.learned else 0
-    targets = experiment.targets(series)
-    grown = expected_weights(experiment, series, 0)[-len(targets) :]
-    return FeatureLoss(targets, order, given, series.tapers, [*map(tuple, links)], series.same, grown)
+    d, matched, design = dynamics.frame.measured, experiment.matched(series), series.design
+    linked = Sparsity.of(dynamics).linked[:d, :d] | bool(dynamics.frame.hidden)
+    links = linked.tile(1 + pairs, 1 + pairs).triu(1).nonzero().tolist()
+    given, firsts = d if pairs and not experiment.start.learned else 0, [design.starts[k] for k in design.origins]
+    grown = [expected_weight(experiment, series, firsts[k], k) for k in matched if series.sizes and dynamics.growth]
+    tapers, kind = [series.tapers[k] for k in matched if series.tapers], partial(Features, domain=series.domain)
+    return FeatureLoss(experiment.targets(series), order, given, tapers, [*map(tuple, links)], series.same, grown, kind)
 
 
-def expected_weights(experiment: Experiment, series: Series, first: int) -> list[float]:
-    """The mean weight at each time of particles that set out at the `first`, if they grow and the sizes are known."""
-    weight = 1.0 if experiment.start.learned else float(series.clouds[first].weight.double().mean())
-    return [weight * size / series.sizes[first] for size in series.sizes if experiment.dynamics.growth]
+def expected_weight(experiment: Experiment, series: Series, first: int, last: int) -> float:
+    """The mean weight in the `last` snapshot of particles that set out from the `first`, by the population's sizes."""
+    equal = experiment.start.learned or isinstance(experiment.start, Several)
+    return (
+        (1.0 if equal else float(series.clouds[first].weight.double().mean()))
+        * series.sizes[last]
+        / series.sizes[first]
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +104,8 @@ class Ensemble:
 
     def _chunks(self, theta: Tensor, together: int, share: int = 1) -> Iterator[Iterator[Particles]]:
         size = chunk_size(self.experiment.dynamics.frame.dim * together, theta.device) // share
+        if system := self.experiment.dynamics.system * self.repeats:
+            size = max(size // system, 1) * system
         return self.experiment.chunks(theta, self.starts[: self.used], self.seed.on(theta.device), size, self.repeats)
 
     def _clouds(self, theta: Tensor) -> Iterator[list[Particles]]:
@@ -130,29 +143,61 @@ class Ensemble:
         correlates the times too. Weighted particles need their `averages`, (3, K).
         """
         loss, restarts = self.loss, isinstance(self.experiment.start, Previous)
-        repeats, weighted = max(self.repeats, 1 + restarts), False
-        used = min(self.used, max(COVARIANCE_PATHS // repeats, 2))
-        per_start, per_path = Covariance(), Covariance(blocks=[] if loss.same and not restarts else loss.sizes)
-        for clouds in replace(self, starts=self.starts[:used], paths=used * repeats)._clouds(theta):
+        repeats, weighted, pilot = max(self.repeats, 1 + restarts), False, self
+        starts = self.starts[: min(self.used, max(COVARIANCE_PATHS // repeats, 2))]
+        if interacts := self.experiment.dynamics.interacts:
+            (pilot, starts), repeats = self._systems(), SYSTEM_REPEATS
+        joint = interacts or (loss.same and not restarts)
+        per_start, per_path = Covariance(), Covariance(blocks=[] if joint else loss.sizes)
+        for clouds in replace(pilot, starts=starts, paths=starts.count * repeats)._clouds(theta):
             if weighted := loss.weighs(clouds):
                 averages = self.averages(theta[None])[:, 0] if averages is None else averages
                 simulated, sampled = loss.influences(clouds, averages)
             else:
                 simulated = sampled = loss.values(clouds)
+            if interacts:  # A system stands for a path.
+                simulated, sampled = (
+                    each.unflatten(1, (-1, SYSTEM)).sum(2) / SYSTEM**0.5 for each in (simulated, sampled)
+                )
             per_start.add(simulated.unflatten(1, (repeats, -1)).mean(1))
             per_path.add(sampled)
-        starts, own = per_start.value / self.used, per_start.value / self.used + loss.data_covariance
+        given = (per_path.scatter / per_path.count - per_start.scatter / per_start.count) * repeats / (repeats - 1 or 1)
+        between = per_start.value
+        if interacts:  # As if each start had been repeated as often as in the forecast.
+            variances, axes = torch.linalg.eigh(between - given * (1 / repeats - 1 / self.repeats))
+            between = (axes * variances.clamp(min=0)) @ axes.T
+        from_starts = self._by_origin(between) / self.used
+        own = from_starts + loss.data_covariance
         if restarts:
-            given, share = (
-                per_path.scatter / per_path.count - per_start.scatter / per_start.count,
-                self.starts.count / self.used,
-            )
-            given = given * repeats / (repeats - 1) * (1 + share / self.repeats)
-            return loss.sampling_covariance(given + per_start.value * (share - 1)), own
-        spread = per_path.products / per_path.count if weighted else per_path.value
+            share = self.starts.count / self.used
+            return loss.sampling_covariance(given * (1 + share / self.repeats) + between * (share - 1)), own
+        spread = per_path.products / per_path.count if weighted and not interacts else per_path.value
         modelled = loss.sampling_covariance(spread, loss.same)
-        modelled = modelled if loss.uneven is None else loss.uneven @ modelled @ loss.uneven.T
-        return starts + modelled + loss.census, own
+        modelled = (
+            from_starts + (modelled if loss.uneven is None else loss.uneven @ modelled @ loss.uneven.T) + loss.census
+        )
+        return modelled, modelled.lerp(own, 0.5) if interacts else own
+
+    def _systems(self) -> tuple[Self, Particles]:
+        """The same, in small populations; and their starts, which are drawn at random."""
+        count = min(max(SYSTEMS_PER_FEATURE * len(self.loss.target), SYSTEMS[0]), SYSTEMS[1]) * SYSTEM
+        experiment, device = self.experiment, self.loss.target.device
+        chosen = torch.randint(self.used, (count,), generator=self.seed.of(Stream.SYSTEMS).on(device), device=device)
+        small = replace(experiment, dynamics=experiment.dynamics.in_systems(SYSTEM))
+        return replace(self, experiment=small), self.starts[chosen]
+
+    def _by_origin(self, covariance: Tensor) -> Tensor:
+        """Of the means over the starts, times their number. Populations with starts of their own are independent."""
+        if not isinstance(start := self.experiment.start, Several):
+            return covariance
+        design = self.experiment.dynamics.frame.conditions
+        sources = [
+            origin
+            for origin, parent in zip(design.origins, design.parents, strict=True)
+            if start.learned or parent is not None
+        ]
+        origins = torch.tensor(sources, device=covariance.device)[self.loss.snapshot]
+        return covariance * covariance.new_tensor(start.variances(self.used))[origins] * (origins == origins[:, None])
 
     def _halving(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
         """What halving the step adds to the means, and that estimate's covariance.
@@ -196,10 +241,14 @@ class Ensemble:
         Without it, the model gives the data's covariance: better than the data do, and independently of their means.
         With it, the data's own is used, and less precision is needed.
         """
-        averages = self.averages(theta[None])[:, 0]
-        modelled, own = self.covariances(theta, averages)
+        exact = replace(self, experiment=self.experiment.exactly())
+        averages = exact.averages(theta[None])[:, 0]
+        modelled, own = exact.covariances(theta, averages)
         omega = own if misfit else modelled
-        finer = self.correction(theta, whitener(omega) / (misfit or 1) ** 0.5)
+        if self.experiment.dynamics.counted.all():  # Events are simulated one by one, with no step to correct for.
+            finer = Correction(0 * averages[0], 0 * omega, self.experiment.grid, True)
+        else:
+            finer = self.correction(theta, whitener(omega) / (misfit or 1) ** 0.5)
         white = whitener(omega + finer.covariance)
         robust = white if misfit or self.loss.same else whitener(omega.lerp(own, ROBUST) + finer.covariance)
         return Forecast(means(averages) + finer.change, white, robust, finer)

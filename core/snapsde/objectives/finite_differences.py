@@ -18,7 +18,8 @@ WORTH = 0.7
 def perturbed_means(ensemble: Ensemble, sparsity: Sparsity, theta: Tensor, changes: Tensor, together: int) -> Tensor:
     """`ensemble.means(theta + changes, together)`, for changes (B, size)."""
     experiment = ensemble.experiment
-    if experiment.start.learned or experiment.dynamics.growth or not len(changes):  # Weights reach every coordinate.
+    weighted = experiment.start.learned or experiment.dynamics.growth  # Weights reach every coordinate.
+    if weighted or experiment.dynamics.frame.hidden or not len(changes):
         return ensemble.means(theta + changes, together)
     reach = (changes != 0).float() @ sparsity.reach.float() > 0
     colours = torch.tensor(_colours(reach.tolist()), device=theta.device)

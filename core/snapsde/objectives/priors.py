@@ -42,12 +42,12 @@ class Unknowns:
     """
 
     def __init__(self, space: ParameterSpace, deviations: bool = True, dispersion: bool = True) -> None:
-        self.space, processes = space, space.dynamics.processes
+        self.space, processes = space, space.dynamics.priors
         self.slots = {term: slots.view(-1, term.shared) for term, slots in processes.items()}
         self.weights = torch.cat([slots[0] for slots in self.slots.values()])
         ends = pairwise(accumulate((term.shared for term in processes), initial=0))
         self.columns = {term: slice(*own) for term, own in zip(processes, ends, strict=True)}
-        self.deviating = [term for term in processes if term.breaks and deviations]
+        self.deviating = [term for term in space.dynamics.processes if term.breaks and deviations]
         others: list[tuple[float, Groups]] = [
             (DISCREPANCY, (("discrepancy", OPEN),)),
             (DISPERSION, (("dispersion", LOOSE if dispersion else 1e-6),)),
@@ -144,7 +144,10 @@ class NoisePrior:
 
 def _levels(space: ParameterSpace, theta: Tensor) -> Tensor:
     """Each coordinate's log noise where the data lie, (B, d)."""
-    dynamics = space.dynamics
+    dynamics, found = space.dynamics, []
     z = space.series.pooled(1 if dynamics.diffusion.constant else PROBES).double()
-    g = dynamics.bound(dynamics.diffusion, theta, z.dtype)(z.expand(len(theta), -1, -1), z.new_tensor(0.5))
-    return (g.square().sum(2) if g.ndim == 4 else g.square()).mean(2).clamp(min=1e-30).log() / 2
+    z = torch.nn.functional.pad(z, (0, 0, 0, dynamics.frame.hidden)).expand(len(theta), -1, -1)
+    for model in map(dynamics.under, dynamics.frame.conditions.followed):
+        g = model.bound(dynamics.diffusion, theta, z.dtype)(z, z.new_tensor(0.5))
+        found.append((g.square().sum(2) if g.ndim == 4 else g.square()).mean(2).clamp(min=1e-30).log() / 2)
+    return torch.stack(found).mean(0)

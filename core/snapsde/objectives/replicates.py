@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -39,17 +41,20 @@ def of_residual(ensemble: Ensemble, series: Series, theta: Tensor) -> Tensor | N
     if not series.groups:
         return None
     features, experiment = ensemble.loss.features, ensemble.experiment
-    each = zip(features, experiment.targets(series), series.groups[-len(features) :], strict=True)
+    matched = experiment.matched(series)
+    each = zip(features, experiment.targets(series), (series.groups[k] for k in matched), strict=True)
     found = -torch.cat([of_snapshot(series, *own) for own in each], 1)
     if experiment.start.learned:
         return found
-    seeds = (ensemble.seed.of(Stream.REPLICATES, k) for k in range(len(found)))
+    seeds, design = (ensemble.seed.of(Stream.REPLICATES, k) for k in count()), series.design
+    origins = torch.tensor([design.origins[k] for k in matched], device=found.device)[ensemble.loss.snapshot]
 
-    def carried(rows: Tensor) -> Tensor:
-        starts = series.clouds[0][rows]
-        own = replace(
-            ensemble, starts=starts, paths=max(FEWEST_PATHS, PATHS_PER_POINT * starts.count), seed=next(seeds)
-        )
+    def carried(first: int, rows: Tensor) -> Tensor:
+        starts = series.clouds[first][rows]
+        paths, alone = max(FEWEST_PATHS, PATHS_PER_POINT * starts.count), experiment.from_only(starts)
+        own = replace(ensemble, experiment=alone, starts=starts, paths=paths, seed=next(seeds))
         return starts.count * own.averages(theta[None])[:, 0]
 
-    return found + _deviations(series, series.groups[0], carried)
+    for origin, first in enumerate(design.starts):
+        found = found + _deviations(series, series.groups[first], partial(carried, first)) * (origins == origin)
+    return found

@@ -22,11 +22,11 @@ from snapsde.losses.features import SIZE_ERROR, FeatureLoss, Features, means
 from snapsde.losses.rich import RichFeatures
 from snapsde.model.dynamics import Dynamics
 from snapsde.objectives.adjoint import jacobians
-from snapsde.objectives.ensemble import expected_weights
+from snapsde.objectives.ensemble import expected_weight
 from snapsde.objectives.replicates import of_snapshot
 from snapsde.rng import Seed, Stream
 from snapsde.simulation.experiment import Experiment
-from snapsde.simulation.initial import Empirical, Learned
+from snapsde.simulation.initial import Empirical
 from snapsde.simulation.paths import Paths
 from snapsde.simulation.propagator import Grid, step_control
 
@@ -63,15 +63,21 @@ class Fidelity:
 
 @dataclass(frozen=True, eq=False)
 class Leg:
-    """An experiment from snapshot `first`, and the features of what it must match."""
+    """An experiment from snapshot `first`, and the features of the snapshots that are to be `matched`."""
 
     experiment: Experiment
     loss: FeatureLoss
     first: int
+    matched: list[int]
     targets: list[Particles]
     offset: Tensor | float = 0.0
     """What shorter steps would add to the means."""
     offset_covariance: Tensor | float = 0.0
+
+    @property
+    def stream(self) -> int:
+        """Its own, among the legs' random numbers."""
+        return max(self.matched[0] - 1, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,22 +100,38 @@ class Shooting:
     def of(cls, whole: Experiment, series: Series, order: int, seed: Seed, fidelity: Fidelity) -> Self:
         """For the `whole` experiment's model, start and steps."""
         dynamics, d, legs = whole.dynamics, len(series.clouds[0].x), []
-        whole = replace(whole, propagator=Paths(whole.propagator.wall, antithetic=True))
-        if isinstance(law := whole.start, Learned):
-            whole = replace(whole, start=law.at(law.weights, anchored=True))
-        kind, count = partial(RichFeatures, next(iter(dynamics.processes)).basis), len(whole.times)
+        start, design = (
+            whole.start.at(whole.start.after(dynamics.frame.scale.new_zeros(0)), anchored=True),
+            series.design,
+        )
+        whole = replace(whole, start=start, propagator=Paths(whole.propagator.wall, antithetic=True, mean_field=True))
+        kind, count = partial(RichFeatures, next(iter(dynamics.priors)).basis, series.domain), len(whole.times)
         pairs = [(i, d + j) for j in range(d) for i in range(d + j)] if whole.pairs else None
-        for k in range(1 if whole.start.learned else count):
-            experiment, own = whole, series
-            if not whole.start.learned:
-                grid = Grid(series.times[k : k + 2], whole.grid.counts[k : k + 1], whole.grid.fixed)
-                experiment = replace(whole, start=Empirical(series.times[k], series.clouds[k]), grid=grid)
-                own = replace(series, clouds=series.clouds[k : k + 2])
-            targets, given = experiment.targets(own), d * (whole.pairs and not whole.start.learned)
-            grown = expected_weights(experiment, series, k)[k : k + len(own.clouds)][-len(targets) :]
-            loss = FeatureLoss(targets, order, given, series.tapers, pairs, series.same, grown, kind, count)
-            legs.append(Leg(experiment, loss, k, targets))
+        every, given = (
+            [*zip(whole.matched(series), whole.targets(series), strict=True)],
+            d * (whole.pairs and not start.learned),
+        )
+        for j, (first, _) in enumerate(series.gaps[: 1 if start.learned else None]):
+            experiment, own = whole, every if start.learned else every[j : j + 1]
+            matched, targets = [k for k, _ in own], [cloud for _, cloud in own]
+            if not start.learned:
+                routes = tuple(replace(way, start=0) for way in whole.grid.routes[j : j + 1])
+                grid = Grid(
+                    (series.times[first], whole.times[j]), whole.grid.counts[j : j + 1], whole.grid.fixed, 1, routes
+                )
+                experiment = replace(whole, start=Empirical(series.times[first], series.clouds[first]), grid=grid)
+            firsts = {k: design.starts[design.origins[k]] if start.learned else first for k in matched}
+            grown = [
+                expected_weight(experiment, series, firsts[k], k) for k in matched if series.sizes and dynamics.growth
+            ]
+            tapers = [series.tapers[k] for k in matched if series.tapers]
+            loss = FeatureLoss(targets, order, given, tapers, pairs, series.same, grown, kind, count)
+            legs.append(Leg(experiment, loss, first, matched, targets))
         return cls(tuple(legs), series, seed, fidelity)
+
+    @property
+    def matched(self) -> list[int]:
+        return [k for leg in self.legs for k in leg.matched]
 
     @property
     def features(self) -> list[Features]:
@@ -180,7 +202,8 @@ class Shooting:
                 grid = replace(grid, counts=tuple(self.fidelity.steps * bool(count) for count in grid.counts))
             most = MOST_STEPS * len(grid.counts)
             experiment = leg.experiment.on(grid).resolved(theta, self.fidelity.tolerance, PILOT_PATHS, most)
-            return leg if experiment.grid == leg.experiment.grid else Leg(experiment, leg.loss, leg.first, leg.targets)
+            same = experiment.grid == leg.experiment.grid
+            return leg if same else Leg(experiment, leg.loss, leg.first, leg.matched, leg.targets)
 
         legs = (*shared(one, self.legs),)
         return self if legs == self.legs else replace(self, legs=legs)
@@ -195,7 +218,7 @@ class Shooting:
 
     def _shot(self, leg: Leg, theta: Tensor, most: int, paths: int) -> Shot:
         starts, copies = self._starts(leg, most, paths)
-        rng = self.seed.of(Stream.FORECAST, leg.first).on(theta.device)
+        rng = self.seed.of(Stream.FORECAST, leg.stream).on(theta.device)
         chunks = leg.experiment.chunks(theta[None], starts, rng, CHUNK[theta.device.type])
         parts = [[cloud.single() for cloud in clouds] for clouds in chunks]
         averages = sum(map(leg.loss.sums, parts), theta.new_zeros(())) / starts.count
@@ -217,7 +240,7 @@ class Shooting:
 
         def one(job: tuple[int, int]) -> Tensor:
             leg, run = self.legs[job[0]], job[1]
-            rng = self.seed.of(Stream.LOW_FIDELITY, leg.first, turn * runs + run).on(theta.device)
+            rng = self.seed.of(Stream.LOW_FIDELITY, leg.stream, turn * runs + run).on(theta.device)
             starts = self._starts(leg, paths // 2, paths, GROUPS, turn)[0]
             own = [*starts.split(starts.count // runs)][run]
             return jacobians(leg.experiment, leg.loss, theta, directions, own, -(groups // -runs), rng)
@@ -229,16 +252,27 @@ class Shooting:
 
     def covariance(self, shots: Sequence[Shot], batches: bool = True) -> Tensor:
         """Ω, of the residual. A fresh snapshot ends one leg and starts the next, so it correlates the two.
+        So does a start that legs share.
 
         With `batches`, it also has the scatter of any replicates in each snapshot.
         """
         blocks, like = self.blocks, shots[0].averages
         omega = like.new_zeros(blocks[-1].stop, blocks[-1].stop)
-        for k, (own, before) in enumerate(shared(partial(self._covariances, shots), range(len(self.legs)))):
-            omega[blocks[k], blocks[k]] += own + self.legs[k].offset_covariance
-            if before is not None:
-                omega[blocks[k - 1], blocks[k - 1]] += before[0]
-                omega[blocks[k - 1], blocks[k]], omega[blocks[k], blocks[k - 1]] = before[1], before[1].T
+        ending, leaving = {leg.matched[-1]: j for j, leg in enumerate(self.legs)}, dict[int, list[tuple[int, Tensor]]]()
+        for j, (own, by_start) in enumerate(shared(partial(self._covariance, shots), range(len(blocks)))):
+            omega[blocks[j], blocks[j]] += own + (leg := self.legs[j]).offset_covariance
+            if by_start is None:
+                continue
+            used, census = by_start.shape[1], SIZE_ERROR**2 * bool(leg.loss.grown)
+            related = [(i, _products(other, by_start) / used, census) for i, other in leaving.get(leg.first, ())]
+            if (i := ending.get(leg.first)) is not None:
+                ends, n = self.target_influences(i, used), self.series.clouds[leg.first].count
+                omega[blocks[i], blocks[i]] += _products(ends, ends) / n
+                related.append((i, -_products(ends, by_start) / n, -census))
+            for i, between, sizes in related:
+                between[-1, -1] += sizes
+                omega[blocks[i], blocks[j]], omega[blocks[j], blocks[i]] = between, between.T
+            leaving.setdefault(leg.first, []).append((j, by_start))
         for pulls in self._pulls(shots) if batches else ():
             omega.addmm_(pulls.T, pulls)
         return omega
@@ -253,22 +287,24 @@ class Shooting:
         ends = [0, *accumulate(phi.size for phi in self.features)]
         for k, (cloud, groups) in enumerate(zip(series.clouds, series.groups, strict=False)):
             found = shots[0].averages.new_zeros(series.replicates, ends[-1])
-            if (j := k - (not learned)) >= 0:
+            if k in self.matched:
+                j = self.matched.index(k)
                 found[:, ends[j] : ends[j + 1]] = -of_snapshot(series, self.features[j], cloud, groups)
-            if not learned and k < len(self.legs):
-                (phi,), (carried,) = self.legs[k].loss.features, shots[k].clouds
-                own = groups.repeat_interleave(shots[k].copies)[: carried.count]
-                found[:, self.blocks[k]] = of_snapshot(series, phi, carried, own)
+            for leg, shot, block in zip(self.legs, shots, self.blocks, strict=True):
+                if leg.first == k and not learned:
+                    (phi,), (carried,) = leg.loss.features, shot.clouds
+                    own = groups.repeat_interleave(shot.copies)[: carried.count]
+                    found[:, block] = of_snapshot(series, phi, carried, own)
             yield found
 
     def floor(self, omega: Tensor) -> Tensor:
         return FLOOR * omega.diag() + COMMON_FLOOR * omega.diag().median()
 
-    def _covariances(self, shots: Sequence[Shot], k: int) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-        """Leg k's own; and what its first snapshot adds to the leg before, and between the two."""
+    def _covariance(self, shots: Sequence[Shot], k: int) -> tuple[Tensor, Tensor | None]:
+        """Leg k's own; and each start's pull on its means, if other legs may feel those starts too."""
         leg, shot, learned = self.legs[k], shots[k], self.legs[k].experiment.start.learned
         simulated, sampled = leg.loss.influences(shot.clouds, shot.averages)
-        each, n = simulated.unflatten(1, (-1, shot.copies)), self.series.clouds[k].count
+        each, n = simulated.unflatten(1, (-1, shot.copies)), self.series.clouds[leg.first].count
         by_start, used = torch.stack(each.unbind(2)).mean(0), each.shape[1]
         starts = _products(by_start, by_start)
         if learned:  # The model knows the features' tails better than the data do, and how they correlate the times.
@@ -280,13 +316,8 @@ class Shooting:
             chance = (_products(pairs, pairs) - starts) / (shot.copies / 2 - 1)
             given = _products(simulated, simulated) - starts + chance
             return (given + chance) / n + starts * (1 / used - 1 / n), None
-        own = starts / used + (leg.loss.data_covariance if k + 1 == len(self.legs) else leg.loss.census)
-        if not k:
-            return own, None
-        ends = self.target_influences(k - 1, used)
-        between = -_products(ends, by_start) / n
-        between[-1, -1] -= SIZE_ERROR**2 * bool(leg.loss.grown)
-        return own, (_products(ends, ends) / n, between)
+        last = all(other.first != leg.matched[-1] for other in self.legs)
+        return starts / used + (leg.loss.data_covariance if last else leg.loss.census), by_start
 
     def target_influences(self, k: int, count: int) -> Tensor:
         """Of the first so many points of the snapshot that ends leg k."""

@@ -6,6 +6,7 @@ Optimisers that step in this metric behave the same in any units and under any w
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ from snapsde.objectives.bounds import Bounds
 PROBE_POINTS = 512
 POPULATION = 48
 """Of its own snapshot's points go with each probe, for a term whose particles interact."""
+HIDDEN_REACH = 1.7
+"""In the frame: probes have hidden coordinates anywhere within this of the centre."""
 REDUNDANT = 1e-13
 """A combination of parameters whose squared effect is this small, relative to theirs alone, has none."""
 
@@ -52,22 +55,44 @@ class ParameterSpace:
     @cached_property
     def _probes(self) -> tuple[Tensor, Tensor, Tensor]:
         """Points (points, d, 1), their times, and their snapshots' numbers."""
-        parts = [z[:, : PROBE_POINTS // len(self.series.times) + 1].double() for z in self.series.points]
-        k = torch.cat([torch.full(part.shape[1:], k, device=part.device) for k, part in enumerate(parts)])
-        return torch.cat(parts, 1).T[..., None], parts[0].new_tensor(self.series.times)[k, None], k
+        series, count = self.series, len(self.series.times)
+        chosen = range(0, count, 1 + count // (PROBE_POINTS + 1))
+        parts = {k: series.clouds[k].resampled[:, : PROBE_POINTS // count + 1].double() for k in chosen}
+        k = torch.cat([torch.full(part.shape[1:], k, device=part.device) for k, part in parts.items()])
+        z = self._with_hidden(torch.cat([*parts.values()], 1))
+        return z.T[..., None], z.new_tensor(series.times)[k, None], k
+
+    def _with_hidden(self, z: Tensor) -> Tensor:
+        if not (hidden := self.dynamics.frame.hidden):
+            return z
+        places = torch.quasirandom.SobolEngine(hidden, scramble=True, seed=0).draw(z.shape[1]).T
+        return torch.cat([z, HIDDEN_REACH * (2 * places.to(z) - 1)])
+
+    @cached_property
+    def _runs(self) -> list[tuple[Dynamics, slice]]:
+        """The probes of each condition."""
+        found, first = [], 0
+        for condition, run in groupby(self.series.conditions[k] for k in self._probes[2].tolist()):
+            found.append((self.dynamics.under(condition), slice(first, first := first + len([*run]))))
+        return found
+
+    @cached_property
+    def _populations(self) -> Tensor:
+        turn = torch.arange(POPULATION, device=self.dynamics.frame.device)
+        return torch.stack([self._with_hidden(x[:, turn % x.shape[1]].double()) for x in self.series.points])
 
     def points(self, term: Term) -> Tensor:
         """The probes. One is enough for a constant matrix, which has many entries."""
-        return self._probes[0][: 1 if term.constant and term.matrix else None]
+        return self._probes[0][: 1 if term.constant and term.matrix and not self._runs[1:] else None]
 
-    def field(self, term: Term, own: Tensor) -> Tensor:
+    def field(self, term: Term, own: Tensor, z: Tensor | None = None) -> Tensor:
         """The term's entries at each probe, (points, entries). Its `own` parameters are (size,), or a row for each."""
-        z, (every, t, k) = self.points(term), self._probes
-        if term.interacts:
-            turn = torch.arange(POPULATION, device=z.device)
-            z = torch.cat([z, torch.stack([x[:, turn % x.shape[1]] for x in self.series.points])[k[: len(z)]]], 2)
-        field = self.dynamics.field(term, own.expand(len(every), -1)[: len(z)], torch.float64)
-        return field(z, t[: len(z)])[..., 0].flatten(1)
+        z, (_, t, k), parts = self.points(term) if z is None else z, self._probes, []
+        own, t = own.expand(len(z), -1), t[: len(z)]
+        for model, rows in self._runs:
+            points = torch.cat([z[rows], self._populations[k[: len(z)][rows]]], 2) if term.interacts else z[rows]
+            parts.append(model.field(term, own[rows], torch.float64)(points, t[rows])[..., 0].flatten(1))
+        return torch.cat(parts) if parts[1:] else parts[0]
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         """Values (points, ...) of each term that has names, end to end. Their norm is a root mean square."""
@@ -82,9 +107,9 @@ class ParameterSpace:
         A pass has the slopes (points, slots) of one entry for each parameter, and the number of that entry. Each point
         has its own copy of the parameters, so a pass serves all points; and all rows, if they share no parameter.
         """
-        d = self.dynamics.frame.dim
         for term, slots in self.dynamics.named.items():
-            homes = sorted((k, i) for i, row in enumerate(term.sparsity) for k in row.uses)
+            d = len(self.dynamics.frame.unit(term.role))
+            homes = sorted((k, i) for i, row in enumerate(term.sparsity[-d:]) for k in row.uses)
             apart, first = len(homes) == term.size, slots.new_tensor([i for _, i in homes])
             with torch.enable_grad():
                 copies = theta[slots].detach().repeat(len(self.points(term)), 1).requires_grad_()

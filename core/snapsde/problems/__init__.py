@@ -6,6 +6,7 @@ from typing import Any
 from snapsde.errors import InputError, own_class, unknown, whole
 from snapsde.problems.beyond import Oscillator, SquareRoot, ToggleSwitch
 from snapsde.problems.double_well import CoupledWells, DoubleWell, LevyWell
+from snapsde.problems.experiments import EXPERIMENTS
 from snapsde.problems.followed import CirculatingOU, Followed, RoughWells
 from snapsde.problems.formless import (
     Dividing,
@@ -47,6 +48,7 @@ PROBLEMS: dict[str, type[Problem]] = {
     "dividing": Dividing,
     "switch": Switch,
     "selected-switch": SelectedSwitch,
+    **EXPERIMENTS,
 }
 OPTIONS = ("snapshots", "gap", "speed")
 
@@ -62,5 +64,5 @@ def problem(name: str, dim: float | None = None, fields: Mapping[str, Any] | Non
     options = {key: value for key in OPTIONS if (value := (fields or {}).get(key)) is not None}
     if options and not issubclass(kind, Followed):
         raise InputError(f"{name} has fixed times and speed, so it takes no {', '.join(options)}.")
-    dim = min(kind.usual_dim, kind.dims[-1]) if dim is None else dim
+    dim = max(min(kind.usual_dim, kind.dims[-1]), kind.dims[0]) if dim is None else dim
     return kind(whole(f"dim for {name}", dim, kind.dims[0], kind.dims[-1]), **options)

@@ -2,10 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 import torch
@@ -37,6 +38,9 @@ VALUES = 2**22
 """Draws × coordinates × points at once."""
 
 
+Condition = Mapping[str, object] | None
+
+
 @dataclass(frozen=True, eq=False)
 class Pushed:
     """Where some points went, (n, d), and how many descendants each is expected to have on its path, (n,)."""
@@ -47,7 +51,10 @@ class Pushed:
 
 @dataclass(frozen=True, eq=False)
 class Equation:
-    """dX = f(X, t) dt + G(X, t) dB. Arrays go in and out as NumPy; in 1D, points may be a flat array."""
+    """dX = f(X, t) dt + G(X, t) dB. Arrays go in and out as NumPy; in 1D, points may be a flat array.
+
+    Points have the hidden coordinates too. Where there are conditions, each method needs one, as in {"dose": 3}.
+    """
 
     dynamics: Dynamics
     theta: Tensor
@@ -61,34 +68,41 @@ class Equation:
         """Every named parameter as the optimiser holds it, whether or not the data determine it."""
         return dict(zip(self.dynamics.names, self.dynamics.report(self.theta).tolist(), strict=True))
 
-    def drift(self, x: ArrayLike, t: float | None = None) -> Array:
+    def under(self, condition: Condition) -> Self:
+        """The same, in one condition, which then need not be given again."""
+        design = self.dynamics.frame.conditions
+        if not condition and (self.dynamics.chosen or not design.names):
+            return self
+        return replace(self, dynamics=self.dynamics.given(design.checked(condition or {})))
+
+    def drift(self, x: ArrayLike, t: float | None = None, condition: Condition = None) -> Array:
         """f at points (n, d) -> (n, d). With no `t`, it is the first snapshot's time, and no gap's deviation counts."""
-        return self._rates("drift", x, t, self.theta[None], lambda values: values[0])
+        return self.under(condition)._rates("drift", x, t, self.theta[None], lambda values: values[0])
 
-    def growth(self, x: ArrayLike, t: float | None = None) -> Array:
+    def growth(self, x: ArrayLike, t: float | None = None, condition: Condition = None) -> Array:
         """The net rate of birth less death at points (n, d) -> (n,)."""
-        return self._rates("growth", x, t, self.theta[None], lambda values: values[0])[:, 0]
+        return self.under(condition)._rates("growth", x, t, self.theta[None], lambda values: values[0])[:, 0]
 
-    def diffusion(self, x: ArrayLike, t: float | None = None) -> Array:
+    def diffusion(self, x: ArrayLike, t: float | None = None, condition: Condition = None) -> Array:
         """G at points (n, d) -> (n, d, d)."""
-        dynamics, term = self.dynamics, self.dynamics.diffusion
+        dynamics, term = self.under(condition).dynamics, self.dynamics.diffusion
         field = dynamics.field(term, term.canonical(self.theta[dynamics.terms[term]])[None], torch.float64)
         g = as_matrix(torch.cat([*self._parts(field, x, t, 1)], -1))[0] * dynamics.frame.unit("diffusion")[..., None]
         return g.permute(2, 0, 1).contiguous().cpu().numpy()
 
-    def simulate(self, x0: ArrayLike, times: ArrayLike, seed: int = 0) -> Array:
+    def simulate(self, x0: ArrayLike, times: ArrayLike, seed: int = 0, condition: Condition = None) -> Array:
         """Paths from the points x0 (n, d) at `times[0]` -> (len(times), n, d), with step control. Growth is left out.
 
         A path that escapes to infinity is NaN from then on, with a warning.
         """
-        later = self._follow(x0, times, seed)
+        later = self.under(condition)._follow(x0, times, seed)
         return np.stack([self._points(x0).astype(np.float64), *map(self._outward, (cloud.x for cloud in later))])
 
-    def push(self, x: ArrayLike, t0: float, t1: float, seed: int = 0) -> Pushed:
+    def push(self, x: ArrayLike, t0: float, t1: float, seed: int = 0, condition: Condition = None) -> Pushed:
         """The points x (n, d), carried from t0 to t1, with the weights that their growth gives them."""
-        (cloud,), frame = self._follow(x, [t0, t1], seed), self.dynamics.frame
+        (cloud,), frame = (own := self.under(condition))._follow(x, [t0, t1], seed), self.dynamics.frame
         times = self._with_breaks([frame.time(float(t0)), frame.time(float(t1))])
-        level = sum((b - a) * float(self._level(self.theta[None], (a + b) / 2)) for a, b in pairwise(times))
+        level = sum((b - a) * float(own._level(self.theta[None], (a + b) / 2)) for a, b in pairwise(times))
         return Pushed(self._outward(cloud.x), cloud.weight.cpu().numpy() * np.exp(-level))
 
     def _follow(self, x: ArrayLike, times: ArrayLike, seed: int) -> list[Particles]:
@@ -98,13 +112,13 @@ class Equation:
         rng = generator(whole("seed", seed, 0), frame.device)
         return self._carry(frame.inward(self._points(x)), [frame.time(float(t)) for t in when], rng, Paths())
 
-    def potential(self, x: ArrayLike, t: float | None = None) -> Array | None:
+    def potential(self, x: ArrayLike, t: float | None = None, condition: Condition = None) -> Array | None:
         """U at points (n, d) -> (n,), zero at the data's centre, such that f = -∇U. None if the drift has no such U."""
         points, frame = self._points(x).astype(np.float64), self.dynamics.frame
         nodes, weights = np.polynomial.legendre.leggauss(NODES)
 
         def work(a: Array, b: Array) -> Array:
-            forces = (self.drift(a + (1 + node) / 2 * (b - a), t) for node in nodes)
+            forces = (self.drift(a + (1 + node) / 2 * (b - a), t, condition) for node in nodes)
             return sum(weight / 2 * force * (b - a) for weight, force in zip(weights, forces, strict=True))  # type: ignore[return-value]
 
         corners = [
@@ -149,8 +163,10 @@ class Equation:
             torch.cat([some, z.argmin(1), z.argmax(1)])
         ]  # The extremes are the first to need a short step.
         grid, resolved = experiment.step_control(self.theta, [pilot], TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
-        later = replace(experiment, grid=grid, propagator=paths).carry(
-            self.theta[None] if draws is None else draws, start.cloud, rng
+        later = (
+            replace(experiment, grid=grid, propagator=paths)
+            .exactly()
+            .carry(self.theta[None] if draws is None else draws, start.cloud, rng)
         )
         clouds = [cloud for cloud, t in zip(later, grid.times[1:], strict=True) if t in times]
         if clouds and (lost := int((~clouds[-1].x.isfinite().all(0)).sum())):
@@ -171,7 +187,11 @@ class Equation:
         if points.ndim < 2 and (d == 1 or points.size == d):
             points = points.reshape(-1, d)
         if points.ndim != 2 or points.shape[1] != d or not len(points):
-            raise InputError(f"The points must have shape (n, {d}), not {points.shape}.")
+            hidden = ", ".join(self.columns[self.dynamics.frame.measured :])
+            raise InputError(
+                f"The points must have shape (n, {d}), not {points.shape}."
+                + f" They end with the hidden {hidden}." * bool(hidden)
+            )
         return points
 
     def _level(self, theta: Tensor, time: float) -> Tensor:

@@ -1,8 +1,9 @@
 """What the data say about a model, as plain numbers in the data's units."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from snapsde.data.conditions import Conditions
 from snapsde.estimators.method import Method
 from snapsde.inference.goodness import JOINT, GoodnessOfFit
 
@@ -67,10 +68,26 @@ class Findings:
     its own spread over the span of the times."""
     deviation: float | None = None
     """That of the gaps' deviations, as a share of the drift's."""
+    conditions: Conditions = Conditions()  # noqa: RUF009
+    differences: dict[str, Parameter] = field(default_factory=dict)
+    """Of each parameter that varies, from its value in the first condition."""
+    hints: tuple[str, ...] = ()
+    """What may have made the test reject the model."""
+    nuisances: tuple[str, ...] = ()
+    """Parameters that were not asked for. It is no fault if the data leave them open."""
+
+    @property
+    def estimates(self) -> dict[str, Parameter]:
+        return self.parameters | self.differences | self.combinations
+
+    def snapshot(self, k: int) -> str:
+        """Its time, and any condition."""
+        design = self.conditions
+        return f"t = {self.times[k]:.10g}" + (f" with {design.title(design.members[k])}" if design.names else "")
 
     def interval(self, name: str) -> tuple[float, float] | None:
         """A parameter's or a combination's 95% interval, within its bounds."""
-        p, (low, high) = (self.parameters | self.combinations)[name], self.bounds.get(name, (None, None))
+        p, (low, high) = self.estimates[name], self.bounds.get(name, (None, None))
         low = max(low or 0, 0) if name in self.levels else low
         if p.value is None or p.stderr is None:
             return None
@@ -80,12 +97,19 @@ class Findings:
     @property
     def misfits(self) -> list[tuple[float, str | None, float]]:
         """(time, column, p-value), the worst first. With no column, it is of how the columns vary together."""
+        return [(self.times[k], column, p) for k, column, p in self.places]
+
+    @property
+    def places(self) -> list[tuple[int, str | None, float]]:
+        """Likewise, by the snapshot's number."""
         places = sorted(self.test.places if self.test else (), key=lambda place: (place[2], -place[3]))
-        return [(self.times[k], None if i == JOINT else self.columns[i], p) for k, i, p, _ in places]
+        return [(k, None if i == JOINT else self.columns[i], p) for k, i, p, _ in places]
 
     @property
     def undetermined(self) -> list[str]:
-        return [name for name, parameter in self.parameters.items() if not parameter.identified]
+        return [
+            name for name, parameter in self.parameters.items() if not (parameter.identified or name in self.nuisances)
+        ]
 
     @property
     def band_share(self) -> float:
@@ -96,7 +120,12 @@ class Findings:
     @property
     def one_gap(self) -> bool:
         """Whether there are only two snapshots, with no particle followed from one to the other."""
-        return len(self.times) == 2 and not (self.method.pairs or self.method.likelihood)
+        once = (
+            len(self.conditions.gaps) == len(self.conditions.followed)
+            if self.conditions.names
+            else len(self.times) == 2
+        )
+        return once and not (self.method.pairs or self.method.likelihood)
 
     @property
     def grows(self) -> bool | None:
@@ -111,16 +140,18 @@ class Findings:
         found = []
         if self.test and self.test.rejected:
             widened = any(parameter.stderr for parameter in self.parameters.values()) and not self.bands
+            widened = widened and replace(self.test, edge=1).rejected
             found.append(
                 f"The model does not fit these data ({self.test}). This is the closest one found."
                 + "".join(
-                    f" It misses most at t = {t:.10g}, in {column or 'how the columns vary together'}."
-                    for t, column, _ in self.misfits[:1]
+                    f" It misses most at {self.snapshot(k)}, in {column or 'how the columns vary together'}."
+                    for k, column, _ in self.places[:1]
                 )
                 + f" Its error bars are widened {self.test.misfit**0.5:.2g} times, and omit the model's own error."
                 * widened
                 + " Its bands omit the model's own error." * bool(self.bands)
             )
+            found += self.hints
         if self.undetermined:
             known = f"They do determine {', '.join(self.combinations)}." * bool(self.combinations)
             lost = f"These data cannot determine {', '.join(self.undetermined)}."

@@ -1,6 +1,7 @@
 """What a fit returns."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch import Tensor
 from snapsde.data.readers import prepared
 from snapsde.data.series import orders
 from snapsde.data.snapshots import Array, Snapshots, numbers
-from snapsde.errors import InputError, whole
+from snapsde.errors import MOST_LISTED, InputError, whole
 from snapsde.estimators.assembly import Options
 from snapsde.estimators.estimator import Estimator
 from snapsde.inference.estimate import Estimate
@@ -23,11 +24,11 @@ from snapsde.model.noise import Diagonal
 from snapsde.model.sde import SDE
 from snapsde.objectives.bounds import Bounds
 from snapsde.results import folders, report, storage, tracks
-from snapsde.results.equation import Equation
+from snapsde.results.equation import Condition, Equation
 from snapsde.results.findings import Findings, Parameter
 from snapsde.rng import generator
 from snapsde.simulation.flow import ProbabilityFlow
-from snapsde.simulation.initial import Empirical, Learned
+from snapsde.simulation.initial import Empirical, Several, together
 from snapsde.simulation.paths import Paths
 
 KEPT_POINTS = 100_000
@@ -58,10 +59,12 @@ class Fit(storage.Stored):
         cls, estimate: Estimate, by: Estimator, sde: SDE, data: Snapshots, options: Options, why: str, seconds: float
     ) -> Self:
         experiment, series, frame = estimate.experiment, by.space.series, by.space.dynamics.frame
-        if isinstance(initial := experiment.start, Learned):
-            initial = initial.at(initial.weights.cpu())
+        if (start := experiment.start).learned:
+            parts = start.parts if isinstance(start, Several) else [start]
+            initial = together([part.at(part.after(estimate.theta[:0]).cpu()) for part in parts])  # type: ignore[misc]
         else:
-            initial = Empirical(initial.time, series.clouds[0][:KEPT_POINTS].map(lambda x: x.cpu().clone()))
+            firsts = {k: series.clouds[k][:KEPT_POINTS].map(lambda x: x.cpu().clone()) for k in series.design.starts}
+            initial = together([Empirical(series.times[k], cloud) for k, cloud in firsts.items()])
         values = Equation(experiment.dynamics, estimate.theta).values
         errors = [None] * len(values) if estimate.errors is None else [*map(_finite, estimate.errors.tolist())]
         parameters = {name: Parameter(values[name], error) for name, error in zip(values, errors, strict=True)}
@@ -83,7 +86,7 @@ class Fit(storage.Stored):
             warnings=estimate.warnings,
             refusal=estimate.refusal,
             linked=estimate.tracks.linked if estimate.tracks else None,
-            columns=data.columns,
+            columns=frame.columns,
             combinations={text: Parameter(value, error) for text, value, error in estimate.combinations},
             advice=estimate.advice,
             unseen=estimate.unseen,
@@ -95,6 +98,12 @@ class Fit(storage.Stored):
             growth_evidence=estimate.growth_evidence,
             sizes=data.sizes,
             levels=noise.names if isinstance(noise := experiment.dynamics.diffusion, Diagonal) else (),
+            conditions=data.conditions,
+            differences={} if estimate.refusal else dict(_differences(estimate, values)),
+            hints=estimate.hints,
+            nuisances=tuple(
+                name for term in experiment.dynamics.opening for name in getattr(term, "own", ()) if name in term.names
+            ),
         )
         on_cpu = replace(frame, centre=frame.centre.cpu(), scale=frame.scale.cpu())
         sde = sde if experiment.dynamics.growth or sde.grows == "none" else replace(sde, growth="none")
@@ -115,13 +124,24 @@ class Fit(storage.Stored):
     def _with_bands(self) -> Findings:
         frame, times = self.dynamics.frame, self.findings.times
         kept = range(0, len(times), 1 + len(times) // BAND_TIMES)
-        clouds = {times[k]: frame.outward(self.seen[k][:, : BAND_POINTS // len(kept)]) for k in kept}
-        points, unit = np.concatenate([*clouds.values()]), frame.unit("drift")[:, 0].numpy()
-        shared, own = self.drift(points), np.concatenate([self.drift(x, t) for t, x in clouds.items()])
-        errors = np.concatenate([self.drift_stderr(x, t) for t, x in clouds.items()])
+        each = [(self.at_snapshot(k), self.places(k)[: BAND_POINTS // len(kept)], times[k]) for k in kept]
+        shared, own = (np.concatenate([fit.drift(x, t if timed else None) for fit, x, t in each]) for timed in (0, 1))
+        errors, unit = np.concatenate([fit.drift_stderr(x, t) for fit, x, t in each]), frame.unit("drift")[:, 0].numpy()
         size, error, deviation = (np.sqrt(np.mean((each / unit) ** 2, 0)) for each in (own, errors, own - shared))
         share = math.hypot(*deviation) / max(math.hypot(*size), 1e-300) if self.dynamics.breaks else None
         return replace(self.findings, bands=(*zip(size.tolist(), error.tolist(), strict=True),), deviation=share)
+
+    def at_snapshot(self, k: int) -> Self:
+        """In the condition of one of the data's snapshots."""
+        design = self.dynamics.frame.conditions
+        return replace(self, dynamics=self.dynamics.under(design.members[k])) if design.names else self
+
+    def places(self, k: int) -> Array:
+        """Some of that snapshot's points (n, d). Where coordinates are hidden, they are the model's own."""
+        if not self.dynamics.frame.hidden:
+            return self.dynamics.frame.outward(self.seen[k])
+        points = self.at_snapshot(k).sample(self.findings.times[k], self.seen[k].shape[1])
+        return points[np.isfinite(points).all(1)]
 
     @property
     def params(self) -> dict[str, float | None]:
@@ -142,13 +162,13 @@ class Fit(storage.Stored):
         """Of the goodness of fit: small if the model is wrong, and None where the method has no test."""
         return self.findings.test.p_value if self.findings.test else None
 
-    def drift_stderr(self, x: ArrayLike, t: float | None = None) -> Array:
+    def drift_stderr(self, x: ArrayLike, t: float | None = None, condition: Condition = None) -> Array:
         """The standard error of `drift`, (n, d). It is NaN where the fit has no error bars to give."""
-        return self._stderr("drift", x, t)
+        return self.under(condition)._stderr("drift", x, t)
 
-    def growth_stderr(self, x: ArrayLike, t: float | None = None) -> Array:
+    def growth_stderr(self, x: ArrayLike, t: float | None = None, condition: Condition = None) -> Array:
         """The standard error of `growth`, (n,)."""
-        return self._stderr("growth", x, t)[:, 0]
+        return self.under(condition)._stderr("growth", x, t)[:, 0]
 
     def _stderr(self, role: str, x: ArrayLike, t: float | None) -> Array:
         """To first order in each of some independent changes of θ."""
@@ -165,7 +185,8 @@ class Fit(storage.Stored):
             return errors
         frame = self.dynamics.frame
         more = ONE_GAP * (self.findings.one_gap and role == "drift")
-        beyond = term.extrapolation(theta[self.dynamics.terms[term]], frame.inward(self._points(x)), more)
+        inputs = term.inputs(frame.inward(self._points(x)), self.dynamics.covariates)
+        beyond = term.extrapolation(theta[self.dynamics.terms[term]], inputs, more)
         return np.hypot(errors, (beyond * frame.unit(role)).T.numpy())
 
     def _level(self, theta: Tensor, time: float) -> Tensor:
@@ -174,9 +195,11 @@ class Fit(storage.Stored):
         if not (growth and growth.size) or self.findings.sizes:
             return super()._level(theta, time)
         field, times = dynamics.bound(growth, dynamics.during(theta, time), theta.dtype), self.findings.times
+        design, pad = dynamics.frame.conditions, (0, 0, 0, dynamics.frame.hidden)
+        own = design.snapshots(dynamics.covariates) if design.names else range(len(times))
+        clouds = {times[k]: torch.nn.functional.pad(self.seen[k][:, :LEVEL_POINTS], pad).to(theta) for k in own}
         each = [
-            field(z[:, :LEVEL_POINTS].to(theta).expand(len(theta), -1, -1), theta.new_tensor(dynamics.frame.time(t)))
-            for z, t in zip(self.seen, times, strict=True)
+            field(z.expand(len(theta), -1, -1), theta.new_tensor(dynamics.frame.time(t))) for t, z in clouds.items()
         ]
         return torch.stack([values.mean(2, keepdim=True) for values in each]).mean(0)
 
@@ -201,37 +224,54 @@ class Fit(storage.Stored):
         images = {caption: png for offer in offers for caption, png in offer.load()(self).items()}
         return report.html(template, self.dynamics, self.findings, self._facts, images)
 
-    def sample(self, t: float, n: int, seed: int = 0) -> Array:
+    def sample(self, t: float, n: int, seed: int = 0, condition: Condition = None) -> Array:
         """The population at time t -> (n, d). It is carried forward from the initial law, so t cannot precede that."""
-        return self.population([float(numbers(t, "t"))], whole("n", n, 1), seed)[0]
+        return self.under(condition).population([float(numbers(t, "t"))], whole("n", n, 1), seed)[0]
 
     def population(
         self, times: list[float], n: int, seed: int, draws: Tensor | None = None, observed: bool = False
     ) -> list[Array]:
         """n particles from the initial law, at each of some rising times."""
-        frame, rng, begin = self.dynamics.frame, generator(whole("seed", seed, 0), self.theta.device), self.initial.time
+        frame, rng, law = self.dynamics.frame, generator(whole("seed", seed, 0), self.theta.device), self.initial
+        law = (
+            law.parts[frame.conditions.origin(self.under(None).dynamics.covariates)]
+            if isinstance(law, Several)
+            else law
+        )
+        begin = law.time
         if frame.time(times[0]) < begin - 1e-6:
             raise InputError(f"t = {times[0]:g} is before this fit's initial law, at t = {frame.date(begin):g}.")
         if (size := len(times) * n * frame.dim) > MAX_PREDICTED:
             raise InputError(f"That would be {size:,} values and the limit is {MAX_PREDICTED:,}.")
         ends = [max(begin, frame.time(t)) for t in times]
-        z = self.initial.sample(n, rng)[0].x.double()
+        z = law.sample(n, rng)[0].x.double()
         clouds = self._carry(z, [begin, *ends], rng, Paths(branching=True), draws, observed)
         return [self._outward(cloud.thinned(rng)) for cloud in clouds]
 
-    def predict(self, times: ArrayLike, n: int = 10_000, seed: int = 0) -> pd.DataFrame:
+    def predict(self, times: ArrayLike, n: int = 10_000, seed: int = 0, condition: Condition = None) -> pd.DataFrame:
         """n particles at each time, as a long table in the data's own units, or in their principal components.
 
         Each follows one `draw` of the parameters from their error bars. A fit with no error bars has one draw.
+        With no `condition`, each one that was measured has its own rows.
         """
         when, n = np.unique(numbers(times, "The times")).tolist(), whole("n", n, 1)
         if not when or self.findings.refusal:
             raise InputError(self.findings.refusal or "Give at least one time.")
-        draws = self._draws(min(n, DRAWS), seed)
-        points, how = np.concatenate(self.population(when, n, seed, draws)), self.preparation
-        names = [f"{name} (coordinate)" if name.casefold() in ("time", "draw") else name for name in self.columns]
-        table = pd.DataFrame(how.undo(points) if how.axes is None else points, columns=names)
+        draws, how, design = self._draws(min(n, DRAWS), seed), self.preparation, self.dynamics.frame.conditions
+        if design.names and not (condition or self.dynamics.chosen):
+            each = [self.predict(when, n, seed, design.covariates(c)) for c in design.followed]
+            return pd.concat(each, ignore_index=True)
+        own, measured = self.under(condition), self.dynamics.frame.measured
+        points = np.concatenate(own.population(when, n, seed, draws))
+        points[:, :measured] = how.undo(points[:, :measured]) if how.axes is None else points[:, :measured]
+
+        def named(name: str, kind: str) -> str:
+            return f"{name} ({kind})" if name.casefold() in ("time", "draw") else name
+
+        table = pd.DataFrame(points, columns=[named(name, "coordinate") for name in self.columns])
         table.insert(0, "time", np.repeat(when, n))
+        for place, (name, value) in enumerate(own.dynamics.covariates.items(), 1):
+            table.insert(place, named(name, "condition"), value)
         which = np.arange(len(draws)).repeat([*map(len, np.array_split(np.arange(n), len(draws)))])
         return table.assign(draw=np.tile(which, len(when)))
 
@@ -252,13 +292,15 @@ class Fit(storage.Stored):
             draws = torch.cat([draws[((bounds.low <= values) & (values <= bounds.high)).all(1)], self.theta[None]])
         return draws[:count]
 
-    def observe(self, t: float, n: int, seed: int = 0) -> Array:
+    def observe(self, t: float, n: int, seed: int = 0, condition: Condition = None) -> Array:
         """What a snapshot of n particles would show at one of the data's times: with its noise, in its window."""
         if t not in (times := self.findings.times):
-            raise InputError(f"There was no snapshot at t = {t!r}. Choose from: {', '.join(map(repr, times))}.")
-        return self.population([t], whole("n", n, 1), seed, observed=True)[0]
+            raise InputError(
+                f"There was no snapshot at t = {t!r}. Choose from: {', '.join(map(repr, dict.fromkeys(times[:MOST_LISTED])))}."
+            )
+        return self.under(condition).population([t], whole("n", n, 1), seed, observed=True)[0]
 
-    def annotate(self, adata: Any, key: str = "snapsde") -> None:
+    def annotate(self, adata: Any, key: str = "snapsde", condition: Condition = None) -> None:
         """Writes each cell's coordinates to `obsm["X_KEY"]`, and the drift there to `obsm["velocity_KEY"]`.
 
         The cells are prepared as the fit's were. If they have no time column, the drift is that at the first time.
@@ -267,7 +309,7 @@ class Fit(storage.Stored):
         drift = np.empty(points.shape)
         for t in [None] if when is None else np.unique(when):
             rows = slice(None) if when is None else when == t
-            drift[rows] = self.drift(points[rows], t)
+            drift[rows] = self.drift(points[rows], t, condition)
         adata.obsm[f"X_{key}"], adata.obsm[f"velocity_{key}"] = points, drift
 
     def save(self, folder: str | Path, figures: bool = True) -> None:
@@ -280,6 +322,26 @@ class Fit(storage.Stored):
         folders.write(folder, storage.encode(self) | page(False))
         if figures:
             folders.write(folder, page(True))
+
+
+def _differences(estimate: Estimate, values: dict[str, float]) -> Iterator[tuple[str, Parameter]]:
+    """Their errors count what the two values share."""
+    dynamics = estimate.experiment.dynamics
+    slopes = (
+        dict(zip(dynamics.names, dynamics.report_jacobian(estimate.theta), strict=True)) if dynamics.frame.vary else {}
+    )
+    for first, *others in (dynamics.copies[name] for name in dynamics.frame.vary):
+        for other in others:
+            slope, error = slopes[other] - slopes[first], None
+            if estimate.draws is not None:
+                error = float(((estimate.draws - estimate.theta)[:, : len(slope)] @ slope).square().mean().sqrt())
+            elif estimate.uncertainty:
+                error = _finite(float(estimate.uncertainty.of(slope[None])[0]))
+            known = not {first, other} & estimate.undetermined
+            yield (
+                f"{other} - {first}",
+                Parameter(values[other] - values[first], error) if known else Parameter(None, None),
+            )
 
 
 def _finite(end: float | None) -> float | None:

@@ -4,7 +4,7 @@ import base64
 import math
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,10 +12,11 @@ from snapsde.data.preparation import Preparation
 from snapsde.data.snapshots import describe
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.naming import written
+from snapsde.model.observation import PoissonCounts
 from snapsde.model.symbolic import latex
 from snapsde.model.term import plus
 from snapsde.results.findings import WIDE, Findings
-from snapsde.simulation.initial import Learned, Mixture, Start
+from snapsde.simulation.initial import Learned, Mixture, Several, Start
 
 WIDTH = 100
 SURE = 0.02
@@ -44,12 +45,13 @@ def facts_of(
     method, test, unit = findings.method, findings.test, preparation.time_unit
     ended = "converged" if findings.converged else "stopped"
     facts = [
-        f"Data: {describe(dynamics.frame.columns, findings.times, findings.counts)}"
+        f"Data: {describe(dynamics.frame.visible.columns, findings.times, findings.counts, dynamics.frame.conditions)}"
         + f"; t is in {unit}" * bool(unit)
         + "; the rows are weighted" * findings.weighted
         + f"; {findings.replicates} replicates" * bool(findings.replicates),
         *[f"Coordinates: {preparation}"] * bool(str(preparation)),
         *preparation.notes,
+        *_design(dynamics, findings),
         f"Method: {method.name}, {findings.budget} budget" + f" (chosen because {findings.why})" * bool(findings.why),
         f"Run: {method.optimiser} {ended} after {findings.steps:,} steps; time step {findings.time_step:.3g}; "
         f"{findings.seconds:.1f} s on {findings.device}",
@@ -58,6 +60,8 @@ def facts_of(
         *(_bands(findings) if findings.bands else ()),
         *(f"Not checked: {check}" for check in findings.skipped),
     ]
+    if isinstance(initial, Several) and initial.learned:
+        facts.insert(1, "Initial laws: learned at each start, as Gaussians")
     if isinstance(initial, Learned):
         kind = "a network"
         if isinstance(initial, Mixture):
@@ -71,7 +75,7 @@ def facts_of(
         facts.insert(1, f"Window: {window}")
     if dynamics.frame.jumps:
         facts.insert(1, f"Noise: L is a symmetric {dynamics.frame.alpha:g}-stable process")
-    if dynamics.networks and not findings.bands and (dynamics.drift in dynamics.networks or not dynamics.processes):
+    if dynamics.networks and not findings.bands and (dynamics.drift in dynamics.networks or not dynamics.priors):
         what = f"Fitted by {method.name}, a Gaussian process" if dynamics.drift in dynamics.processes else "A network"
         sound = any(parameter.stderr for parameter in findings.parameters.values())
         facts.append(
@@ -88,6 +92,31 @@ def facts_of(
             f"differ, and {findings.unseen:.0%} rest on the preference for a simple field. So does finer detail."
         )
     return facts
+
+
+def _design(dynamics: Dynamics, findings: Findings) -> Iterator[str]:
+    """What was assumed of the conditions, the domain and the counts."""
+    frame, design = dynamics.frame, dynamics.frame.conditions
+    if design.shared:
+        first = [findings.snapshot(a) for a, b in design.gaps if design.members[a] != design.members[b]]
+        yield f"Start: conditions that begin later share the snapshot at {', or '.join(dict.fromkeys(first))}"
+    elif len(design.starts) > 1:
+        yield "Start: each condition sets out from its own first snapshot"
+    for heading, ranges in (("Reflecting walls", frame.walls), ("Periodic", frame.periodic)):
+        ends = [f"{name} " + ":".join("" if end is None else f"{end:g}" for end in own) for name, *own in ranges]
+        yield from [f"{heading}: {', '.join(ends)}"] * bool(ends)
+    sampled = any(isinstance(each, PoissonCounts) for each in dynamics.observations)
+    if frame.counts and not sampled:
+        how = "change one event at a time" if dynamics.counted.any() else "stay above zero"
+        yield f"Counts: {_some(frame.counts)} {how}. If the numbers are only rounded, give --counts none"
+    if floors := [name for name in frame.floors if name not in frame.counts]:
+        yield f"Never negative: {_some(floors)}, whose noise vanishes at zero"
+    if dynamics.interacts and not dynamics.priors and findings.test and not dynamics.networks:
+        yield "Interactions: each snapshot is taken as one whole population, whose particles fluctuate together"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
 
 
 def _growth(dynamics: Dynamics, findings: Findings) -> str:
@@ -117,7 +146,7 @@ def _bands(findings: Findings) -> list[str]:
         name: error / max(size, 1e-300) for name, (size, error) in zip(findings.columns, findings.bands, strict=True)
     }
     lost = sorted((name for name in shares if shares[name] > WIDE), key=lambda name: -shares[name])
-    named = ", ".join(lost[:MOST_NAMED]) + f" and {len(lost) - MOST_NAMED} more" * (len(lost) > MOST_NAMED)
+    named = _some(lost)
     widest = max(shares, key=lambda name: shares[name])
     found = [
         f"Bands: where the data lie, the drift's standard error is {findings.band_share:.0%} of its size. "
@@ -148,10 +177,19 @@ def _sides(dynamics: Dynamics, findings: Findings, lost: str) -> list[list[str]]
         drifts = [
             plus([part for part in both if part != "0"]) for both in zip(drifts, texts[dynamics.mean], strict=True)
         ]
+    if dynamics.pair:
+        drifts = [plus([f, f"pairs{i + 1}(x)"]) if i < dynamics.frame.measured else f for i, f in enumerate(drifts)]
+    hidden, opening = dynamics.frame.columns[dynamics.frame.measured :], [texts[term] for term in dynamics.opening]
     return [
         drifts,
         [re.sub(r" dB(?=\d*( |$))", " dL", kick) if dynamics.frame.jumps else kick for kick in kicks],
         *(texts[each] for each in dynamics.observations),
+        [f"pairs(x) = -gradient of the population's mean of U(r) = {texts[dynamics.pair][0]}"] if dynamics.pair else [],
+        [
+            f"{name} is hidden, and starts at {plus(mean.split(' + '))}"
+            + f", with Gaussian scatter of {spread}" * (spread != "0")
+            for name, mean, spread in zip(hidden, *opening, strict=False)
+        ],
         *(
             [f"growth rate = {texts[dynamics.growth][0]}"]
             for _ in [dynamics.growth]
@@ -180,7 +218,7 @@ def _rounded(value: float, error: float | None, digits: int) -> str:
 
 
 def _table(findings: Findings) -> list[list[str]]:
-    parameters = findings.parameters | findings.combinations
+    parameters = findings.estimates
     bars = any(p.stderr is not None for p in parameters.values())
     rows = [["parameter", "estimate", *["std. error", "95% interval"] * bars]]
     for name, p in parameters.items():

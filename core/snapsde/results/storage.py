@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from snapsde.data.conditions import Conditions
 from snapsde.data.frame import Frame
 from snapsde.data.particles import Particles
 from snapsde.data.preparation import Preparation
@@ -25,13 +26,25 @@ from snapsde.results import report
 from snapsde.results.equation import Equation
 from snapsde.results.findings import Findings, Parameter
 from snapsde.results.folders import RESULT, TENSORS, TRACKS, inert, whole_fit
-from snapsde.simulation.initial import Empirical, Generative, Learned, Mixture
+from snapsde.simulation.initial import Empirical, Generative, Learned, Mixture, Several, together
 
-FORMAT = 3
+FORMAT = 4
 """Each format adds to the one before, so an earlier one is read with the defaults of what it lacks."""
 
-_OBSERVED = ("noise", "measurement_noise", "window", "observation", "growth")
-_APART = ("method", "parameters", "combinations", "test", "warnings", "columns")
+_OBSERVED = (
+    "noise",
+    "measurement_noise",
+    "window",
+    "observation",
+    "growth",
+    "vary",
+    "hidden",
+    "walls",
+    "periodic",
+    "pair_potential",
+    "counts",
+)
+_APART = ("method", "parameters", "combinations", "test", "warnings", "columns", "conditions", "differences")
 _PLAIN = [field.name for field in fields(Findings) if field.name not in _APART]
 _ARRAYS = ("mean", "spread", "axes")
 
@@ -43,7 +56,7 @@ class Stored(Equation):
     """All that a fit's folder holds. `seen` is a sample (d, n) of each snapshot, in the frame."""
 
     sde: SDE
-    initial: Empirical | Learned
+    initial: Empirical | Learned | Several
     findings: Findings
     preparation: Preparation
     seen: tuple[Tensor, ...]
@@ -65,12 +78,14 @@ def encode(fit: Stored) -> dict[str, bytes]:
     tensors |= {f"basis.{name}": value for name, value in (dynamics.basis.tensors if dynamics.basis else {}).items()}
     tensors |= {f"seen.{k}": cloud for k, cloud in enumerate(fit.seen)}
     arrays = {name: preparation.pop(name) for name in _ARRAYS}
+    del preparation["others"]  # They matter only to a new fit.
     tensors |= {f"preparation.{name}": torch.tensor(x.copy()) for name, x in arrays.items() if x is not None}
-    if isinstance(initial, Empirical):
-        tensors["points"] = initial.cloud.x
-        tensors |= {} if initial.cloud.log_weight is None else {"log_weights": initial.cloud.log_weight}
-    else:
-        tensors["mixture" if isinstance(initial, Mixture) else "generator"] = initial.weights
+    for k, law in enumerate(laws := initial.parts if isinstance(initial, Several) else [initial]):
+        if isinstance(law, Empirical):
+            own = {"points": law.cloud.x, "log_weights": law.cloud.log_weight}
+        else:
+            own = {"mixture" if isinstance(law, Mixture) else "generator": law.weights}
+        tensors |= {name + f".{k}" * bool(k): value for name, value in own.items() if value is not None}
     for role, module in _modules(dynamics).items():  # Buffers and frozen weights are not in θ.
         tensors |= {f"{role}.{name}": value for name, value in module.state_dict().items()}
     blob = safetensors.torch.save({name: value.contiguous().clone() for name, value in tensors.items()})
@@ -79,6 +94,8 @@ def encode(fit: Stored) -> dict[str, bytes]:
         "method": findings.method.name,
         "parameters": {name: {**asdict(p), "identified": p.identified} for name, p in findings.parameters.items()},
         "combinations": {name: asdict(p) for name, p in findings.combinations.items()},
+        "differences": {name: asdict(p) for name, p in findings.differences.items()},
+        "conditions": asdict(frame.conditions) if frame.conditions.names else None,
         "equation": None
         if findings.refusal
         else {"text": report.equation(dynamics, findings), "latex": report.typeset(dynamics, findings)},
@@ -98,6 +115,9 @@ def encode(fit: Stored) -> dict[str, bytes]:
             "origin": frame.origin,
             "span": frame.span,
             "initial_time": initial.time,
+            "other_initial_times": [law.time for law in laws[1:]],
+            "floors": frame.floors,
+            "counted": frame.counts,
             "sha256": hashlib.sha256(blob).hexdigest(),
         },
     }
@@ -120,12 +140,19 @@ def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module
         model, test = result["model"], result["goodness_of_fit"]
         if hashlib.sha256(blob).hexdigest() != model["sha256"]:
             raise InputError(f"{folder / TENSORS} is damaged, or belongs to another fit.")
+        design = (
+            _record(Conditions, result["conditions"])
+            if result.get("conditions")
+            else Conditions.single(len(result["times"]))
+        )
         findings = _record(
             Findings,
             result,
             method=_record(Method, result["settings"]),
             parameters={name: _record(Parameter, p) for name, p in result["parameters"].items()},
             combinations={name: _record(Parameter, p) for name, p in result["combinations"].items()},
+            differences={name: _record(Parameter, p) for name, p in result.get("differences", {}).items()},
+            conditions=design,
             test=_record(GoodnessOfFit, test) if "chi2" in test else None,
             columns=tuple(model["columns"]),
             warnings=tuple(result["notes"]),
@@ -136,6 +163,8 @@ def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module
         specs: dict[str, Any] = {"drift": model["drift"] or drift, "diffusion": model["diffusion"] or diffusion}
         tensors, architecture = safetensors.torch.load(blob), findings.method.architecture
         frame = Frame(tuple(model["columns"]), tensors["centre"], tensors["scale"], model["origin"], model["span"])
+        floors, counts = (tuple(model.get(name, ())) for name in ("floors", "counted"))
+        frame = replace(frame, conditions=design, hidden=len(model.get("hidden", ())), floors=floors, counts=counts)
         arrays: dict[str, Any] = {
             name: tensors[key].numpy() for name in _ARRAYS if (key := f"preparation.{name}") in tensors
         }
@@ -156,13 +185,17 @@ def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module
             )
         except RuntimeError as error:
             raise InputError(f"The {role} module differs from the one that was fitted: {error}") from error
-    initial: Empirical | Learned
-    if "points" in tensors:
-        initial = Empirical(model["initial_time"], Particles(tensors["points"], tensors.get("log_weights")))
-    elif "mixture" in tensors:
-        initial = Mixture(model["initial_time"], tensors["mixture"], frame.dim)
-    else:
-        initial = Generative(model["initial_time"], tensors["generator"], frame.dim, architecture)
+    laws: list[Empirical | Learned] = []
+    for k, time in enumerate([model["initial_time"], *model.get("other_initial_times", ())]):
+        points, weights, mixture = (
+            tensors.get(name + f".{k}" * bool(k)) for name in ("points", "log_weights", "mixture")
+        )
+        if points is not None:
+            laws.append(Empirical(time, Particles(points, weights)))
+        elif mixture is not None:
+            laws.append(Mixture(time, mixture, frame.measured))
+        else:
+            laws.append(Generative(time, tensors["generator"], frame.dim, architecture))
     # θ's named part is stored in the order of the parameters. SymPy may give a potential's in another.
     names, theta, errors = [*findings.parameters], tensors["theta"], tensors.get("errors")
     if {*dynamics.names} - {*names} or (sde.classes and len(names) != len(dynamics.names)):
@@ -173,7 +206,7 @@ def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module
     theta, errors = torch.cat([theta[order], theta[len(names) :]]), None if errors is None else errors[order]
     findings = replace(findings, parameters={name: findings.parameters[name] for name in dynamics.names})
     score, draws = tensors.get("score"), tensors.get("draws")
-    return Stored(dynamics, theta, sde, initial, findings, preparation, seen, tracks, score, errors, draws)
+    return Stored(dynamics, theta, sde, together(laws), findings, preparation, seen, tracks, score, errors, draws)
 
 
 def _record(kind: type[Record], stored: dict[str, Any], **given: Any) -> Record:

@@ -14,7 +14,7 @@ from snapsde.data.particles import Particles
 from snapsde.data.series import Series
 from snapsde.model.dynamics import Dynamics
 from snapsde.rng import generator
-from snapsde.simulation.initial import Start
+from snapsde.simulation.initial import Empirical, Start
 from snapsde.simulation.paths import Paths
 from snapsde.simulation.propagator import Grid, Propagator, step_control
 
@@ -49,7 +49,8 @@ class Experiment:
         starts = self.start.place(weights, drawn, rng)
         clouds = self.propagator.march(dynamics, own, starts, self.grid, rng)
         if self.observed:
-            clouds = (dynamics.observe(own, cloud, t, rng) for cloud, t in zip(clouds, self.times, strict=True))
+            each = zip(clouds, self.grid.ways, strict=True)
+            clouds = (dynamics.under(way.condition).observe(own, cloud, t, rng) for cloud, (way, t) in each)
         if not self.pairs:
             return clouds
         return starmap(_pair, pairwise(clouds) if self.start.learned else zip(starts, clouds, strict=True))
@@ -60,7 +61,22 @@ class Experiment:
 
     def targets(self, series: Series) -> list[Particles]:
         """What `simulate` must match: each snapshot that particles do not merely start from."""
-        return [*starmap(_pair, pairwise(series.clouds))] if self.pairs else [*series.clouds[-len(self.times) :]]
+        if self.pairs:
+            return [_pair(series.clouds[a], series.clouds[b]) for a, b in series.gaps]
+        return [series.clouds[k] for k in self.matched(series)]
+
+    def matched(self, series: Series) -> list[int]:
+        """Those snapshots' places in the series."""
+        return [*range(len(series.times))] if self.start.learned and not self.pairs else [k for _, k in series.gaps]
+
+    def from_only(self, cloud: Particles) -> Self:
+        """With this cloud in place of every start."""
+        routes = tuple(way if way.start is None else replace(way, start=0) for way in self.grid.routes)
+        return replace(self, start=Empirical(self.start.time, cloud), grid=replace(self.grid, routes=routes))
+
+    def exactly(self) -> Self:
+        """With counts that are whole numbers."""
+        return replace(self, dynamics=self.dynamics.exactly())
 
     def pool(self, paths: int) -> Particles:
         """All that particles can start from. Where they interact, each must stand for as much of the population."""
@@ -75,7 +91,7 @@ class Experiment:
         Particles that interact are simulated all together, and only handed over in parts.
         """
         width = max(1, size // repeats)
-        if self.dynamics.interacts:
+        if self.dynamics.interacts and not self.dynamics.system:
             whole = [*self.simulate(theta, drawn.map(lambda x: x.tile(repeats)), rng)]
             for part in torch.arange(repeats * drawn.count, device=theta.device).view(repeats, -1).split(width, 1):
                 yield iter([cloud[part.flatten()] for cloud in whole])

@@ -1,8 +1,9 @@
 """Where particles start."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import ClassVar, Self
 
 import torch
@@ -109,6 +110,62 @@ class Learned(Start):
 
     def _noise(self, n: int, rng: torch.Generator) -> Tensor:
         return torch.randn(self.dim, n, generator=rng, device=self.weights.device, dtype=torch.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Several(Start):
+    """One of the `parts` for each population that has a start of its own. They are all snapshots, or all learned."""
+
+    parts: tuple[Empirical | Learned, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "learned", self.parts[0].learned)
+
+    @cached_property
+    def _snapshots(self) -> Previous:
+        return Previous(self.time, tuple(part.pool(0) for part in self.parts), False, False)
+
+    def _shares(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return weights.split([len(part.after(weights.new_zeros(0))) for part in self.parts], -1)
+
+    def pool(self, paths: int) -> Particles:
+        return (self.parts[0] if self.learned else self._snapshots).pool(paths)
+
+    def draw(self, n: int, rng: torch.Generator) -> Particles:
+        return (self.parts[0] if self.learned else self._snapshots).draw(n, rng)
+
+    def place(self, weights: Tensor, drawn: Particles, rng: torch.Generator) -> list[Particles]:
+        if not self.learned:
+            return self._snapshots.place(weights, drawn, rng)
+        return [part.place(own, drawn, rng)[0] for part, own in zip(self.parts, self._shares(weights), strict=True)]
+
+    def sample(self, n: int, rng: torch.Generator) -> list[Particles]:
+        return [part.sample(n, rng)[0] for part in self.parts]
+
+    def after(self, theta: Tensor) -> Tensor:
+        return reduce(lambda joined, part: part.after(joined), self.parts, theta)
+
+    def at(self, weights: Tensor, anchored: bool = False) -> Self:
+        if not self.learned:
+            return self
+        each = zip(self.parts, self._shares(weights), strict=True)
+        return replace(self, parts=tuple(part.at(own, anchored) for part, own in each))
+
+    def variances(self, used: int) -> list[float]:
+        """Of a mean over so many of the pool, as a multiple of that over as many independent points, for each part."""
+        if self.learned:
+            return [1.0] * len(self.parts)
+        found = []
+        for cloud in self._snapshots.clouds:  # A smaller snapshot's points take turns.
+            copies, more = divmod(used, cloud.count)
+            found.append(
+                (cloud.count * copies**2 + more * (2 * copies + 1)) / used * cloud.count / cloud.effective_count
+            )
+        return found
+
+
+def together(parts: Sequence[Empirical | Learned]) -> Empirical | Learned | Several:
+    return Several(parts[0].time, tuple(parts)) if parts[1:] else parts[0]
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -13,7 +12,7 @@ from snapsde._accel.compiled import compiled
 from snapsde.data.particles import Particles
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.term import Field
-from snapsde.simulation import jumps, schemes
+from snapsde.simulation import gillespie, jumps, schemes
 from snapsde.simulation.propagator import Grid, Propagator
 
 
@@ -22,18 +21,22 @@ class Paths(Propagator):
     """By a scheme of weak order 2 or, as published, by `euler`'s. So many steps at a time are `fused`, if not 0.
 
     Growth multiplies a path's weight by exp ∫g dt. With `branching`, paths divide and die instead, and stay as many.
-    If they are `antithetic`, each second path has the opposite noise to the one before.
+    If they are `antithetic`, each second path has the opposite noise to the one before. In a `mean_field`, no
+    gradient passes through the population that a particle feels.
     """
 
     euler: bool = False
     fused: int = 0
     branching: bool = False
     antithetic: bool = False
+    mean_field: bool = False
 
     def capturable(self, dynamics: Dynamics) -> bool:
         """Sub-steps after jumps vary in number and size."""
         plain = all(term.capturable for term in dynamics.terms) and not (dynamics.growth or dynamics.breaks)
-        return (self.euler or not dynamics.frame.jumps) and plain
+        frame = dynamics.frame
+        plain = plain and not (frame.conditions.names or frame.floors or frame.walls or frame.periodic or frame.hidden)
+        return (self.euler or not frame.jumps) and plain
 
     def fusing(self, steps: int) -> Self:
         return replace(self, fused=steps)
@@ -46,14 +49,23 @@ class Paths(Propagator):
         normal = partial(torch.randn, generator=rng, device=frame.device, dtype=torch.float32)
         draw: Callable[..., Tensor] = partial(jumps.stable, frame.alpha, rng=rng) if frame.jumps else normal
         draw = partial(_opposed, draw) if self.antithetic else draw
-        wall, remaining, bound = cloud.x.new_full((), self.wall), iter(starts), list[Field]()
-        for (begin, end), count in zip(pairwise(grid.times), grid.counts, strict=True):
-            if dynamics.breaks or not bound:
-                now = dynamics.during(theta, (begin + end) / 2)
-                bound = [*dynamics.bind(now, dtype), *(dynamics.bound(g, now, dtype) for g in [dynamics.growth] if g)]
-            cloud = next(remaining, cloud)
+        wall, bound, lattice = (
+            cloud.x.new_full((), self.wall),
+            list[Field](),
+            dynamics.discrete and dynamics.counted.any(),
+        )
+        starts = [dynamics.completed(theta, each, grid.times[0], rng) for each in starts]
+        if lattice:
+            starts = [each.moved(gillespie.rounded(dynamics, each.x, rng)) for each in starts]
+        for k, ((way, end), count) in enumerate(zip(grid.ways, grid.counts, strict=True)):
+            begin, source = way.begin, way.start if grid.routes else k if k < len(starts) else None
+            if dynamics.breaks or grid.routes or not bound:
+                model, now = dynamics.under(way.condition), dynamics.during(theta, (begin + end) / 2)
+                bound = [*model.bind(now, dtype), *(model.bound(g, now, dtype) for g in [dynamics.growth] if g)]
+                scheme = gillespie.scheme(model, now, rng) if lattice else scheme
+            cloud = cloud if source is None else starts[source]
             z = cloud.x.expand(len(theta), -1, -1).contiguous()
-            f, g, *growth = [_among(field, cloud) for field in bound] if dynamics.interacts else bound
+            f, g, *growth = [_among(field, cloud, self.mean_field) for field in bound] if dynamics.interacts else bound
             h = z.new_full((), (end - begin) / max(count, 1))
             clock = begin + h * torch.arange(count, device=z.device)
             gain = z.new_zeros(len(z), z.shape[2])
@@ -89,9 +101,9 @@ def _branched(z: Tensor, gain: Tensor, rng: torch.Generator) -> Tensor:
     return Particles(z, (gain - gain.max()).nan_to_num(0, 0, -torch.inf)).systematic(shift)
 
 
-def _among(field: Field, cloud: Particles) -> Field:
+def _among(field: Field, cloud: Particles, detached: bool) -> Field:
     """The points at which a scheme takes the field are the population, with this cloud's weights."""
-    return lambda z, t, population=None: field(z, t, cloud.moved(z))
+    return lambda z, t, population=None: field(z, t, cloud.moved(z.detach() if detached else z))
 
 
 def _steps(

@@ -4,14 +4,23 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from snapsde.data.particles import Particles
+from snapsde.data.series import Series
 from snapsde.model.dynamics import Dynamics
+
+
+@dataclass(frozen=True)
+class Route:
+    """The way to one snapshot: from the time `begin`, under a `condition`, and afresh if it has a `start`."""
+
+    begin: float
+    condition: int | None = None
+    start: int | None = None
 
 
 @dataclass(frozen=True)
@@ -19,17 +28,42 @@ class Grid:
     """`counts[k]` equal steps lead from `times[k]` to `times[k + 1]`. Step control leaves a `fixed` grid as it is.
 
     Each step sums `merge` draws of noise, so that on one seed a grid follows the Brownian paths of its `halved()`.
+    With several conditions, each later time is reached by one of the `routes` instead.
     """
 
     times: tuple[float, ...]
     counts: tuple[int, ...]
     fixed: bool = False
     merge: int = 1
+    routes: tuple[Route, ...] = ()
 
     @classmethod
-    def over(cls, times: Sequence[float], step: float, fixed: bool = False) -> Self:
+    def over(cls, times: Sequence[float], step: float, fixed: bool = False, routes: Sequence[Route] = ()) -> Self:
         """The fewest steps that are no longer than `step`."""
-        return cls(tuple(times), tuple(math.ceil((b - a) / step * (1 - 1e-9)) for a, b in pairwise(times)), fixed)
+        grid = cls(tuple(times), (), fixed, routes=tuple(routes))
+        return replace(grid, counts=tuple(math.ceil((end - way.begin) / step * (1 - 1e-9)) for way, end in grid.ways))
+
+    @classmethod
+    def through(cls, series: Series, start: str, t0: float, step: float, fixed: bool) -> Self:
+        """To each snapshot, from the `first` ones, from each `previous` one, or from laws that are `learned` at t0."""
+        design, times = series.design, series.times
+        if not design.names:
+            return cls.over([t0, *times] if start == "learned" else times, step, fixed)
+        ends, routes = list[float](), list[Route]()
+        for k, (parent, condition, origin) in enumerate(
+            zip(design.parents, design.members, design.origins, strict=True)
+        ):
+            if parent is not None or start == "learned":
+                afresh = parent is None or (parent in design.starts and not (start == "learned" and parent == k - 1))
+                source = len(routes) if start == "previous" else origin if afresh else None
+                ends.append(times[k])
+                routes.append(Route(times[k if parent is None else parent], condition, source))
+        return cls.over([times[0], *ends], step, fixed, routes)
+
+    @property
+    def ways(self) -> list[tuple[Route, float]]:
+        """Each with the time that it leads to."""
+        return [*zip(self.routes or [*map(Route, self.times[:-1])], self.times[1:], strict=True)]
 
     def halved(self) -> Self:
         return replace(self, counts=tuple(2 * count for count in self.counts))
@@ -44,7 +78,7 @@ class Grid:
 
     @property
     def longest(self) -> float:
-        return max((b - a) / max(count, 1) for (a, b), count in zip(pairwise(self.times), self.counts, strict=True))
+        return max((end - way.begin) / max(count, 1) for (way, end), count in zip(self.ways, self.counts, strict=True))
 
 
 def step_control(grid: Grid, accurate: Callable[[Grid], bool], most: int) -> tuple[Grid, bool]:

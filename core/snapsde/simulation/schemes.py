@@ -7,7 +7,9 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from snapsde.data.domain import Domain
 from snapsde.model.dynamics import Dynamics
+from snapsde.model.positivity import nonnegative
 from snapsde.model.term import Field, apply, as_matrix, kicked
 from snapsde.simulation import jumps
 
@@ -57,13 +59,47 @@ def _without(x: Tensor, index: int, dim: int) -> Tensor:
     return torch.cat([before, after], dim)
 
 
+def floored(domain: Domain, f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -> Tensor:
+    """Half the drift, the noise, and half the drift. No coordinate passes its floor, and the noise keeps its mean."""
+    floor, rows = domain.floor.to(z), slice(None) if len(domain.floored) == len(domain.floor) else domain.floored
+
+    def drifted(z: Tensor, t: Tensor) -> Tensor:
+        return z.addcmul(h / 2, f(z.addcmul(h / 4, f(z, t)).maximum(floor), t + h / 4)).maximum(floor)
+
+    z = drifted(z, t)
+    level = g(z, t + h / 2) * h.sqrt()
+    kick, variance = apply(level, noise), level.square() if level.ndim == 3 else level.square().sum(2)
+    normal = noise[rows] if level.ndim == 3 else (kick * variance.clamp(min=1e-24).rsqrt())[:, rows]
+    moved = z + kick
+    moved[:, rows] = floor[rows] + nonnegative(z[:, rows] - floor[rows], variance[:, rows], normal)
+    return drifted(moved, t + h / 2)
+
+
+def reflecting(
+    domain: Domain, scheme: Scheme, f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor
+) -> Tensor:
+    """The method of images: a step in the field and its mirror images, which is then folded back."""
+
+    def drift(z: Tensor, t: Tensor, population: object = None) -> Tensor:
+        image, sign = domain.mirror(z)
+        return sign * f(image, t)
+
+    return domain.reflected(scheme(drift, lambda z, t, population=None: g(domain.reflected(z), t), z, t, h, noise))
+
+
 def select(dynamics: Dynamics, first_order: bool = False) -> tuple[Scheme, int]:
     """The scheme, and how many rows of noise it takes."""
+    (scheme, rows), domain = _unbounded(dynamics, first_order), dynamics.frame.domain
+    return partial(reflecting, domain, scheme) if domain.walled else scheme, rows
+
+
+def _unbounded(dynamics: Dynamics, first_order: bool) -> tuple[Scheme, int]:
     d, alpha = dynamics.frame.dim, dynamics.frame.alpha
     if dynamics.frame.jumps:
-        return partial(jumps.clipped_euler, alpha) if first_order else partial(
-            jumps.split, alpha, dynamics.interacts or bool(dynamics.processes)
-        ), d
+        together = dynamics.interacts or bool(dynamics.processes)
+        return partial(jumps.clipped_euler, alpha) if first_order else partial(jumps.split, alpha, together), d
     if first_order:
         return euler, d
+    if dynamics.frame.floors:
+        return partial(floored, dynamics.frame.domain), d
     return (heun, d) if dynamics.diffusion.constant else (platen, d * (d + 1) // 2)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from snapsde.data.conditions import MAX_CONDITIONS, Covariates
 from snapsde.data.preparation import Preparation
 from snapsde.data.readers import clock, coordinates, formats
 from snapsde.data.readers.sheet import Sheet, check_size, find, fold
@@ -36,15 +37,22 @@ def read(
     standardize: bool = False,
     sizes: Sequence[float] | str | None = None,
     growth_prior: str | None = None,
+    condition: Sequence[str] | str | None = None,
+    shared_start: bool | None = None,
 ) -> Snapshots:
     """Reads delimited text, Parquet, xlsx, npz or h5ad. By default every column of numbers is a coordinate.
 
     `times` are those of files with no time column, if their names do not tell. `part` is a workbook's sheet, or a key
     of an AnnData's `obsm` or `layers`. `id`, `weight`, `replicate` and `growth_prior` name columns. `sizes` are the
     population's at each time, the earliest first, or "rows" if the counts of rows are in proportion to those.
+    `condition` names columns that are constant within a population, and `shared_start` is as for `Snapshots`.
     """
     pca = None if pca is None else whole("pca", pca, 1, MAX_DIMENSION)
-    roles = _Roles(time, [columns] if isinstance(columns, str) else columns, id, weight, replicate, pca, growth_prior)
+    factors = [name.strip() for name in condition.split(",")] if isinstance(condition, str) else list(condition or ())
+    if factors and sizes is not None and str(sizes).strip().lower() != "rows":
+        raise InputError("With conditions, a list of sizes has no clear order. Use 'rows', or give it to Snapshots.")
+    columns = [columns] if isinstance(columns, str) else columns
+    roles = _Roles(time, columns, id, weight, replicate, pca, growth_prior, factors)
     wanted = formats.Wanted(time, part, roles.columns, bool(pca), roles.chosen)
     sheets = [sheet for each in _sources(source) for sheet in formats.sheets(each, wanted)]
     if not sheets or all(not len(sheet.cells) for sheet in sheets):
@@ -55,9 +63,17 @@ def read(
         coordinates.check(names, points, when)
     preparation = Preparation(names, time, unit, sheets[0].key, log1p, standardize, notes)
     preparation = preparation.reduced(points, pca) if pca else preparation
+    others = [name for sheet in sheets for name in (*sheet.names, *sheet.variables)]
+    preparation = replace(preparation, others=tuple(sorted({*others} - {*preparation.coordinates})))
 
     codes, moments = pd.factorize(when, sort=True)
-    order, cuts = codes.astype(np.int16).argsort(kind="stable"), np.bincount(codes).cumsum()[:-1]  # In linear time.
+    conditions = None
+    if factors:
+        levels, kinds = _conditions(sheets, factors)
+        codes, pairs = pd.factorize(levels * len(moments) + codes, sort=True)
+        moments, conditions = moments[pairs % len(moments)], [kinds[k] for k in pairs // len(moments)]
+    narrow = codes.astype(np.min_scalar_type(len(moments)))  # These sort in linear time.
+    order, cuts = narrow.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1]
 
     def each(name: str | None, convert: Callable[[Sheet, pd.Series], np.ndarray]) -> list[np.ndarray] | None:
         if name is None:
@@ -76,7 +92,26 @@ def read(
         preparation=preparation,
         sizes=sizes,
         growth_prior=each(growth_prior, Sheet.numbers),
+        conditions=conditions,
+        shared_start=shared_start,
     )
+
+
+def _conditions(sheets: list[Sheet], names: list[str]) -> tuple[np.ndarray, list[Covariates]]:
+    """Each row's place among the conditions, and those. A column is of numbers only if every cell is one."""
+    table = pd.DataFrame()
+    for name in names:
+        parts = [(sheet, sheet.column(name)) for sheet in sheets]
+        labels = np.concatenate([sheet.labels(values) for sheet, values in parts])
+        numbers = np.concatenate([sheet.parsed(values) for sheet, values in parts])
+        table[str(parts[0][1].name)] = numbers if np.isfinite(numbers).all() and parts[0][1].dtype != bool else labels
+    codes, kinds = pd.MultiIndex.from_frame(table).factorize()
+    if len(kinds) > MAX_CONDITIONS:
+        raise InputError(
+            f"{', '.join(names)} has {len(kinds):,} values and the limit is {MAX_CONDITIONS}. A condition is constant "
+            "within a population, as a dose is."
+        )
+    return codes, [dict(zip(map(str, table), kind, strict=True)) for kind in kinds]
 
 
 def _weights(sheet: Sheet, values: pd.Series) -> Array:
@@ -88,9 +123,12 @@ def to_table(data: Snapshots) -> pd.DataFrame:
     """The table that `read` turns into `data`."""
     table = pd.DataFrame(np.concatenate(data.clouds), columns=list(data.columns))
     table.insert(0, "time", np.repeat(data.times, data.counts))
-    for name, values in (("id", data.ids), ("replicate", data.replicates), ("weight", data.weights)):
-        if values:
-            table.insert(1, name, np.concatenate(values))
+    for name in data.conditions.names:
+        values = [data.conditions.covariates(c)[name] for c in data.conditions.members]
+        table[name] = np.repeat(values, data.counts)
+    for name, column in (("id", data.ids), ("replicate", data.replicates), ("weight", data.weights)):
+        if column:
+            table.insert(1, name, np.concatenate(column))
     return table
 
 
@@ -116,11 +154,15 @@ class _Roles:
     replicate: str | None
     pca: int | None
     growth_prior: str | None = None
+    conditions: Sequence[str] = ()
 
     def chosen(self, sheet: Sheet) -> tuple[list[int], list[str]]:
         """The places of the coordinates among the sheet's columns, or its matrix's; and notes on those left out."""
         named = (self.time if sheet.has(self.time) else None, self.id, self.weight, self.replicate, self.growth_prior)
-        others, notes = [find(name, sheet.names) for name in named if name is not None], list(sheet.notes)
+        others, notes = (
+            [find(name, sheet.names) for name in (*named, *self.conditions) if name is not None],
+            [*sheet.notes],
+        )
         names, others = (sheet.names, others) if sheet.matrix is None else (list(sheet.variables), [])
         if self.columns is not None and tuple(self.columns) != tuple(names):
             chosen = [find(name, names) for name in self.columns]
@@ -132,7 +174,9 @@ class _Roles:
             advice = "Choose some with --columns" + ", or reduce them with --pca" * (not self.pca)
             raise InputError(f"There are {len(chosen):,} coordinates and the limit is {limit:,}. {advice}.")
         if {*chosen} & {*others}:
-            raise InputError("A column of times, ids, weights, replicates or growth rates cannot also be a coordinate.")
+            raise InputError(
+                "A column of times, ids, weights, replicates, conditions or growth rates is no coordinate."
+            )
         return chosen, notes
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from snapsde.data.readers.sheet import Sheet, fold
-from snapsde.data.snapshots import MAX_SNAPSHOTS, Array
+from snapsde.data.snapshots import MAX_FRAMES, MAX_SNAPSHOTS, Array
 from snapsde.errors import InputError
 
 SECONDS = {"milliseconds": 1e-3, "seconds": 1, "minutes": 60, "hours": 3600, "days": 86_400, "weeks": 604_800}
@@ -29,8 +29,10 @@ def times(sheet: Sheet, values: pd.Series) -> tuple[Array, str]:
     """Each row's time, and the unit of those, if the column names one."""
     codes, known = pd.factorize(values)
     sheet.check(values, codes >= 0, "is no time")
-    if len(known) > 4 * MAX_SNAPSHOTS or (pd.api.types.is_numeric_dtype(known) and len(known) > MAX_SNAPSHOTS):
-        raise InputError(f"Column {values.name!r} has {len(known):,} different times and the limit is {MAX_SNAPSHOTS}.")
+    if len(known) > (
+        limit := MAX_FRAMES if known.dtype.kind in "iufmM" else 40 * MAX_SNAPSHOTS
+    ):  # Text is slow to read.
+        raise InputError(f"Column {values.name!r} has {len(known):,} different times and the limit is {limit:,}.")
     found, unit = sheet.parsed(pd.Series(known)), ""
     if known.dtype.kind in "mM" or not np.isfinite(found).all():
         found, unit = _read([fold(str(label)).replace("−", "-") for label in known], f"Column {values.name!r}")
