@@ -33,6 +33,8 @@ KEPT = 0.25
 JACOBIAN_PATHS = (2**14, 2**16)
 JACOBIAN_WORK = 2**22
 """Paths × coordinates × parameters in one Jacobian, as far as `JACOBIAN_PATHS` allows."""
+FINE = 1 / 60
+"""In the frame. Unless its steps are as short, a Jacobian needs a finer grid than a search."""
 FEWEST_PATHS = 2**18
 GROWTH = 8
 """Each forecast has this many times the paths of the last, so that the largest starts close to the answer."""
@@ -56,7 +58,10 @@ class Matching:
         loss, steps = self.loss, 0
         white = loss.regularised(min(SEARCH_PATHS, self.space.series.clouds[0].effective_count)).white
         while (stepped := self.experiment.resolved(theta)).grid.steps > steps:
-            model, steps = LowFidelity(stepped, loss, self.space, theta, SEARCH_PATHS, self.seed), stepped.grid.steps
+            model, steps = (
+                LowFidelity(stepped, loss, self.space, theta, stepped.afforded(SEARCH_PATHS), self.seed),
+                stepped.grid.steps,
+            )
             objective = model.least_squares(loss.target, white, theta)
             theta = self.monitor.run(
                 GaussNewton(lambda chi2: 0.05 + 0.005 * chi2), objective, theta, SEARCH_STEPS
@@ -67,7 +72,9 @@ class Matching:
         """Searches from the most promising of some guesses (B, size), as far as the steps allow."""
         guesses, loss = torch.stack([*map(self.experiment.start.after, guesses)]), self.loss
         fine = self.experiment.on(self.experiment.resolved(guesses[0]).grid.halved().halved())
-        ahead = Ensemble.of(fine, loss, SCREEN_PATHS, self.seed.of(Stream.SCREENING)).means(guesses, TOGETHER)
+        ahead = Ensemble.of(fine, loss, fine.afforded(SCREEN_PATHS), self.seed.of(Stream.SCREENING)).means(
+            guesses, TOGETHER
+        )
         misfits = ((ahead - loss.target) @ loss.regularised(SCREEN_PATHS).white.T).norm(dim=1).nan_to_num(math.inf)
         for guess in guesses[misfits.argsort()[:RESTARTS]]:
             if self.monitor.steps < (1 - KEPT) * self.monitor.budget:
@@ -76,7 +83,7 @@ class Matching:
     def refine(self, theta: Tensor, misfit: float, precision: Tensor | None = None) -> Minimum:
         """From a rough minimum θ, whose χ² per feature is `misfit`. A prior's `precision` rules out error bars."""
         loss, p, first = self.loss, len(theta), self.space.series.clouds[0]
-        paths = [most := max(FEWEST_PATHS, self.paths * first.count)]
+        paths = [most := max(self.experiment.resolved(theta).afforded(FEWEST_PATHS), self.paths * first.count)]
         while paths[0] > FEWEST_PATHS * 2:
             paths.insert(0, paths[0] // GROWTH)
         few, slight = SEARCH_PATHS, 0.3 * p
@@ -90,9 +97,9 @@ class Matching:
                 self.experiment.resolved(theta),
                 paths[min(turn, len(paths) - 1)],
             )
-            finer = stepped.on(stepped.grid.halved())  # A Jacobian needs a finer grid than a search.
+            finer = stepped.on(stepped.grid.halved()) if stepped.grid.longest > FINE else stepped
             if model is None or finer.grid.steps > model.experiment.grid.steps:
-                model = LowFidelity(finer, loss, self.space, theta, few, self.seed)
+                model = LowFidelity(finer, loss, self.space, theta, finer.afforded(few), self.seed)
             ensemble = Ensemble.of(stepped, loss, count, self.seed.of(Stream.FORECAST))
             ahead = ensemble.forecast(theta, max(misfit, WRONG) if wrong else None)
             white = ahead.white
@@ -100,7 +107,7 @@ class Matching:
                 model.smooth_if_rough(theta, white)
             elif precision is None and not (turn or wrong) and needs_more_paths(model, theta, white):
                 model = LowFidelity(
-                    finer, loss, self.space, theta, few := 4 * few, self.seed
+                    finer, loss, self.space, theta, finer.afforded(few := 4 * few), self.seed
                 )  # A law has no end of them.
             target = loss.target + model(theta) - ahead.means
             theta = self.monitor.run(optimizer, model.least_squares(target, white, theta, precision), theta).theta

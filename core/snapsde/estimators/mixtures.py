@@ -17,6 +17,7 @@ from snapsde.simulation.initial import Mixture, Start, together
 POINTS = 20_000
 NODES = 4096
 """Quasi-random points of each Gaussian, for its share inside the window."""
+GOLDEN = (5**0.5 - 1) / 2
 MOST_GAUSSIANS = 8
 MOST_WEIGHTS = 150
 """Unless one Gaussian has more. Each weight costs Gauss-Newton a simulation."""
@@ -33,8 +34,14 @@ def mixtures(series: Series, t0: float) -> Iterator[Start]:
 
 
 def _mixtures(series: Series, k: int) -> Iterator[Mixture]:
-    """Gaussians for snapshot k: as many as the Bayesian information criterion picks, and then more."""
+    """Gaussians for snapshot k: as many as the Bayesian information criterion picks, and then more.
+
+    Counts begin with one, since their features show little of its shape.
+    """
     z = series.clouds[k][:POINTS].resampled.double()
+    lattice = series.domain.lattice if series.domain else z.new_zeros(1)
+    if counts := bool(lattice.any()):
+        z = z + lattice * (torch.arange(z.shape[1]).to(z) * GOLDEN % 1 - 0.5)  # Between the whole numbers.
     width = Mixture.width(len(z))
     if width > MAX_PARAMETERS:
         raise InputError(f"In {len(z)}D an initial law has {width:,} parameters and the limit is {MAX_PARAMETERS:,}.")
@@ -42,7 +49,7 @@ def _mixtures(series: Series, k: int) -> Iterator[Mixture]:
     fits = map(partial(_most_likely, series.tapers[k] if series.tapers else _everywhere, z), range(1, most + 1))
     best, score = next(fits)
     for law, likelihood in fits:
-        if likelihood - score < width / 2 * math.log(z.shape[1]):
+        if counts or likelihood - score < width / 2 * math.log(z.shape[1]):
             yield from (best, law)
             yield from (richer for richer, _ in fits)
             return

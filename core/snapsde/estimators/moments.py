@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from snapsde.estimators import coarse
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.matching import Matching
 from snapsde.estimators.mixtures import mixtures
@@ -60,6 +61,17 @@ class Moments(Estimator):
             )
             return replace(Estimate.at(experiment, begin), undetermined=frozenset(dynamics.names)).warned(reason)
 
+        def others() -> Tensor:
+            return (
+                guesses(self.space, first, self.init, self.seed) if dynamics.size <= MOST_GUESSED else first[None][:0]
+            )
+
+        if (
+            restart
+            and not (self.init or self.space.pinned)
+            and (width := coarse.spread(experiment, loss)) < coarse.TIGHT
+        ):
+            begin = coarse.near_the_means(experiment, self.space, width, begin, others, self.seed)
         misfit, theta = matching.search(begin)
         found = None if misfit > WRONG else self._finished(matching, theta, misfit)
         # A simple initial law is often rejected, and is enriched instead.
@@ -67,7 +79,7 @@ class Moments(Estimator):
         if doubtful and dynamics.size > MOST_GUESSED:
             found = found or self._finished(matching, theta, misfit)
             return found.without(f"other starting values, because there are over {MOST_GUESSED} parameters")
-        for other, at in matching.restarts(guesses(self.space, first, self.init, self.seed)) if doubtful else ():
+        for other, at in matching.restarts(others()) if doubtful else ():
             if other < misfit - 0.1 * min(misfit, 1) - 0.01 * misfit:
                 misfit, theta, found = other, at, None
                 if misfit < GOOD:

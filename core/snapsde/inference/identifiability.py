@@ -29,6 +29,11 @@ AT_REST = (
     "particles (--same-particles or --id), or give the noise level in numbers."
 )
 REDUNDANT = "Other values of {} give the very same equation, so no snapshot can help. Give one of them in numbers."
+UNMEASURED = (
+    "Nothing that was measured shows {}, so {} can change with it. Give one of those in numbers, or measure the "
+    "coordinate in the same particles."
+)
+ONLY_THE_START = "Nothing but the starting values that were given shows {}. So {} are only as right as those."
 TOO_MANY = f"because there are over {MOST_NAMES}"
 ELSEWHERE = "Add snapshots of a population that starts from elsewhere, or use fewer parameters."
 
@@ -44,16 +49,28 @@ def explained(
     if found.refusal or not (found.steps or found.uncertainty):
         return replace(found, advice=("Measure more particles, or at more times.",) * bool(found.undetermined))
     hidden = {*compress(dynamics.names, speeds(space, resting, theta).any(0))}
+    unseen = space.symmetries(theta, starts=False) if dynamics.frame.hidden and dynamics.names else None
+    moved = (
+        [name for name in compress(dynamics.names, unseen.ways.any(1)) if name not in dynamics.nuisances]
+        if unseen
+        else []
+    )
+    if unseen and (rest := [name for name in moved if name not in found.undetermined | hidden]):
+        found = found.warned(ONLY_THE_START.format(unseen, ", ".join(rest)))
     if not (lost := found.undetermined | hidden):
         both = dynamics.drift in dynamics.networks and dynamics.diffusion in dynamics.networks
         at_rest = both and not space.series.same and resting.all()
         return replace(found, converged=False, refusal=AT_REST) if at_rest else found
     redundant, few = [*compress(dynamics.names, space.basis(theta).redundant)], len(dynamics.names) <= MOST_NAMES
-    advice = [AT_REST] * bool(hidden) + [REDUNDANT.format(", ".join(redundant))] * bool(redundant)
-    if weak := sorted(lost - hidden - {*redundant}):
+    scaled = [name for name in moved if name in lost]
+    advice = [AT_REST] * bool(hidden) + [UNMEASURED.format(unseen, ", ".join(scaled))] * bool(scaled)
+    asked = lost - {*dynamics.nuisances}
+    if same := [name for name in redundant if name in asked and name not in scaled]:
+        advice.append(REDUNDANT.format(", ".join(same)))
+    if weak := sorted(asked - hidden - {*redundant, *scaled}):
         advice.append((few and helpful(weak)) or ELSEWHERE)
         found = found if few else found.without(f"which snapshot would help, {TOO_MANY} parameters")
-    exact = [i for i, name in enumerate(dynamics.names) if name in hidden or name in redundant]
+    exact = [i for i, name in enumerate(dynamics.names) if name in asked and name in (*hidden, *redundant, *scaled)]
     if found.uncertainty and len(exact) > MOST_NAMES:
         found = found.without(f"which combinations are determined, {TOO_MANY} parameters that are not")
     elif found.uncertainty and exact:
@@ -73,7 +90,9 @@ def _combinations(
         theta * (1 + ASIDE * torch.arange(len(theta)).to(theta).mul(2.4).cos()),
         torch.eye(len(names)).to(theta),
     )
-    null = dynamics.report_jacobian(aside) @ space.basis(aside).null
+    null = space.basis(aside).null
+    null = torch.cat([null, space.symmetries(aside, starts=False).ways], 1) if dynamics.frame.hidden else null
+    null = dynamics.report_jacobian(aside) @ null
     unseen = torch.cat([speeds(space, resting, aside), null.T])
 
     def forms(a: int, later: list[int], values: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:

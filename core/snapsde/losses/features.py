@@ -98,7 +98,7 @@ class Features:
         self.angles, self.rates = period[:, 0].nonzero()[:, 0], 2 * math.pi / period[period > 0][:, None]
         like = like.index_copy(0, self.angles, _unwrapped(like[self.angles] * self.rates) / self.rates)
         centre, spread = location(like).to(like)[..., None]
-        self.centre, self.gain = centre, 1 / (WIDTH * spread.clamp(min=0.01))
+        self.centre, self.spread, self.gain = centre, spread, 1 / (WIDTH * spread.clamp(min=0.01))
         self.order, self.joint, chosen = room.richest(d)
         orders = [self.order] * d
         for i in lattice[:, 0].nonzero()[:, 0].tolist():

@@ -61,6 +61,14 @@ class Dynamics:
         self.names = tuple(dict.fromkeys(name for term in terms for name in term.names))
         self.copies = {name: own for term in terms if term.variation for name, own in term.variation.spelled.items()}
         """The names that each parameter of a formula, or noise level, has in the conditions."""
+        self.nuisances = tuple(
+            name
+            for term in opening
+            if isinstance(term, Formulas)
+            for name in term.names
+            if name.partition("[")[0] in term.own
+        )
+        """Those of a hidden coordinate's learned start, which nobody asked for."""
         self.size = len(self.names)
         if self.size > MAX_PARAMETERS:
             raise InputError(f"The model has {self.size:,} named parameters and the limit is {MAX_PARAMETERS:,}.")

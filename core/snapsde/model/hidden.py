@@ -30,7 +30,7 @@ def extended(frame: Frame, hidden: Hidden, sizes: Sequence[float] = ()) -> Frame
 def start_terms(frame: Frame, hidden: Hidden, taken: Sequence[str]) -> tuple[Formulas, Formulas]:
     """The mean and the standard deviation of their start, given the measured coordinates.
 
-    That of a learned p is Gaussian, with the mean p0 + p0_x x + ... and the deviation p0_sd.
+    That of a learned p is Gaussian, with the mean p_start + p_start_x x + ... and the deviation p_start_sd.
     """
     means, spreads, own = list[str](), list[str](), list[str]()
     for name, formula in hidden:
@@ -41,10 +41,10 @@ def start_terms(frame: Frame, hidden: Hidden, taken: Sequence[str]) -> tuple[For
             means, spreads = [*means, formula], [*spreads, "0"]
             continue
         columns = frame.columns[: frame.measured]
-        slopes = {f"{name}0_{c if c.isidentifier() else i + 1}": c for i, c in enumerate(columns)}
-        means.append(" + ".join([f"{name}0", *(f"{slope}*{naming.written(c)}" for slope, c in slopes.items())]))
-        spreads.append(f"{name}0_sd")
-        own += [f"{name}0", *slopes, spreads[-1]]
+        slopes = {f"{name}_start_{c if c.isidentifier() else i + 1}": c for i, c in enumerate(columns)}
+        means.append(" + ".join([f"{name}_start", *(f"{slope}*{naming.written(c)}" for slope, c in slopes.items())]))
+        spreads.append(f"{name}_start_sd")
+        own += [f"{name}_start", *slopes, spreads[-1]]
     for name in {*own} & {*taken, *frame.columns}:
         raise InputError(f"The name {name} belongs to the learned start of a hidden coordinate. Use another.")
     return Formulas("; ".join(means), frame, "start", own), Formulas("; ".join(spreads), frame, "start spread", own)

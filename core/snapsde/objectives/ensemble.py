@@ -208,11 +208,12 @@ class Ensemble:
         def both(paths: int) -> list[Ensemble]:
             return [replace(self, experiment=self.experiment.on(each), paths=paths) for each in grid.coupled()]
 
-        pilots = zip(*(each._clouds(theta) for each in both(LEVEL_PILOT)), strict=True)
+        pilot = max(self.experiment.on(grid).afforded(LEVEL_PILOT), LEVEL_PILOT // 4)
+        pilots = zip(*(each._clouds(theta) for each in both(pilot)), strict=True)
         change = Covariance(self.loss.values(fine) - self.loss.values(coarse) for coarse, fine in pilots)
         needed = float((white @ change.value @ white.T).trace().nan_to_num()) / (LEVEL_NOISE * len(white))
-        if needed <= LEVEL_PILOT:
-            return change.mean, change.value / LEVEL_PILOT
+        if needed <= pilot:
+            return change.mean, change.value / pilot
         coarse, fine = both(math.ceil(min(needed, self.paths / 8)))
         return (fine.means(theta[None]) - coarse.means(theta[None]))[0], change.value / fine.paths
 

@@ -17,6 +17,7 @@ from snapsde.model.dynamics import Dynamics
 from snapsde.model.sparsity import Sparsity
 from snapsde.model.term import NOISES, Term
 from snapsde.objectives.bounds import Bounds
+from snapsde.objectives.symmetry import Symmetries, symmetries
 
 PROBE_POINTS = 512
 POPULATION = 48
@@ -31,7 +32,7 @@ REDUNDANT = 1e-13
 class Basis:
     """Directions (p, q) of the named parameters that each change the fields by 1, and which parameters are redundant.
 
-    The `null` directions change nothing.
+    The `null` directions change nothing that can be seen.
     """
 
     directions: Tensor
@@ -157,6 +158,26 @@ class ParameterSpace:
                 found[i] = 2 * (up + down).norm() / ((up.norm() + down.norm()) * step[i])
         return found.nan_to_num(0, 0, 0)
 
+    def symmetries(self, theta: Tensor, starts: bool = True) -> Symmetries:
+        """Unless their `starts` count, also those that only the hidden coordinates' starting values break."""
+        dynamics = self.dynamics
+        named = [term for term in dynamics.named if starts or term not in dynamics.opening]
+        fixed = [
+            term
+            for term in dynamics.terms
+            if not term.size and term.role != "observation" and (starts or term not in dynamics.opening)
+        ]
+        sizes = [self.field(term, theta[slots]).numel() for term, slots in dynamics.named.items()]
+        blocks = dict(zip(dynamics.named, self.jacobian(theta).split(sizes), strict=True))
+
+        def fields(term: Term, shift: Tensor) -> Tensor:
+            return self.field(term, theta[dynamics.terms[term]], self.points(term) + shift)
+
+        none = [theta.new_zeros(fields(term, theta.new_zeros(())).numel(), len(dynamics.names)) for term in fixed]
+        return symmetries(
+            dynamics, named + fixed, self._probes[0], fields, torch.cat([*map(blocks.__getitem__, named), *none])
+        )
+
     def basis(self, theta: Tensor, within_curvature: bool = False) -> Basis:
         """Each direction keeps to a group of parameters that act on the same entries, so it reaches few coordinates.
 
@@ -180,8 +201,12 @@ class ParameterSpace:
                 directions = directions @ turn.T / (1 + strains**2).sqrt()
             found.append(eye[:, own] @ directions)
             unseen.append(eye[:, own] @ axes[:, ~keep])
-        null = torch.cat(unseen, 1)
-        return Basis(torch.cat(found, 1), null.norm(dim=1) > 0.01, null / effect[:, None])
+        null, directions = torch.cat(unseen, 1), torch.cat(found, 1)
+        redundant = null.norm(dim=1) > 0.01
+        if self.dynamics.frame.hidden and len(metric) and (ways := self.symmetries(theta).ways).any():
+            directions = directions @ complement(ways.T @ metric @ directions)
+            null, redundant = torch.cat([null, ways * effect[:, None]], 1), redundant | ways.any(1)
+        return Basis(directions, redundant, null / effect[:, None])
 
     def clipped(self, theta: Tensor) -> Tensor:
         return self.bounds.clipped(theta) if self.bounds else theta

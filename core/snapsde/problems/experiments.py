@@ -98,6 +98,7 @@ class Repressilator(Designed):
         hidden="p1=0.05,p2=0.05,p3=0.05",
     )
     truth = {"a": 8.0, "n": 2.5, "g": 1.0, "b": 0.8, "d": 0.6, "s": 0.15}  # noqa: RUF012
+    step = 0.0025
 
     def start(self, n: int, rng: np.random.Generator) -> Array:
         return np.c_[rng.normal([1, 1.5, 3], 0.2, (n, 3)), np.full((n, 3), 0.05)]

@@ -101,9 +101,7 @@ class Fit(storage.Stored):
             conditions=data.conditions,
             differences={} if estimate.refusal else dict(_differences(estimate, values)),
             hints=estimate.hints,
-            nuisances=tuple(
-                name for term in experiment.dynamics.opening for name in getattr(term, "own", ()) if name in term.names
-            ),
+            nuisances=experiment.dynamics.nuisances,
         )
         on_cpu = replace(frame, centre=frame.centre.cpu(), scale=frame.scale.cpu())
         sde = sde if experiment.dynamics.growth or sde.grows == "none" else replace(sde, growth="none")

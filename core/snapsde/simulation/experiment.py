@@ -24,6 +24,8 @@ MOST_HALVINGS = 4
 PILOT_PATHS = 2048
 COMPILE_ABOVE = {"cpu": 1e10, "cuda": 2e11}
 """Coordinate-steps in one simulation. Compiling takes seconds, which less work would not repay."""
+USUAL_WORK, LEAST_SHARE = 96, 1 / 8
+"""Coordinate-steps of one path. Formulas that take more get fewer paths in proportion, down to that share."""
 FORMULA_GAIN = 20
 """A formula makes a pass in double precision for each operation, so on a CPU it repays that much sooner."""
 
@@ -113,6 +115,14 @@ class Experiment:
                 parts += [[cloud.single() for cloud in clouds] for clouds in chunks]
         return [*map(Particles.joined, zip(*parts, strict=True))]
 
+    def afforded(self, paths: int) -> int:
+        """In place of a usual number."""
+        dynamics, work = self.dynamics, self.grid.steps * self.dynamics.frame.dim * (4 if self.dynamics.pair else 1)
+        cheap = dynamics.frame.device.type != "cpu" or (
+            dynamics.drift.scaled and dynamics.diffusion.scaled and not dynamics.pair
+        )
+        return paths if cheap else round(paths * min(max(USUAL_WORK / max(work, 1), LEAST_SHARE), 1))
+
     def on(self, grid: Grid) -> Self:
         return replace(self, grid=grid)
 
@@ -131,12 +141,13 @@ class Experiment:
     def step_control(self, theta: Tensor, pilot: Sequence[Particles], tolerance: float, most: int) -> tuple[Grid, bool]:
         """Until halving moves no mean or spread of paths from the `pilot` by `tolerance` of their spread."""
         paths = self.propagator if isinstance(self.propagator, Paths) else Paths(self.propagator.wall)
+        seen = self.dynamics.frame.measured
 
         def accurate(grid: Grid) -> bool:
             both = (
                 paths.march(self.dynamics, theta[None], pilot, g, generator(0, theta.device)) for g in grid.coupled()
             )
-            return all(_gap(coarse.x[0], fine.x[0]) <= tolerance for coarse, fine in zip(*both, strict=True))
+            return all(_gap(a.x[0, :seen], b.x[0, :seen]) <= tolerance for a, b in zip(*both, strict=True))
 
         return step_control(self.grid, accurate, most)
 

@@ -53,6 +53,17 @@ def platen(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -
     return out
 
 
+def separate(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -> Tensor:
+    """What `platen` reduces to where each coordinate has its own noise, which depends on no other."""
+    slope, here = f(z, t), g(z, t) * (root := h.sqrt())
+    ahead = z + h * slope
+    guess = ahead + here * noise
+    up, down = (g(ahead + side, t + h) * root for side in (here, -here))
+    return (
+        guess + h / 2 * (f(guess, t + h) - slope) + ((up + down - 2 * here) * noise + (up - down) * (noise**2 - 1)) / 4
+    )
+
+
 def _without(x: Tensor, index: int, dim: int) -> Tensor:
     """Indexing by a list would copy that list to the device at every step."""
     before, _, after = x.tensor_split([index, index + 1], dim)
@@ -102,4 +113,8 @@ def _unbounded(dynamics: Dynamics, first_order: bool) -> tuple[Scheme, int]:
         return euler, d
     if dynamics.frame.floors:
         return partial(floored, dynamics.frame.domain), d
-    return (heun, d) if dynamics.diffusion.constant else (platen, d * (d + 1) // 2)
+    noise = dynamics.diffusion
+    if noise.constant:
+        return heun, d
+    apart = noise.sparsity and all({*row.reads} <= {i} for i, row in enumerate(noise.sparsity))
+    return (separate, d) if apart and not (noise.matrix or noise.interacts) else (platen, d * (d + 1) // 2)
