@@ -205,10 +205,10 @@ def flock(n, same=False):
     return Snapshots(times, clouds, "x")
 
 
-def test_an_interaction_is_learned_and_its_error_bars_are_called_a_guide():
+def test_an_interaction_of_a_users_own_is_learned():
     fit = snapsde.fit(flock(4000), SDE(Attracted, "0.5"))
     assert_recovers(fit, c=1)
-    assert "take them as independent" in " ".join(fit.findings.verdicts)
+    assert "fluctuate together" in " ".join(fit.summary().split())
     later = fit.predict([30], n=1000)  # Populations of 10, one for each draw, would wander apart.
     assert later.x.std() == pytest.approx(0.125**0.5, rel=0.15)
 

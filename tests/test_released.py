@@ -88,7 +88,8 @@ def test_a_stored_validation_has_todays_fields_and_is_known_as_ours(stored):
     then, case = json.loads((stored / "validation" / "validation.json").read_text()), CASES["moments, weights"]
     snapsde.validate(case.data(0), snapsde.SDE("linear")).save(stored / "validation")
     now = json.loads((stored / "validation" / "validation.json").read_text())
-    assert (now.keys(), now["held_out"][0].keys()) == (then.keys(), then["held_out"][0].keys())
+    assert now.keys() - {"hold_out"} == then.keys()
+    assert now["held_out"][0].keys() - {"condition"} == then["held_out"][0].keys()
     assert now["mean_w1_transport"] == pytest.approx(then["mean_w1_transport"])
 
 

@@ -1,7 +1,6 @@
 """The command that writes data to try snapsde on."""
 
 import shlex
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -41,7 +40,9 @@ def example(
     data = truth.observe(whole("n", values["n"], 1, truth.most_points), seed, same_particles or labelled)
     if labelled and truth.model.window:
         raise InputError(f"{problem} is seen through a window, so its particles cannot be labelled.")
-    if (missing := missed_share(values["missing"])) or labelled:
+    if (data.labelled or data.conditions.names) and (values["missing"] or same_particles):
+        raise InputError(f"{problem} has a design of its own, so it takes neither missing nor --same-particles.")
+    if (missing := missed_share(values["missing"])) or (labelled and not data.labelled):
         data = followed(data, missing, seed)
     if not labelled and (missing or same_particles):
         data = Snapshots(data.times, list(map(np.random.default_rng(seed).permutation, data.clouds)))
@@ -50,7 +51,8 @@ def example(
         to_table(data).to_csv(out, index=False, mode="x")
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
-    plain = asdict(SDE())
-    model = [f"--{name.replace('_', '-')}={spec}" for name, spec in asdict(truth.model).items() if spec != plain[name]]
-    model += ["--id=id"] if labelled else ["--same-particles"] * same_particles
+    plain = SDE().options
+    model = [f"--{name.replace('_', '-')}={spec}" for name, spec in truth.model.options.items() if spec != plain[name]]
+    model += ["--id=id"] if data.labelled else ["--same-particles"] * same_particles
+    model += [f"--condition={name}" for name in data.conditions.names]
     print(f"{data}\nSaved in {out}. Try: {shlex.join(['snapsde', 'fit', str(out), *model])}")

@@ -21,6 +21,8 @@ HEADINGS = {
     "noise_ratio": "Noise, over the true one",
     "growth_correlation": "Growth: correlation with the truth",
     "committed": "Share of the first cells called committed",
+    "interval_coverage": "Share of the 95% intervals that cover",
+    "parameters_rel_max": "Worst parameter's relative error",
     "p_value": "The test's p-value",
 }
 MARKS = {
@@ -30,6 +32,7 @@ MARKS = {
     "rotation_found": (1, None),
     "prediction_bias": (0, None),
     "band_coverage": (0.95, None),
+    "interval_coverage": (0.95, None),
     "noise_ratio": (1, None),
 }
 LINEAR = (
@@ -41,6 +44,7 @@ LINEAR = (
     "noise_ratio",
     "growth_correlation",
     "committed",
+    "interval_coverage",
     "p_value",
 )
 FACTORS = {"n": "particles, N", "snapshots": "snapshots, K", "gap": "gap", "speed": "speed", "missing": "share missed"}

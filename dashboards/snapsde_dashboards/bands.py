@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from snapsde import Fit
 from snapsde.data.snapshots import Array
+from snapsde_dashboards.comparison import pooled
 from snapsde_dashboards.images import COLOURS, GREY, literal, spanned
 
 POINTS = 2000
@@ -22,9 +23,9 @@ Z = 1.96
 
 
 def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
-    points = np.concatenate([fit.dynamics.frame.outward(cloud) for cloud in fit.seen])
+    points, times = pooled(fit)
     chosen = np.random.default_rng(0).permutation(len(points))[:POINTS]
-    points, times = points[chosen], np.repeat(fit.findings.times, [cloud.shape[1] for cloud in fit.seen])[chosen]
+    points, times = points[chosen], times[chosen]
     if fit.findings.bands and points.shape[1] > 1:
         shown = f", for the first {MOST_COLUMNS} columns" * (points.shape[1] > MOST_COLUMNS)
         yield f"Each column's drift along that column, at any time, with its 95% band{shown}", _slices(fit, points)

@@ -16,7 +16,7 @@ SURPRISE = 6
 
 def intervals(findings: Findings) -> Iterator[tuple[str, Figure]]:
     """Each on its own scale, since their units differ."""
-    every = findings.parameters | findings.combinations
+    every = findings.estimates
     rows = [(name, p.value or 0.0, ends) for name, p in every.items() if (ends := findings.interval(name))]
     if not (shown := rows[:MOST_ROWS]):
         return
@@ -40,14 +40,22 @@ def misfit(findings: Findings) -> Iterator[tuple[str, Figure]]:
         return
     places = {name: i for i, name in enumerate([*findings.columns, None])}
     table = (
-        pd.Series({(places[name], t): p for t, name, p in findings.misfits}).sort_index().unstack().sort_index(axis=1)
+        pd.Series({(places[name], k): p for k, name, p in findings.places}).sort_index().unstack().sort_index(axis=1)
     )
+    design = findings.conditions
+    labels = [
+        f"{findings.times[k]:g}" + f"\n{design.label(design.covariates(design.members[k]))}" * bool(design.names)
+        for k in map(int, table.columns)
+    ]
     table = table.loc[table.min(axis=1).nsmallest(MOST_ROWS).index].sort_index()
     (rows, columns), names = table.shape, [*findings.columns, "(together)"]
     figure = Figure(figsize=(min(3.5 + 0.8 * columns, 13), max(2.2, 1 + 0.35 * rows)), layout="constrained")
-    plot, surprise = figure.add_subplot(xlabel="time"), -np.log10(table.to_numpy().clip(10.0**-SURPRISE))
+    plot, surprise = (
+        figure.add_subplot(xlabel=literal(", and ".join(["time", *design.names]))),
+        -np.log10(table.to_numpy().clip(10.0**-SURPRISE)),
+    )
     image = plot.imshow(surprise, cmap="OrRd", vmin=0, vmax=SURPRISE, aspect="auto")
-    plot.set_xticks(ticks := range(0, columns, 1 + columns // 13), [f"{table.columns[k]:g}" for k in ticks])
+    plot.set_xticks(ticks := range(0, columns, 1 + columns // 25), [literal(labels[k]) for k in ticks])
     plot.set_yticks(range(rows), [literal(names[i]) for i in table.index])
     for (i, k), p in np.ndenumerate(table.to_numpy() if columns <= 12 else np.empty((0, 0))):
         text = "" if np.isnan(p) else f"{p:.1g}" if p > 1e-99 else "<1e-99"

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from snapsde import Fit
-from snapsde_dashboards import bands, comparison, estimates, landscape
+from snapsde_dashboards import bands, comparison, courses, estimates, landscape
 from snapsde_dashboards.images import render
 
 
@@ -14,6 +14,15 @@ def figures(fit: Fit) -> dict[str, bytes]:
     if not fit.findings.steps and fit.errors is None:
         return {}
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):  # Escaped paths show as missing area.
-        drawn = [*comparison.figures(fit), *estimates.misfit(fit.findings), *landscape.figures(fit)]
-        drawn += [*bands.figures(fit), *estimates.intervals(fit.findings), *estimates.convergence(fit.findings)]
+        drawn = [*courses.figures(fit), *comparison.figures(fit), *estimates.misfit(fit.findings)]
+        for where, own in _ends(fit):
+            drawn += [(where + caption, figure) for caption, figure in (*landscape.figures(own), *bands.figures(own))]
+        drawn += [*estimates.intervals(fit.findings), *estimates.convergence(fit.findings)]
         return {caption: render(figure, "png") for caption, figure in drawn}
+
+
+def _ends(fit: Fit) -> list[tuple[str, Fit]]:
+    """In its first condition and its last, each after the words for it."""
+    design = fit.findings.conditions
+    ends = dict.fromkeys([design.followed[0], design.followed[-1]])
+    return [(f"With {design.title(c)}. " * bool(design.names), fit.under(design.covariates(c))) for c in ends]

@@ -30,15 +30,21 @@ class Model:
         return self.fit
 
     def predict(self, points: Any, params: Mapping[str, Any] | None = None) -> Any:
-        """The drift at points (n, d). A DataFrame is read by its columns' names, and may have a column `time`."""
+        """The drift at points (n, d). A DataFrame is read by its columns' names, and may have a column `time`.
+
+        It must have one for each of the fit's conditions.
+        """
         if not isinstance(points, pd.DataFrame):
             return self.fit.drift(points)
         columns, rows = list(self.fit.columns), points.reset_index(drop=True)
-        for name in (name for name in columns if name not in points):
+        factors = [*self.fit.findings.conditions.names]
+        for name in (name for name in columns + factors if name not in points):
             raise unknown("column", name, map(str, points))
         drift = pd.DataFrame(float("nan"), rows.index, columns)
-        for t, some in rows.groupby("time") if "time" in rows and "time" not in columns else [(None, rows)]:
-            drift.loc[some.index] = self.fit.drift(some[columns], t)  # type: ignore[arg-type]
+        keys = factors + ["time"] * ("time" in rows and "time" not in columns)
+        for values, some in rows.groupby(keys) if keys else [((), rows)]:
+            own: dict[str, Any] = dict(zip(keys, values, strict=True))
+            drift.loc[some.index] = self.fit.drift(some[columns], own.pop("time", None), own)
         return drift.set_axis(points.index)
 
 

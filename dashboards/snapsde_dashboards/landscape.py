@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 
 from snapsde import Fit
 from snapsde.data.snapshots import Array
+from snapsde_dashboards.comparison import pooled
 from snapsde_dashboards.images import COLOURS, GREY, literal, spanned
 
 POINTS = 10_000
@@ -19,9 +20,11 @@ FAINTEST = 0.1
 
 
 def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
-    points = np.concatenate([fit.dynamics.frame.outward(cloud) for cloud in fit.seen])
-    points, times = points[:: 1 + len(points) // POINTS], fit.findings.times
-    t = None if fit.dynamics.breaks else (times[0] + times[-1]) / 2  # With deviations, it shows the field they share.
+    points, times = pooled(fit)
+    points = points[:: 1 + len(points) // POINTS]
+    t = (
+        None if fit.dynamics.breaks else float(times[0] + times[-1]) / 2
+    )  # With deviations, it shows the field they share.
     d, timed = points.shape[1], not np.array_equal(fit.drift(points[:100], t), fit.drift(points[:100]))
     low, high = spanned(points[:, :2])
     tree = KDTree((points[:, :2] - low) / (high - low))

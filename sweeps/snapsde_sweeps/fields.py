@@ -7,13 +7,16 @@ from typing import Any
 
 import snapsde
 from snapsde import SDE, Method
+from snapsde.data.conditions import Conditions
 from snapsde.errors import InputError, number, own_class, unknown, whole
 from snapsde.estimators import auto
 from snapsde.estimators.assembly import MIN_POINTS
 from snapsde.estimators.method import SETTINGS
 from snapsde.fitting import DEVICES
 from snapsde.losses.loss import Loss
+from snapsde.model import specs
 from snapsde.problems import OPTIONS, problem
+from snapsde.problems.experiments import Designed
 from snapsde.problems.formless import Formless
 from snapsde.problems.problem import missed_share
 from snapsde_cluster.session import input_path
@@ -23,8 +26,8 @@ from snapsde_sweeps.trial import Trial
 PARTICLES = ("fresh", "same", "labelled")
 HOLDOUT = 0.2
 
-_MODEL = ("drift", "diffusion", "noise", "measurement_noise", "window", "observation", "growth")
-_READING = ("time", "columns", "id")
+_MODEL = tuple(vars(SDE()))
+_READING = ("time", "columns", "id", "condition", "shared_start")
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(
         ("problem", "data", *_READING, "dim", "n", "particles", *OPTIONS, "init", "t0", "holdout", "arm", "sizes")
@@ -44,6 +47,7 @@ class _Data:
     times: tuple[float, ...]
     model: SDE
     t0: float
+    conditions: Conditions | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,14 +75,14 @@ class Maker:
         if fields["particles"] not in (None, *PARTICLES):
             raise unknown("kind of particles", fields["particles"], PARTICLES)
         data = _generated(fields) if fields["data"] is None else self._read(fields)
-        specs: Any = {
+        parts: Any = {
             part: getattr(data.model, part) if fields[part] == "parametric" else fields[part] for part in _MODEL
         }
-        specs |= {part: str(specs[part]) for part in ("drift", "diffusion")}
-        sde, t0 = SDE(**specs), data.t0 if fields["t0"] is None else number("t0", fields["t0"], most=data.times[0])
+        parts |= {part: str(parts[part]) for part in ("drift", "diffusion")}
+        sde, t0 = SDE(**parts), data.t0 if fields["t0"] is None else number("t0", fields["t0"], most=data.times[0])
         method = _method(fields, data, sde, self.budget, earlier=fields["t0"] is not None and t0 < data.times[0])
-        if self.stop and sde.distorted:
-            raise InputError("Early stopping carries held-out snapshots forward, so they cannot be noisy or truncated.")
+        if self.stop and (sde.distorted or sde.hidden):
+            raise InputError("Early stopping carries held-out snapshots forward, so they cannot be noisy or partial.")
         scored = bool(self.stop or self.searching)
         share = HOLDOUT * (scored or fields["data"] is not None) if fields["holdout"] is None else fields["holdout"]
         if not number("holdout", share, 0, 0.5) and scored:
@@ -86,7 +90,7 @@ class Maker:
         settings = tuple((name, getattr(method, name)) for name in SETTINGS if name in fields)
         return Trial(
             **data.own,
-            **vars(sde),
+            **sde.options,
             seed=whole("seed", fields["seed"], 0),
             budget=self.budget,
             device=fields["device"],
@@ -105,12 +109,16 @@ class Maker:
     def _read(self, fields: Mapping[str, Any]) -> _Data:
         for name in (name for name in ("problem", "dim", "missing", *OPTIONS) if fields[name]):
             raise InputError(f"{name} is for generated data, and this trial has the data file {fields['data']}.")
-        time, columns, label = (fields[name] for name in _READING)
+        time, columns, label, condition, shared = (fields[name] for name in _READING)
+        if shared not in (None, True, False):
+            raise InputError(f"shared_start must be true or false, not {shared!r}.")
         columns = columns.split(",") if isinstance(columns, str) else columns
         columns = columns and tuple(map(str, columns if isinstance(columns, list) else [columns]))
         how = "time" if time is None else str(time), columns or None, None if label is None else str(label)
         try:
-            table, data = self.kit.table(str(input_path(str(fields["data"]))), *how)
+            table, data = self.kit.table(
+                str(input_path(str(fields["data"]))), *how, specs.names(condition, "condition"), shared
+            )
         except InputError as error:
             advice = re.sub(r"--(\w+) \(in Python, \w+=\)", r"trial.\1", str(error))
             raise InputError(f"{fields['data']}: {advice}") from error
@@ -122,7 +130,9 @@ class Maker:
         if particles == "same" and n < max(data.counts):
             raise InputError("Without labels, n cannot choose the same particles from each snapshot.")
         own = {"problem": None, "table": table, "dim": data.dim, "n": n, "particles": particles}
-        return _Data(own | {"snapshots": len(data.times)}, data.columns, data.times, SDE(), data.times[0])
+        return _Data(
+            own | {"snapshots": len(data.times)}, data.columns, data.times, SDE(), data.times[0], data.conditions
+        )
 
 
 def _generated(fields: dict[str, Any]) -> _Data:
@@ -134,13 +144,17 @@ def _generated(fields: dict[str, Any]) -> _Data:
         fields["diffusion"] = truth.known_diffusion()
     n = whole("n", 10_000 if fields["n"] is None else fields["n"], MIN_POINTS, truth.most_points)
     own = {"problem": name, "dim": truth.dim, "n": n, "particles": fields["particles"] or "fresh"}
+    if isinstance(truth, Designed):
+        if fields["particles"] not in (None, truth.particles) or fields["missing"]:
+            raise InputError(f"The particles of {name} are {truth.particles}, and it takes no share that is missing.")
+        own["particles"] = truth.particles
     own |= {option: getattr(truth, option, None) for option in OPTIONS}
     return _Data(own | {"missing": missed_share(fields["missing"])}, truth.columns, truth.times, truth.model, truth.t0)
 
 
 def _method(fields: Mapping[str, Any], data: _Data, sde: SDE, budget: str, earlier: bool) -> Method:
     name, particles = fields["method"], data.own["particles"]
-    model = sde.outline(data.columns, data.times)
+    model = sde.outline(data.columns, data.times, data.conditions)
     unseen_start = earlier or not model.size
     if name == "auto":
         name = auto.first(sde, model, particles != "fresh", unseen_start)[0]

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +21,8 @@ def split(data: Snapshots, share: float, same: bool, seed: int) -> tuple[Snapsho
     Taking points from the `same` unlabelled particles would orphan their partners, so those lose their last times.
     """
     if same and not data.labelled:
+        if data.conditions.names:
+            raise InputError("With conditions, unlabelled particles have no last times to hold out. Set holdout to 0.")
         if (kept := len(data.times) - max(1, round(share * (len(data.times) - 1)))) < 2:
             raise InputError(
                 "Holding out the last snapshots would leave fewer than two. Lower holdout, or set it to 0."
@@ -66,16 +67,20 @@ def energy(x: Array, y: Array) -> float:
 def carried(equation: Equation, held: Snapshots) -> float:
     """Each snapshot is carried to the next. With labels, the clouds are of each particle's start and move."""
     pairs, rng = [], np.random.default_rng(0)
-    for k, times in enumerate(pairwise(held.times)):
-        before, after = held.clouds[k : k + 2]
+    for k, (a, b) in enumerate(held.conditions.gaps):
+        before, after, condition = (
+            held.clouds[a],
+            held.clouds[b],
+            held.conditions.covariates(held.conditions.members[b]),
+        )
         if held.labelled:
-            _, i, j = np.intersect1d(held.ids[k], held.ids[k + 1], return_indices=True)
+            _, i, j = np.intersect1d(held.ids[a], held.ids[b], return_indices=True)
             before, after = before[i], after[j]
         if not len(before):
             continue
         starts = before[np.resize(rng.permutation(len(before)), POINTS)]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            pushed = equation.push(starts, *times, seed=k)
+            pushed = equation.push(starts, held.times[a], held.times[b], k, condition)
         ends, shares = pushed.points, np.nan_to_num(pushed.weights, nan=1)
         if equation.dynamics.growth:
             ends = ends[rng.choice(POINTS, POINTS, p=shares / shares.sum())]
@@ -84,8 +89,12 @@ def carried(equation: Equation, held: Snapshots) -> float:
 
 
 def observed(fit: Fit, held: Snapshots) -> float:
-    """For noisy or truncated snapshots, which cannot be carried: each is compared with the fit's own."""
-    return _mean_energy((fit.observe(t, POINTS), cloud) for t, cloud in zip(held.times, held.clouds, strict=True))
+    """For noisy or partial snapshots, which cannot be carried: each is compared with the fit's own."""
+    design = held.conditions
+    conditions = [design.covariates(design.acting(member)) for member in design.members]
+    return _mean_energy(
+        (fit.observe(t, POINTS, 0, own), x) for t, x, own in zip(held.times, held.clouds, conditions, strict=True)
+    )
 
 
 def _mean_energy(pairs: Iterable[tuple[Array, Array]]) -> float:

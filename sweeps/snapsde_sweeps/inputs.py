@@ -24,6 +24,8 @@ class Table:
     columns: tuple[str, ...] | None
     id: str | None
     sha256: str
+    condition: tuple[str, ...] = ()
+    shared_start: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,26 @@ class Kit:
     tables: dict[tuple[object, ...], tuple[Table, Snapshots]] = field(default_factory=dict)
     sources: dict[str, bytes] = field(default_factory=dict)
 
-    def table(self, path: str, time: str, columns: tuple[str, ...] | None, id: str | None) -> tuple[Table, Snapshots]:
-        if (how := (path, time, columns, id)) not in self.tables:
-            data, digest = snapsde.read(*how), hashlib.sha256()
+    def table(
+        self,
+        path: str,
+        time: str,
+        columns: tuple[str, ...] | None,
+        id: str | None,
+        condition: tuple[str, ...] = (),
+        shared_start: bool | None = None,
+    ) -> tuple[Table, Snapshots]:
+        if (how := (path, time, columns, id, condition, shared_start)) not in self.tables:
+            data, digest = snapsde.read(*how[:4], condition=condition, shared_start=shared_start), hashlib.sha256()
             digest.update(repr((data.times, data.columns, data.counts)).encode())
+            digest.update(repr(data.conditions).encode() * bool(condition))
             for array in (*data.clouds, *data.ids):
                 digest.update(np.ascontiguousarray(array).data)
-            self.tables[how] = Table(*how, digest.hexdigest()), data
+            self.tables[how] = Table(*how[:4], digest.hexdigest(), *how[4:]), data
         return self.tables[how]
 
     def data(self, table: Table) -> Snapshots:
-        found, data = self.table(table.path, table.time, table.columns, table.id)
+        found, data = self.table(table.path, table.time, table.columns, table.id, table.condition, table.shared_start)
         if found != table:
             raise InputError(f"{table.path} no longer holds the data that this trial had.")
         return data

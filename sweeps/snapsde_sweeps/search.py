@@ -17,7 +17,21 @@ ATTEMPTS = 100
 """Proposals in a row that are repeats, or make no sense together, after which the space counts as spent."""
 _DEFAULTS: dict[str, Any] = {"method": "random", "trials": 20, "seed": 0, "space": {}}
 _WHOLE = {field.name for field in fields(Method) if field.type is int}
-_FIXED = ("problem", "data", "time", "columns", "id", "dim", "n", "particles", "missing", "snapshots", "gap", "speed")
+_FIXED = (
+    "problem",
+    "data",
+    "time",
+    "columns",
+    "id",
+    "condition",
+    "dim",
+    "n",
+    "particles",
+    "missing",
+    "snapshots",
+    "gap",
+    "speed",
+)
 _FIXED_TOO = ("seed", "holdout", "measurement_noise", "window", "observation", "init", "weights")
 
 Point = dict[str, Any]

@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from snapsde.errors import InputError, number, unknown, whole
 from snapsde.estimators.presets import BUDGETS
+from snapsde.problems.experiments import EXPERIMENTS
 from snapsde.problems.scores import OCCASIONAL, SCORES
 from snapsde_cluster.session import input_path, output_path
 from snapsde_sweeps.fields import FIELDS, Maker
@@ -177,8 +178,13 @@ def _running(config: Mapping[str, Any]) -> Running:
 def _shown(config: Mapping[str, Any], trials: Sequence[Trial]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The figures and the scores."""
     truthful = all(trial.problem for trial in trials)
+    drifts = truthful and not any(trial.problem in EXPERIMENTS for trial in trials)
     usual = [HELD_OUT] * any(trial.holdout for trial in trials)
-    usual += ["drift_rel_ise", "drift_rel_mse_data", "diffusion_mse"] if truthful else ["p_value"]
+    usual += (
+        ["drift_rel_ise", "drift_rel_mse_data", "diffusion_mse"]
+        if drifts
+        else ["interval_coverage"] * truthful + ["p_value"]
+    )
     figures, scores = (
         tuple(map(str, _listed(names))) for names in (config["figures"] or [], config["scores"] or usual)
     )

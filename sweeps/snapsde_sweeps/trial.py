@@ -16,10 +16,11 @@ import snapsde
 from snapsde import Fit, Snapshots
 from snapsde.optimize.monitor import Checkpoint
 from snapsde.problems import Problem, densities, problem
+from snapsde.problems.experiments import Designed
 from snapsde.problems.formless import Formless
 from snapsde.problems.matrices import links_found
 from snapsde.problems.problem import followed
-from snapsde.problems.scores import final_scores, pooled, scores
+from snapsde.problems.scores import final_scores, interval_scores, pooled, scores
 from snapsde.results.equation import Equation
 from snapsde_sweeps import holdout
 from snapsde_sweeps.cache import cached
@@ -71,6 +72,12 @@ class Trial:
     auto: tuple[tuple[str, Any], ...] | None = None
     growth: str | None = None
     sizes: tuple[float, ...] | str | None = None
+    vary: str | None = None
+    hidden: str | None = None
+    walls: str | None = None
+    periodic: str | None = None
+    pair_potential: str | None = None
+    counts: str | None = None
 
     @property
     def truth(self) -> Problem | None:
@@ -83,9 +90,7 @@ class Trial:
 
     @property
     def sde(self) -> snapsde.SDE:
-        return snapsde.SDE(
-            self.drift, self.diffusion, self.noise, self.measurement_noise, self.window, self.observation, self.growth
-        )
+        return snapsde.SDE(**{name: getattr(self, name) for name in snapsde.SDE.__dataclass_fields__})
 
     @property
     def cpu_only(self) -> bool:
@@ -94,7 +99,7 @@ class Trial:
     @cached_property
     def config(self) -> dict[str, object]:
         """Every field as text or a number, with the method's settings spelled out."""
-        optional = "observation", "growth", "sizes"
+        optional = "observation", "growth", "sizes", "vary", "hidden", "walls", "periodic", "pair_potential", "counts"
         apart = "table", "modules", "auto", *optional
         own = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in apart}
         settings = dict(vars(self.method))
@@ -105,7 +110,7 @@ class Trial:
         own["init"] = ",".join(f"{name}={value!r}" for name, value in self.init) or None
         if table := self.table:
             own |= {"data": Path(table.path).name, "data_sha256": table.sha256, "time": table.time, "id": table.id}
-            own["columns"] = table.columns
+            own |= {"columns": table.columns, **({"condition": table.condition} if table.condition else {})}
         if self.modules:
             own["modules"] = tuple(f"{Path(module.path).name}@{module.sha256[:16]}" for module in self.modules)
         return {name: ",".join(map(str, value)) if isinstance(value, tuple) else value for name, value in own.items()}
@@ -144,7 +149,7 @@ class Trial:
     @classmethod
     def from_json(cls, text: bytes) -> Self:
         own = json.loads(text)
-        table = own["table"] and own["table"] | {"columns": own["table"]["columns"] and tuple(own["table"]["columns"])}
+        table = own["table"] and {name: tuple(x) if isinstance(x, list) else x for name, x in own["table"].items()}
         own |= {"method": snapsde.Method(**own["method"]), "table": table and Table(**table)}
         own |= {"init": tuple(map(tuple, own["init"])), "modules": tuple(Module(**each) for each in own["modules"])}
         own["sizes"] = tuple(sizes) if isinstance(sizes := own.get("sizes"), list) else sizes
@@ -185,6 +190,7 @@ def run(trial: Trial, bench: Bench | None = None) -> Outcome:
     truth, sde, same = trial.truth, trial.sde, trial.particles != "fresh"
     data, held, known = _data(trial, bench)
     points, true = pooled(data), truth.parameters(sde) if truth else {}
+    truth = None if isinstance(truth, Designed) else truth  # Its parameters alone are scored.
     curves = Curves(bench.report, bench.keeper, long=trial.method.optimiser != "gauss-newton")
 
     def forecast(equation: Equation) -> dict[str, float]:
@@ -196,7 +202,7 @@ def run(trial: Trial, bench: Bench | None = None) -> Outcome:
             errors, values = scores(state.equation, truth, points[::10]), truth.relabel(values)
             row |= {score: errors[score] for score in CURVE_SCORES}
         row |= {f"param/{name}": value for name, value in values.items()}
-        row |= {f"error/{name}": abs(values[name] - value) for name, value in true.items()}
+        row |= {f"error/{name}": abs(values[name] - value) for name, value in true.items() if name in values}
         before = curves.rows[-1][0] if curves.rows else 0
         curves.add(state.step, state.steps, row)
         for ninths in RUNGS if trial.stop else ():
@@ -224,7 +230,8 @@ def run(trial: Trial, bench: Bench | None = None) -> Outcome:
     measures = {"loss": last.get("loss", 0), **{name: final.get(name, 0) for name in CURVE_SCORES}}
     if not fit.findings.refusal and (lost := [name for name, value in measures.items() if not math.isfinite(value)]):
         raise FloatingPointError(f"The fit diverged: at step {step:,}, its {lost[0]} is not finite.")
-    final |= {HELD_OUT: holdout.observed(fit, held)} if held and sde.distorted else forecast(fit)
+    final |= {HELD_OUT: holdout.observed(fit, held)} if held and (sde.distorted or sde.hidden) else forecast(fit)
+    final |= {} if truth else interval_scores(fit, true)
     if known and same and fit.tracks is not None:
         final["links_found"] = links_found(fit, known)
     with tempfile.TemporaryDirectory() as folder:
@@ -241,7 +248,9 @@ def run(trial: Trial, bench: Bench | None = None) -> Outcome:
 def _data(trial: Trial, bench: Bench) -> tuple[Snapshots, Snapshots | None, Snapshots | None]:
     """Those to fit; those held out; and the first with their true labels, if there are any."""
     same, known = trial.particles != "fresh", None
-    if truth := trial.truth:
+    if isinstance(truth := trial.truth, Designed):
+        data = truth.observe(trial.n, trial.seed)
+    elif truth:
         name = f"n{trial.n}-{same}-seed{trial.seed}"  # Labels change no point.
         data = _stored(trial, bench, name, partial(truth.observe, trial.n, trial.seed, same))
         if trial.particles == "labelled" or trial.missing or trial.method.likelihood:
@@ -253,7 +262,17 @@ def _data(trial: Trial, bench: Bench) -> tuple[Snapshots, Snapshots | None, Snap
         data = holdout.thinned(data, trial.n, trial.seed) if trial.n < max(data.counts) else data
     if trial.sizes:
         sizes = truth.sizes() if trial.sizes == "known" and isinstance(truth, Formless) else trial.sizes
-        data = Snapshots(data.times, data.clouds, data.columns, ids=data.ids or None, sizes=sizes)
+        design = [*map(data.conditions.covariates, data.conditions.members)], data.shared_start
+        data = Snapshots(
+            data.times,
+            data.clouds,
+            data.columns,
+            ids=data.ids or None,
+            preparation=data.preparation,
+            sizes=sizes,
+            conditions=design[0],
+            shared_start=design[1],
+        )
     return (*holdout.split(data, trial.holdout, same, trial.seed), None) if trial.holdout else (data, None, known)
 
 

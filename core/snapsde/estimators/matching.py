@@ -22,9 +22,11 @@ from snapsde.objectives.space import ParameterSpace
 from snapsde.optimize.gauss_newton import GaussNewton
 from snapsde.optimize.monitor import Monitor
 from snapsde.rng import Seed, Stream
-from snapsde.simulation.experiment import Experiment
+from snapsde.simulation.experiment import STEP_TOLERANCE, Experiment
 
 SEARCH_PATHS = 2**13
+SLOW_SHARE = 1 / 8
+"""Of each number of paths here, the least that a slow model gets."""
 SEARCH_STEPS = 40
 SCREEN_PATHS = 2**10
 RESTARTS = 5
@@ -56,12 +58,14 @@ class Matching:
     def search(self, theta: Tensor) -> tuple[float, Tensor]:
         """A rough minimum near θ, after its χ² per feature. The search is repeated if the step must shrink."""
         loss, steps = self.loss, 0
-        white = loss.regularised(min(SEARCH_PATHS, self.space.series.clouds[0].effective_count)).white
-        while (stepped := self.experiment.resolved(theta)).grid.steps > steps:
-            model, steps = (
-                LowFidelity(stepped, loss, self.space, theta, stepped.afforded(SEARCH_PATHS), self.seed),
-                stepped.grid.steps,
-            )
+        while True:
+            paths = _afforded(stepped := self.experiment.resolved(theta), SEARCH_PATHS)
+            if paths < SEARCH_PATHS / 2:  # Fewer paths hide a longer step's error.
+                stepped = self.experiment.resolved(theta, STEP_TOLERANCE * (SEARCH_PATHS / paths) ** 0.5)
+            if stepped.grid.steps <= steps:
+                break
+            white = loss.regularised(min(paths, self.space.series.clouds[0].effective_count)).white
+            model, steps = LowFidelity(stepped, loss, self.space, theta, paths, self.seed), stepped.grid.steps
             objective = model.least_squares(loss.target, white, theta)
             theta = self.monitor.run(
                 GaussNewton(lambda chi2: 0.05 + 0.005 * chi2), objective, theta, SEARCH_STEPS
@@ -72,7 +76,7 @@ class Matching:
         """Searches from the most promising of some guesses (B, size), as far as the steps allow."""
         guesses, loss = torch.stack([*map(self.experiment.start.after, guesses)]), self.loss
         fine = self.experiment.on(self.experiment.resolved(guesses[0]).grid.halved().halved())
-        ahead = Ensemble.of(fine, loss, fine.afforded(SCREEN_PATHS), self.seed.of(Stream.SCREENING)).means(
+        ahead = Ensemble.of(fine, loss, _afforded(fine, SCREEN_PATHS), self.seed.of(Stream.SCREENING)).means(
             guesses, TOGETHER
         )
         misfits = ((ahead - loss.target) @ loss.regularised(SCREEN_PATHS).white.T).norm(dim=1).nan_to_num(math.inf)
@@ -83,10 +87,10 @@ class Matching:
     def refine(self, theta: Tensor, misfit: float, precision: Tensor | None = None) -> Minimum:
         """From a rough minimum θ, whose χ² per feature is `misfit`. A prior's `precision` rules out error bars."""
         loss, p, first = self.loss, len(theta), self.space.series.clouds[0]
-        paths = [most := max(self.experiment.resolved(theta).afforded(FEWEST_PATHS), self.paths * first.count)]
+        paths = [most := max(_afforded(self.experiment.resolved(theta), FEWEST_PATHS), self.paths * first.count)]
         while paths[0] > FEWEST_PATHS * 2:
             paths.insert(0, paths[0] // GROWTH)
-        few, slight = SEARCH_PATHS, 0.3 * p
+        few, slow, slight = SEARCH_PATHS, round(SLOW_SHARE * JACOBIAN_PATHS[0]), 0.3 * p
         if precision is None:  # Error bars come from the low-fidelity Jacobian, and they make smaller gains matter.
             few = min(max(JACOBIAN_WORK // ((p + 1) * len(first.x)), JACOBIAN_PATHS[0]), JACOBIAN_PATHS[1])
             slight = 0.01 * p
@@ -99,7 +103,7 @@ class Matching:
             )
             finer = stepped.on(stepped.grid.halved()) if stepped.grid.longest > FINE else stepped
             if model is None or finer.grid.steps > model.experiment.grid.steps:
-                model = LowFidelity(finer, loss, self.space, theta, finer.afforded(few), self.seed)
+                model = LowFidelity(finer, loss, self.space, theta, finer.afforded(few, slow), self.seed)
             ensemble = Ensemble.of(stepped, loss, count, self.seed.of(Stream.FORECAST))
             ahead = ensemble.forecast(theta, max(misfit, WRONG) if wrong else None)
             white = ahead.white
@@ -107,7 +111,7 @@ class Matching:
                 model.smooth_if_rough(theta, white)
             elif precision is None and not (turn or wrong) and needs_more_paths(model, theta, white):
                 model = LowFidelity(
-                    finer, loss, self.space, theta, finer.afforded(few := 4 * few), self.seed
+                    finer, loss, self.space, theta, finer.afforded(few := 4 * few, slow := 4 * slow), self.seed
                 )  # A law has no end of them.
             target = loss.target + model(theta) - ahead.means
             theta = self.monitor.run(optimizer, model.least_squares(target, white, theta, precision), theta).theta
@@ -129,3 +133,7 @@ class Matching:
                 f"whether the Jacobian needs smoothing, because there are over {MOST_SMOOTHED} parameters"
             )
         return Minimum(found, theta, model, target, ensemble, ahead, wrong)
+
+
+def _afforded(experiment: Experiment, paths: int) -> int:
+    return experiment.afforded(paths, round(SLOW_SHARE * paths))

@@ -24,6 +24,8 @@ POOR = 1e-3
 """Below this p-value, a minimum may be only a local one."""
 GOOD = 0.7
 """Of a search, whose regularised weights give the true model less than this."""
+ALIKE, CONFIRMED = 0.05, 2
+"""Restarts end once so many more have come within this share of the best misfit."""
 DOUBT = 1.2
 """Above this χ² per degree of freedom, the particles may not be the same ones as was said."""
 BRISK = 3.0
@@ -79,11 +81,14 @@ class Moments(Estimator):
         if doubtful and dynamics.size > MOST_GUESSED:
             found = found or self._finished(matching, theta, misfit)
             return found.without(f"other starting values, because there are over {MOST_GUESSED} parameters")
+        repeats = 0
         for other, at in matching.restarts(others()) if doubtful else ():
             if other < misfit - 0.1 * min(misfit, 1) - 0.01 * misfit:
-                misfit, theta, found = other, at, None
-                if misfit < GOOD:
-                    break
+                misfit, theta, found, repeats = other, at, None, 0
+            elif other < (1 + ALIKE) * misfit:
+                repeats += 1
+            if (found is None and misfit < GOOD) or repeats == CONFIRMED:
+                break
         return found or self._finished(matching, theta, misfit)
 
     def _finished(self, matching: Matching, theta: Tensor, misfit: float) -> Estimate:

@@ -23,7 +23,7 @@ FRESH = (
 def looks_fresh(minimum: Minimum) -> bool:
     """By the likelihood of the features' residual under either covariance, with the parameters refitted to each."""
     residual, jacobian = minimum.residual, minimum.model.slopes(minimum.theta).halves.mean(0)
-    given_starts, afresh = minimum.ensemble.covariances(minimum.theta)
+    given_starts, afresh, _ = minimum.ensemble.covariances(minimum.theta)
     loose = whitener(afresh)
     shares, axes = torch.linalg.eigh(loose @ given_starts @ loose.T)
     shares = shares.clamp(FLOOR, 1)

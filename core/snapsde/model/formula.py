@@ -45,9 +45,15 @@ class Formulas(Term):
         self.matrix = any(len(row) != 1 for row in self.rows)
         self.own = own
         self._check(used, own)
-        self.entries = [syntax.build(entry) for row in self.rows for entry in row]
+        self.compile([entry for row in self.rows for entry in row])
         if self.role != "growth":  # That reweights them all.
             self.sparsity = [*[Row(())] * (frame.rows(self.role).start or 0), *map(self._sparsity, self.rows)]
+
+    def compile(self, entries: Sequence[ast.expr]) -> None:
+        """What is the same at every point and time is worked out once, when it is bound."""
+        fixed: dict[str, ast.expr] = {}
+        self.entries = [syntax.build(syntax.hoisted(entry, (*self.columns, "t"), fixed)) for entry in entries]
+        self.fixed = {name: syntax.build(part) for name, part in fixed.items()}
 
     def _sparsity(self, row: list[ast.expr]) -> Row:
         used = {name for entry in row for name in syntax.names(entry)}
@@ -77,16 +83,17 @@ class Formulas(Term):
             naming.check_parameter(name, known, unused, role)
 
     def bind(self, theta: Tensor, covariates: Covariates) -> Field:
-        values = self.evaluated(self.entries, theta, covariates)
+        values = self.evaluated(theta, covariates)
         if self.matrix:
             return lambda x, t, population=None: values(x, t, population).unflatten(1, (self.height, -1))
         return values
 
-    def evaluated(self, entries: Sequence[syntax.Compiled], theta: Tensor, covariates: Covariates) -> Field:
-        """Some formulas of this term's names, as (B, entries, n)."""
+    def evaluated(self, theta: Tensor, covariates: Covariates) -> Field:
+        """The compiled formulas, as (B, entries, n)."""
         one, own = theta.new_ones(len(theta), 1), self.variation.chosen(theta, covariates)[..., None].unbind(1)
         known: dict[str, Any] = {"1": one, "pi": one * math.pi, **dict(zip(self.variation.base, own, strict=True))}
         known |= {name: one * float(covariates[column]) for name, column in self.factors.items()}
+        known |= {name: part(known) for name, part in self.fixed.items()}
 
         def at(x: Tensor, t: Tensor) -> dict[str, Any]:
             return (
@@ -100,7 +107,7 @@ class Formulas(Term):
             if self.interacts:
                 others = population or Particles(x)
                 values = {**values, syntax.POPULATION: (at(others.x, t), others.shares)}
-            return torch.stack(torch.broadcast_tensors(*(entry(values) for entry in entries)), 1)
+            return torch.stack(torch.broadcast_tensors(*(entry(values) for entry in self.entries)), 1)
 
         return field
 

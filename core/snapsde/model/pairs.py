@@ -176,8 +176,8 @@ class PairProcess(PairForce, Prior):
         sizes = theta * _spread(self.frame) / self.frame.span
 
         def force(r: Tensor) -> Tensor:
-            u = (r / self.widths.T).float()
-            return (sizes[:, None].float() @ (u * (-u * u / 2).clamp(min=-60).exp())).to(r)
+            u = r / self.widths.T
+            return sizes[:, None] @ (u * (-u * u / 2).clamp(min=-60).exp())
 
         return force
 

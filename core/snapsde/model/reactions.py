@@ -38,7 +38,7 @@ class Reactions(Formulas):
             reactants = {*syntax.names(syntax.tree(rate))}
             one = min(own.values()) < 0 < max(own.values()) or all(self.columns[i] in reactants for i in own)
             reactions += [(rate, own)] if one else [(rate, {i: change}) for i, change in own.items()]
-        self.rates = [syntax.build(syntax.tree(rate)) for rate, _ in reactions]
+        self.compile([syntax.tree(rate) for rate, _ in reactions])
         self.changes = frame.scale.new_tensor([[own.get(i, 0) for _, own in reactions] for i in range(frame.dim)])
         self.matrix, self.rows = any(len(own) > 1 for _, own in reactions), []
         self.sparsity = () if self.matrix else [Row(row.uses, row.reads) for row in self.sparsity]
@@ -54,7 +54,7 @@ class Reactions(Formulas):
         return "/".join(["*".join(factors), *divisors]), sign
 
     def propensities(self, theta: Tensor, covariates: Covariates) -> Field:
-        rates = self.evaluated(self.rates, theta, covariates)
+        rates = self.evaluated(theta, covariates)
         return lambda x, t, population=None: rates(x, t, population).clamp(min=0)
 
     def bind(self, theta: Tensor, covariates: Covariates) -> Field:

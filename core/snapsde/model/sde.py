@@ -144,6 +144,14 @@ class SDE:
             )
 
     @property
+    def options(self) -> dict[str, Any]:
+        """Its fields as they would be typed. A list that is as by default is None."""
+        found = {
+            name: specs.text(value) or None if isinstance(value, tuple) else value for name, value in vars(self).items()
+        }
+        return found | {"counts": None if self.counts == "auto" else found["counts"] or "none"}
+
+    @property
     def written(self) -> bool:
         """Whether the drift is formulas alone."""
         return not (self.neural or self.flexible or self.drift in _KINDS["drift"] or ":" in self.drift)

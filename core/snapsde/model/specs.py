@@ -1,6 +1,7 @@
 """The model's options that hold lists. Each is text as on the command line, or a mapping or a sequence."""
 
 import csv
+import io
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -71,6 +72,21 @@ def ranges(spec: Any, option: str, closed: bool) -> Ranges:
         found.append((str(name).strip(), low, high))
     _once([name for name, _, _ in found], option)
     return tuple(found)
+
+
+def text(found: tuple[Any, ...]) -> str:
+    """What one of those would be typed as.
+
+    >>> text(ranges({"x": (0, None)}, "walls", False)), text(hidden(["p=2*x", "q"]))
+    ('x=0.0:', 'p=2*x,q')
+    """
+    items, line = [], io.StringIO()
+    for name, *rest in ((item,) if isinstance(item, str) else item for item in found):
+        items.append(
+            name if rest in ([], [None]) else f"{name}=" + ":".join("" if end is None else str(end) for end in rest)
+        )
+    csv.writer(line, lineterminator="").writerow(items)
+    return line.getvalue()
 
 
 def _end(value: Any) -> float | None:

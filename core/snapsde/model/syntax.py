@@ -5,7 +5,7 @@ import math
 import operator
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -117,6 +117,22 @@ def _mean(inner: Compiled, values: Mapping[str, Any]) -> Tensor:
     """`values` has the population's own under `POPULATION`, with each particle's share."""
     others, shares = values[POPULATION]
     return (inner({**others, POPULATION: (others, shares)}) * shares).sum(-1, keepdim=True)
+
+
+def hoisted(node: ast.expr, moving: Collection[str], fixed: dict[str, ast.expr]) -> ast.expr:
+    """With each largest part that has none of the `moving` names as a name of its own, which is added to `fixed`."""
+    if isinstance(node, ast.Name) or literal(node) is not None:
+        return node
+    if not ({*names(node)} & {*moving} or averages(node)):
+        fixed[name := f"({ast.unparse(node)})"] = node
+        return ast.Name(name)
+    match node:
+        case ast.UnaryOp(sign, operand):
+            return ast.UnaryOp(sign, hoisted(operand, moving, fixed))
+        case ast.BinOp(left, symbol, right):
+            return ast.BinOp(hoisted(left, moving, fixed), symbol, hoisted(right, moving, fixed))
+    assert isinstance(node, ast.Call)
+    return ast.Call(node.func, [hoisted(node.args[0], moving, fixed)], [])
 
 
 def averages(node: ast.AST) -> bool:

@@ -134,23 +134,25 @@ class Ensemble:
             found.append(total[:, :, bool(found) :])
         return torch.cat(found, 2) / (self.starts[: self.used].weight.sum(dtype=torch.float64) * self.repeats)
 
-    def covariances(self, theta: Tensor, averages: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def covariances(self, theta: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Ω, of the means less the data's: with the data's part from the model, and from the data themselves.
+
+        Then the means, if it took every path to find those.
 
         Each start's mean over its paths is an independent draw, so the spread of those counts both the sample of starts
         and the simulation, and it correlates the times. If the data's particles set out from these very starts, only
         the variance given a start is left. If they are the same particles from a learned law, the data's part
-        correlates the times too. Weighted particles need their `averages`, (3, K).
+        correlates the times too.
         """
         loss, restarts = self.loss, isinstance(self.experiment.start, Previous)
-        repeats, weighted, pilot = max(self.repeats, 1 + restarts), False, self
+        repeats, averages, pilot = max(self.repeats, 1 + restarts), None, self
         starts = self.starts[: min(self.used, max(COVARIANCE_PATHS // repeats, 2))]
         if interacts := self.experiment.dynamics.interacts:
             (pilot, starts), repeats = self._systems(), SYSTEM_REPEATS
         joint = interacts or (loss.same and not restarts)
         per_start, per_path = Covariance(), Covariance(blocks=[] if joint else loss.sizes)
         for clouds in replace(pilot, starts=starts, paths=starts.count * repeats)._clouds(theta):
-            if weighted := loss.weighs(clouds):
+            if loss.weighs(clouds):
                 averages = self.averages(theta[None])[:, 0] if averages is None else averages
                 simulated, sampled = loss.influences(clouds, averages)
             else:
@@ -162,7 +164,9 @@ class Ensemble:
             per_start.add(simulated.unflatten(1, (repeats, -1)).mean(1))
             per_path.add(sampled)
         given = (per_path.scatter / per_path.count - per_start.scatter / per_start.count) * repeats / (repeats - 1 or 1)
-        between = per_start.value
+        between, weighted = per_start.value, averages is not None
+        whole = starts.count == self.used and not interacts
+        found = means(averages) if averages is not None else per_path.mean if whole else None
         if interacts:  # As if each start had been repeated as often as in the forecast.
             variances, axes = torch.linalg.eigh(between - given * (1 / repeats - 1 / self.repeats))
             between = (axes * variances.clamp(min=0)) @ axes.T
@@ -170,13 +174,13 @@ class Ensemble:
         own = from_starts + loss.data_covariance
         if restarts:
             share = self.starts.count / self.used
-            return loss.sampling_covariance(given * (1 + share / self.repeats) + between * (share - 1)), own
+            return loss.sampling_covariance(given * (1 + share / self.repeats) + between * (share - 1)), own, found
         spread = per_path.products / per_path.count if weighted and not interacts else per_path.value
         modelled = loss.sampling_covariance(spread, loss.same)
         modelled = (
             from_starts + (modelled if loss.uneven is None else loss.uneven @ modelled @ loss.uneven.T) + loss.census
         )
-        return modelled, modelled.lerp(own, 0.5) if interacts else own
+        return modelled, modelled.lerp(own, 0.5) if interacts else own, found
 
     def _systems(self) -> tuple[Self, Particles]:
         """The same, in small populations; and their starts, which are drawn at random."""
@@ -208,7 +212,7 @@ class Ensemble:
         def both(paths: int) -> list[Ensemble]:
             return [replace(self, experiment=self.experiment.on(each), paths=paths) for each in grid.coupled()]
 
-        pilot = max(self.experiment.on(grid).afforded(LEVEL_PILOT), LEVEL_PILOT // 4)
+        pilot = self.experiment.on(grid).afforded(LEVEL_PILOT, LEVEL_PILOT // 4)
         pilots = zip(*(each._clouds(theta) for each in both(pilot)), strict=True)
         change = Covariance(self.loss.values(fine) - self.loss.values(coarse) for coarse, fine in pilots)
         needed = float((white @ change.value @ white.T).trace().nan_to_num()) / (LEVEL_NOISE * len(white))
@@ -243,13 +247,13 @@ class Ensemble:
         With it, the data's own is used, and less precision is needed.
         """
         exact = replace(self, experiment=self.experiment.exactly())
-        averages = exact.averages(theta[None])[:, 0]
-        modelled, own = exact.covariances(theta, averages)
+        modelled, own, found = exact.covariances(theta)
+        found = exact.means(theta[None])[0] if found is None else found
         omega = own if misfit else modelled
         if self.experiment.dynamics.counted.all():  # Events are simulated one by one, with no step to correct for.
-            finer = Correction(0 * averages[0], 0 * omega, self.experiment.grid, True)
+            finer = Correction(0 * found, 0 * omega, self.experiment.grid, True)
         else:
             finer = self.correction(theta, whitener(omega) / (misfit or 1) ** 0.5)
         white = whitener(omega + finer.covariance)
         robust = white if misfit or self.loss.same else whitener(omega.lerp(own, ROBUST) + finer.covariance)
-        return Forecast(means(averages) + finer.change, white, robust, finer)
+        return Forecast(found + finer.change, white, robust, finer)

@@ -8,6 +8,7 @@ import numpy as np
 
 from snapsde.data.conditions import Covariates
 from snapsde.data.snapshots import Array, Snapshots
+from snapsde.errors import InputError
 from snapsde.model.sde import SDE
 from snapsde.problems.problem import Problem
 
@@ -18,6 +19,7 @@ class Designed(Problem):
     dims, step = range(1, 2), 0.01
     names: ClassVar[tuple[str, ...]] = ("x",)
     truth: ClassVar[dict[str, float]]
+    particles: ClassVar[str] = "fresh"
     conditions: ClassVar[tuple[Covariates, ...]] = ()
     """One for each of the `times`, which then need not rise."""
 
@@ -43,6 +45,8 @@ class Designed(Problem):
         return self.measure(x, rng)
 
     def observe(self, n: int, seed: int, same_particles: bool = False) -> Snapshots:
+        if same_particles:
+            raise InputError("This problem's particles are fresh in each snapshot.")
         rng = np.random.default_rng([seed, n])
         clouds = [self.snapshot(n, k, rng) for k in range(len(self.times))]
         return Snapshots(self.times, clouds, self.names, conditions=self.conditions or None)
@@ -70,7 +74,7 @@ class Doses(Relaxing):
 
     times = (0.0, 1.0, 3.0, 0.5, 1.0, 2.0, 4.0, 0.5, 1.5, 4.0, 1.0, 3.0)
     conditions = tuple({"dose": dose} for dose in (0, 0.3, 0.3, 1, 1, 1, 1, 3, 3, 3, 10, 10))
-    model, truth = SDE("k*(V*dose/(K + dose) - x)", "s"), {"k": 0.7, "V": 4.0, "K": 1.0, "s": 0.4}  # noqa: RUF012
+    model, truth = SDE("k*(V*dose/(K + dose) - x)", "s"), {"k": 0.7, "V": 4.0, "K": 1.0, "s": 0.4}
 
     def course(self, condition: Covariates) -> tuple[float, float, float]:
         return 0, 0.7, 4 * (dose := float(condition["dose"])) / (1 + dose)
@@ -116,8 +120,9 @@ class Repressilator(Designed):
 class BirthDeath(Designed):
     """Molecules that are made at the rate k and each decay at the rate g, by Gillespie's method."""
 
-    times, first = (0.0, 0.3, 0.7, 1.5, 3.0), 0.5
-    model, truth = SDE("k - g*x", "sqrt(k + g*x)"), {"k": 3.0, "g": 1.0}  # noqa: RUF012
+    times: ClassVar[tuple[float, ...]] = (0.0, 0.3, 0.7, 1.5, 3.0)
+    first = 0.5
+    model, truth = SDE("k - g*x", "sqrt(k + g*x)"), {"k": 3.0, "g": 1.0}
 
     def start(self, n: int, rng: np.random.Generator) -> Array:
         return rng.poisson(self.first, (n, 1)).astype(float)
@@ -134,19 +139,18 @@ class BirthDeath(Designed):
 class RareTranscripts(BirthDeath):
     """They decay to a mean of 0.25."""
 
-    times, first, truth = (0.0, 0.5, 1.0, 2.0, 4.0, 6.0), 1.5, {"k": 0.25, "g": 1.0}  # noqa: RUF012
+    times, first, truth = (0.0, 0.5, 1.0, 2.0, 4.0, 6.0), 1.5, {"k": 0.25, "g": 1.0}
 
 
 class NonNegative(Designed):
     """Square-root noise so strong that the level reaches zero (Feller, 1951). Its data are exact."""
 
     times, step = (0.0, 0.3, 0.8, 1.5, 3.0), math.inf
-    model, truth = SDE("k - g*x", "s*sqrt(x)"), {"k": 0.2, "g": 1.0, "s": 1.0}  # noqa: RUF012
+    first: ClassVar[float] = 2.0
+    model, truth = SDE("k - g*x", "s*sqrt(x)"), {"k": 0.2, "g": 1.0, "s": 1.0}
 
     def start(self, n: int, rng: np.random.Generator) -> Array:
         return rng.gamma(16, self.first / 16, (n, 1))
-
-    first: ClassVar[float] = 2.0
 
     def snapshot(self, n: int, k: int, rng: np.random.Generator) -> Array:
         (birth, decay, s), x, t = self.truth.values(), self.start(n, rng), self.times[k]
@@ -158,7 +162,7 @@ class NonNegative(Designed):
 class SampledCounts(NonNegative):
     """Such a level, of which only a Poisson count is seen."""
 
-    first, truth = 1.0, {"k": 4.0, "g": 1.0, "s": 1.2}  # noqa: RUF012
+    first, truth = 1.0, {"k": 4.0, "g": 1.0, "s": 1.2}
     model = SDE("k - g*x", "s*sqrt(x)", measurement_noise="poisson")
 
     def measure(self, cloud: Array, rng: np.random.Generator) -> Array:
@@ -186,7 +190,7 @@ class Box(Designed):
     """A steady drift between reflecting walls. A step is pushed back by how far its Brownian bridge went beyond one."""
 
     times, step = (0.0, 0.5, 1.2, 2.5, 4.0), 0.02
-    model, truth = SDE("v", "s", walls="x=0:1"), {"v": 0.1, "s": 0.25}  # noqa: RUF012
+    model, truth = SDE("v", "s", walls="x=0:1"), {"v": 0.1, "s": 0.25}
 
     def start(self, n: int, rng: np.random.Generator) -> Array:
         return rng.beta(6, 14, (n, 1))
@@ -201,7 +205,7 @@ class MeanField(Designed):
     """Each particle is drawn to the mean of its own population."""
 
     times = (0.0, 0.3, 0.8, 1.5, 3.0)
-    model, truth = SDE("-k*x - c*(x - mean(x))", "s"), {"k": 0.3, "c": 1.0, "s": 0.5}  # noqa: RUF012
+    model, truth = SDE("-k*x - c*(x - mean(x))", "s"), {"k": 0.3, "c": 1.0, "s": 0.5}
 
     def start(self, n: int, rng: np.random.Generator) -> Array:
         return rng.normal(2, 1, (n, 1))
@@ -214,6 +218,7 @@ class Repulsion(Designed):
     """Particles in a trap, which push each other apart at short range. Every pair is summed."""
 
     dims, names, times, step = range(2, 3), ("x", "y"), (0.0, 0.2, 0.5, 1.2), 0.025
+    most_points = 20_000
     model = SDE("-k*x; -k*y", "s", pair_potential="A*exp(-(r/w)^2/2)")
     truth = {"k": 1.0, "s": 0.3, "A": 2.0, "w": 0.3}  # noqa: RUF012
 
@@ -230,7 +235,8 @@ class BlurredTracks(Designed):
     """Tracks of 30 frames in a weak trap. Each position has an error of 0.3, and a tenth are missed."""
 
     dims, names, times = range(2, 3), ("x", "y"), tuple(map(float, range(30)))
-    model, truth = SDE("-k*x; -k*y", "s", measurement_noise="e"), {"k": 0.02, "s": 0.5, "e": 0.3}  # noqa: RUF012
+    particles = "labelled"
+    model, truth = SDE("-k*x; -k*y", "s", measurement_noise="e"), {"k": 0.02, "s": 0.5, "e": 0.3}
 
     def start(self, n: int, rng: np.random.Generator) -> Array:
         return rng.normal(0, 2.5, (n, 2))

@@ -44,6 +44,8 @@ OCCASIONAL = (
     "noise_ratio",
     "growth_correlation",
     "committed",
+    "interval_coverage",
+    "parameters_rel_max",
     "held_out_energy",
     "stopped_at",
 )
@@ -98,6 +100,20 @@ def final_scores(fit: Fit, truth: Problem, points: Array) -> dict[str, float]:
             if term is fit.dynamics.drift:
                 found["drift_parameters_bias"] = float(np.mean(errors))
     return found
+
+
+def interval_scores(fit: Fit, true: dict[str, float]) -> dict[str, float]:
+    """A parameter that gets no interval is not covered."""
+    ends = {name: fit.findings.interval(name) for name in true}
+    covered = {
+        f"covered/{name}": float(own is not None and own[0] <= true[name] <= own[1]) for name, own in ends.items()
+    }
+    errors = [abs(fit.values[name] / value - 1) for name, value in true.items() if name in fit.values]
+    return (
+        covered | {"interval_coverage": float(np.mean([*covered.values()])), "parameters_rel_max": max(errors)}
+        if true
+        else {}
+    )
 
 
 def _formless_scores(fit: Fit, truth: Formless, x: Array) -> dict[str, float]:

@@ -21,7 +21,9 @@ from snapsde.estimators.assembly import Options
 from snapsde.estimators.estimator import Estimator
 from snapsde.inference.estimate import Estimate
 from snapsde.model.noise import Diagonal
+from snapsde.model.pairs import PairForce
 from snapsde.model.sde import SDE
+from snapsde.model.term import Term
 from snapsde.objectives.bounds import Bounds
 from snapsde.results import folders, report, storage, tracks
 from snapsde.results.equation import Condition, Equation
@@ -134,6 +136,13 @@ class Fit(storage.Stored):
         design = self.dynamics.frame.conditions
         return replace(self, dynamics=self.dynamics.under(design.members[k])) if design.names else self
 
+    @property
+    def snapshots(self) -> list[int]:
+        """The numbers of the data's snapshots: all, or those of the condition that it is `under`."""
+        design = self.findings.conditions
+        chosen = design.names and self.dynamics.chosen
+        return design.snapshots(self.dynamics.covariates) if chosen else [*range(len(self.findings.times))]
+
     def places(self, k: int) -> Array:
         """Some of that snapshot's points (n, d). Where coordinates are hidden, they are the model's own."""
         if not self.dynamics.frame.hidden:
@@ -168,16 +177,30 @@ class Fit(storage.Stored):
         """The standard error of `growth`, (n,)."""
         return self.under(condition)._stderr("growth", x, t)[:, 0]
 
-    def _stderr(self, role: str, x: ArrayLike, t: float | None) -> Array:
-        """To first order in each of some independent changes of θ."""
-        term, theta = getattr(self.dynamics, role), self.theta
+    @torch.no_grad()
+    def pair_force(self, r: ArrayLike, condition: Condition = None) -> tuple[Array, Array]:
+        """-U'(r) of the pair potential at some distances, which is positive for a repulsion; and its standard error."""
+        if not isinstance(term := self.dynamics.pair, PairForce):
+            raise InputError("This fit has no pair potential.")
+        rows, distances = self._nearby(term), torch.tensor(numbers(r, "The distances")).double().view(1, 1, -1)
+        radial = term.radial(rows[:, self.dynamics.terms[term]], self.under(condition).dynamics.covariates)
+        forces = radial(distances.expand(len(rows), -1, -1))[:, 0].expand(len(rows), distances.shape[2])
+        return forces[0].numpy(), ((forces[1:] - forces[0]).norm(dim=0) / DIFFERENCE).numpy()
+
+    def _nearby(self, term: Term | None) -> Tensor:
+        """θ, and then each of some independent errors of it, shrunk to a `DIFFERENCE`."""
+        theta = self.theta
         if self.draws is not None:
             changes = (self.draws - theta) / len(self.draws) ** 0.5
         elif self.errors is not None and not self.findings.undetermined:
             changes = self.errors.T
         else:
             changes = theta.new_full((1, len(theta)), math.nan if term and term.size else 0)
-        rows = theta + torch.nn.functional.pad(DIFFERENCE * changes, (0, 0, 1, 0))
+        return theta + torch.nn.functional.pad(DIFFERENCE * changes, (0, 0, 1, 0))
+
+    def _stderr(self, role: str, x: ArrayLike, t: float | None) -> Array:
+        """To first order."""
+        theta, rows = self.theta, self._nearby(term := getattr(self.dynamics, role))
         errors = self._rates(role, x, t, rows, lambda values: (values[1:] - values[0]).norm(dim=0) / DIFFERENCE)
         if term not in self.dynamics.processes:
             return errors
@@ -193,9 +216,10 @@ class Fit(storage.Stored):
         if not (growth and growth.size) or self.findings.sizes:
             return super()._level(theta, time)
         field, times = dynamics.bound(growth, dynamics.during(theta, time), theta.dtype), self.findings.times
-        design, pad = dynamics.frame.conditions, (0, 0, 0, dynamics.frame.hidden)
-        own = design.snapshots(dynamics.covariates) if design.names else range(len(times))
-        clouds = {times[k]: torch.nn.functional.pad(self.seen[k][:, :LEVEL_POINTS], pad).to(theta) for k in own}
+        pad = 0, 0, 0, dynamics.frame.hidden
+        clouds = {
+            times[k]: torch.nn.functional.pad(self.seen[k][:, :LEVEL_POINTS], pad).to(theta) for k in self.snapshots
+        }
         each = [
             field(z.expand(len(theta), -1, -1), theta.new_tensor(dynamics.frame.time(t))) for t, z in clouds.items()
         ]
@@ -293,9 +317,8 @@ class Fit(storage.Stored):
     def observe(self, t: float, n: int, seed: int = 0, condition: Condition = None) -> Array:
         """What a snapshot of n particles would show at one of the data's times: with its noise, in its window."""
         if t not in (times := self.findings.times):
-            raise InputError(
-                f"There was no snapshot at t = {t!r}. Choose from: {', '.join(map(repr, dict.fromkeys(times[:MOST_LISTED])))}."
-            )
+            listed = ", ".join(map(repr, dict.fromkeys(times[:MOST_LISTED])))
+            raise InputError(f"There was no snapshot at t = {t!r}. Choose from: {listed}.")
         return self.under(condition).population([t], whole("n", n, 1), seed, observed=True)[0]
 
     def annotate(self, adata: Any, key: str = "snapsde", condition: Condition = None) -> None:

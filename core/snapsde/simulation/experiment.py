@@ -24,8 +24,10 @@ MOST_HALVINGS = 4
 PILOT_PATHS = 2048
 COMPILE_ABOVE = {"cpu": 1e10, "cuda": 2e11}
 """Coordinate-steps in one simulation. Compiling takes seconds, which less work would not repay."""
-USUAL_WORK, LEAST_SHARE = 96, 1 / 8
-"""Coordinate-steps of one path. Formulas that take more get fewer paths in proportion, down to that share."""
+USUAL_WORK = 96
+"""Coordinate-steps of one path. Formulas that take more get fewer paths in proportion."""
+HARDER = (2.5, 4)
+"""What a step counts for if its noise depends on the state, and with a pair potential."""
 FORMULA_GAIN = 20
 """A formula makes a pass in double precision for each operation, so on a CPU it repays that much sooner."""
 
@@ -115,13 +117,19 @@ class Experiment:
                 parts += [[cloud.single() for cloud in clouds] for clouds in chunks]
         return [*map(Particles.joined, zip(*parts, strict=True))]
 
-    def afforded(self, paths: int) -> int:
+    def afforded(self, paths: int, fewest: int) -> int:
         """In place of a usual number."""
-        dynamics, work = self.dynamics, self.grid.steps * self.dynamics.frame.dim * (4 if self.dynamics.pair else 1)
-        cheap = dynamics.frame.device.type != "cpu" or (
-            dynamics.drift.scaled and dynamics.diffusion.scaled and not dynamics.pair
+        dynamics = self.dynamics
+        if dynamics.frame.device.type != "cpu" or all(
+            term.scaled for term in dynamics.terms if term.role in ("drift", "diffusion")
+        ):
+            return paths
+        harder = (
+            HARDER[1] if dynamics.pair else HARDER[0] if dynamics.frame.floors or not dynamics.diffusion.constant else 1
         )
-        return paths if cheap else round(paths * min(max(USUAL_WORK / max(work, 1), LEAST_SHARE), 1))
+        return min(
+            max(round(paths * USUAL_WORK / (harder * max(self.grid.steps, 1) * dynamics.frame.dim)), fewest), paths
+        )
 
     def on(self, grid: Grid) -> Self:
         return replace(self, grid=grid)
