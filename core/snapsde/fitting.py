@@ -25,6 +25,8 @@ from snapsde.results.equation import Equation
 from snapsde.results.fit import Fit
 
 DEVICES = ("auto", "cpu", "cuda")
+RIVAL_STEPS = 20
+"""For a model that is fitted only to check the user's."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,14 @@ def fit(
     else:
         found, why = (estimator := assemble(method)).estimate(), ""
     result = Fit.of(found.warned(*notes), estimator, sde, data, options, why, time.perf_counter() - began)
-    return replace(result, findings=with_edges(result, data, estimator.space.series.same))
+
+    def refit(rival: SDE) -> Fit:
+        begun = {name: value for name, value in result.params.items() if value is not None}
+        own = replace(options, init=begun, settings={**options.settings, "steps": RIVAL_STEPS})
+        other = assembled(data, rival, "moments", own, Monitor())
+        return Fit.of(other.estimate(), other, rival, data, own, "", 0)
+
+    return replace(result, findings=with_edges(result, data, estimator.space.series.same, refit))
 
 
 def _check_names(model: Dynamics, data: Snapshots) -> None:

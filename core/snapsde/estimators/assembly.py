@@ -183,7 +183,9 @@ def _check(data: Snapshots, sde: SDE, method: Method, same: bool, t0: float) -> 
     if method.pairs and not data.labelled:
         raise InputError("Matching pairs needs labelled particles. Name their column with --id (in Python, id=).")
     if method.pairs and data.ragged and not method.likelihood:
-        raise InputError(f"With ids, {method.name} needs every particle at every time. pairings does not.")
+        raise InputError(
+            f"With ids, {method.name} needs every particle at every time. pairings does not. Otherwise leave out --id."
+        )
     if (
         same
         and method.loss == "features"

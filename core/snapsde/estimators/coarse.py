@@ -26,7 +26,7 @@ TIGHT = 0.25
 PATHS, SCREEN_PATHS, TOGETHER = 128, 16, 128
 TOLERANCE = 0.03
 """Of the time step, in the frame."""
-HORIZONS = (0.4, 1.0)
+HORIZONS = (0.0, 0.4, 1.0)
 """The shares of the snapshots that are taken in, one after the other. An oscillation's phase then cannot slip."""
 STEPS, STARTS = 20, 6
 NEAR = 0.5
@@ -77,7 +77,10 @@ def near_the_means(
         others = torch.stack([prepared(experiment.start.after(guess)) for guess in others])
         fine = experiment.on(experiment.grid.halved().halved())
         ahead = Ensemble.of(fine, loss, SCREEN_PATHS, seed.of(Stream.SCREENING)).means(others, TOGETHER)
-        for guess in others[(ahead - loss.target).norm(dim=1).nan_to_num(math.inf).argsort()[:STARTS]]:
+        others = others[(ahead - loss.target).norm(dim=1).nan_to_num(math.inf).argsort()[:STARTS]]
+        if dynamics.frame.periodic:  # A whole turn more in each gap would fit as well, so the slowest go first.
+            others = others[torch.stack([space.fields(guess).norm() for guess in others]).argsort()]
+        for guess in others:
             if (best := min(best, fitted(guess), key=lambda found: found[0]))[0] <= NEAR:
                 break
     return best[1]

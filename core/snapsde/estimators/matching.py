@@ -107,12 +107,13 @@ class Matching:
             ensemble = Ensemble.of(stepped, loss, count, self.seed.of(Stream.FORECAST))
             ahead = ensemble.forecast(theta, max(misfit, WRONG) if wrong else None)
             white = ahead.white
-            if precision is None and not self.experiment.start.learned:
-                model.smooth_if_rough(theta, white)
-            elif precision is None and not (turn or wrong) and needs_more_paths(model, theta, white):
+            scarce = self.experiment.start.learned or finer.afforded(few, slow) < JACOBIAN_PATHS[0]
+            if precision is None and scarce and not (turn or wrong) and needs_more_paths(model, theta, white):
                 model = LowFidelity(
                     finer, loss, self.space, theta, finer.afforded(few := 4 * few, slow := 4 * slow), self.seed
-                )  # A law has no end of them.
+                )
+            if precision is None and not self.experiment.start.learned:
+                model.smooth_if_rough(theta, white)
             target = loss.target + model(theta) - ahead.means
             theta = self.monitor.run(optimizer, model.least_squares(target, white, theta, precision), theta).theta
             chi2 = float((white @ (model(theta) - target)).square().sum())

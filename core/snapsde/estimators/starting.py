@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snapsde.data.couplings import SHARES, straight_lines
-from snapsde.data.snapshots import Array, numbers
+from snapsde.data.snapshots import MAX_SNAPSHOTS, Array, numbers
 from snapsde.errors import InputError, unknown
 from snapsde.model.magnitudes import START_MEASUREMENT_NOISE, Balance
 from snapsde.model.process import GrowthProcess
@@ -140,7 +140,8 @@ def _nearest_to_gentle(space: ParameterSpace, theta: Tensor, free: list[int]) ->
     def wanted(term: Term, own: Tensor) -> Tensor:
         z = space.points(term)[:, (frame := space.dynamics.frame).rows(term.role)]
         if term.role == "measurement noise":
-            narrowest = torch.stack([points.std(1, keepdim=True) for points in space.series.points]).amin(0)
+            spreads = [x.std(1, keepdim=True) for x in space.series.points[:MAX_SNAPSHOTS] if x.shape[1] > 1]
+            narrowest = torch.stack(spreads).amin(0) if spreads else torch.ones_like(z[0])
             return START_MEASUREMENT_NOISE * narrowest.clamp(0.01, 1).double().expand_as(z)
         if term.role == "diffusion":
             return as_matrix(torch.full_like(z, START_NOISE)) if term.matrix else torch.full_like(z, START_NOISE)

@@ -58,7 +58,7 @@ class GoodnessOfFit:
             return "no degrees of freedom are left to test the model"
         p = f"p = {self.p_value:.2g}" if self.p_value > 1e-15 else "p < 1e-15"
         if self.p_value != self._p_value:
-            return f"the model passes an edge of the data, {p}"
+            return f"by the data's sharp edges, {p}"
         if self.between:
             dofs = f"{self.dof} and {self.dof * self.between}"
             return f"F = {self.chi2 / self.dof:,.2f} against the replicates' scatter, on {dofs} degrees of freedom, {p}"

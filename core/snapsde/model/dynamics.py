@@ -13,6 +13,7 @@ from snapsde.data.frame import Frame
 from snapsde.data.particles import Particles
 from snapsde.errors import InputError
 from snapsde.model.formula import Formulas
+from snapsde.model.noise import ShotNoise
 from snapsde.model.observation import Observation, PoissonCounts
 from snapsde.model.process import Prior, Process
 from snapsde.model.reactions import Reactions
@@ -127,10 +128,10 @@ class Dynamics:
 
     @cached_property
     def counted(self) -> Tensor:
-        """The coordinates that can jump between whole numbers. It takes formulas to say at what rates they do."""
+        """The coordinates that can jump between whole numbers. That takes named parameters, and a noise that can vary."""
         frame, noise, counts = self.frame, self.diffusion, self.frame.domain.lattice[:, 0] > 0
         sampled = any(isinstance(each, PoissonCounts) for each in self.observations)
-        if sampled or self.interacts or self.networks or not isinstance(noise, Formulas) or noise.constant:
+        if sampled or self.interacts or self.networks or not isinstance(noise, Formulas | ShotNoise) or noise.constant:
             return counts & False
         if isinstance(noise, Reactions) and counts[: frame.measured].all():
             return counts | True

@@ -1,4 +1,4 @@
-"""Diffusions that are the same everywhere."""
+"""The built-in diffusions that have named levels."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from snapsde.data.frame import Frame
+from snapsde.model.naming import written
 from snapsde.model.term import START_NOISE, Covariates, Field, Row, ScaledTerm, plus
 from snapsde.model.variation import Variation
 
@@ -43,6 +44,36 @@ class Diagonal(ScaledTerm):
     def text(self, values: Sequence[str]) -> list[str]:
         levels = [*self.variation.shown(values).values()]
         return [f"{levels[i % len(levels)]} dB{i + 1}" for i in range(self.dim)]
+
+
+class ShotNoise(Diagonal):
+    """Each count's variance also grows with it, G² = σ² + shot² x, as it does where molecules decay one by one."""
+
+    constant = False
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame, shared=False, softplus=False)
+        self.frame, self.rows = frame, [*map(frame.columns.index, frame.counts)]
+        self.variation = Variation([*self.variation.base, *(f"shot_{column}" for column in frame.counts)], frame)
+        self.names, copies = self.variation.names, self.variation.copies
+        self.unit = torch.cat([self.unit, (self.unit / frame.scale.sqrt())[self.rows]])
+        shots = dict(zip(self.rows, copies[frame.dim :], strict=True))
+        self.sparsity = [Row([*copies[i], *shots.get(i, ())], [i] * (i in shots)) for i in range(frame.dim)]
+
+    def start(self, rng: torch.Generator) -> Tensor:
+        return super().start(rng) / 2**0.5
+
+    def bind(self, theta: Tensor, covariates: Covariates) -> Field:
+        steady, shot = self.variation.chosen(theta, covariates).square()[..., None].tensor_split([self.dim], 1)
+        shot = torch.zeros_like(steady).index_copy(1, torch.tensor(self.rows, device=theta.device), shot)
+        zero = (self.frame.centre / self.frame.scale).to(theta)
+        return lambda z, t, population=None: steady.addcmul(shot, (z + zero).clamp(min=0)).clamp(min=1e-12).sqrt()
+
+    def text(self, values: Sequence[str]) -> list[str]:
+        levels = [*self.variation.shown(values).values()]
+        for i, shot in zip(self.rows, levels[self.dim :], strict=True):
+            levels[i] = f"sqrt({levels[i]}^2 + {shot}^2*{written(self.frame.columns[i])})"
+        return [f"{level} dB{i + 1}" for i, level in enumerate(levels[: self.dim])]
 
 
 def band_entries(columns: Sequence[str], band: int) -> dict[str, tuple[int, int]]:

@@ -21,7 +21,7 @@ from snapsde.model.hidden import extended, start_terms
 from snapsde.model.inputs import Inputs
 from snapsde.model.module import UserModule
 from snapsde.model.network import Architecture, NoiseNetwork, Perceptron, PotentialNetwork, TimedNetwork
-from snapsde.model.noise import Diagonal, Triangular
+from snapsde.model.noise import Diagonal, ShotNoise, Triangular
 from snapsde.model.observation import MeasurementNoise, Observation, PoissonCounts
 from snapsde.model.pairs import PairFormula, PairProcess
 from snapsde.model.polynomial import Cubic, Polynomial
@@ -44,7 +44,9 @@ _KINDS: dict[str, Kinds] = {
         "cubic": lambda frame, shape: Cubic(frame, first=-0.5 if shape.published and frame.dim > 1 else 0.0),
     },
     "diffusion": {
-        "diagonal": lambda frame, shape: Diagonal(frame, shared=False, softplus=shape.published),
+        "diagonal": lambda frame, shape: (
+            ShotNoise(frame) if frame.counts and not shape.published else Diagonal(frame, False, shape.published)
+        ),
         "scalar": lambda frame, shape: Diagonal(frame, shared=True, softplus=shape.published),
         "bidiagonal": lambda frame, shape: Triangular(frame, 1, shape.published),
         "full": lambda frame, shape: Triangular(frame, frame.dim, shape.published),

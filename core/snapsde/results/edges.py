@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from snapsde.data.snapshots import Array, Snapshots
 from snapsde.model.naming import written
+from snapsde.model.sde import SDE
 from snapsde.results.findings import Findings
 from snapsde.results.fit import Fit
 
@@ -20,13 +21,15 @@ MOST_POINTS = 200_000
 SNAPSHOTS, PATHS = 6, 4000
 LEVEL = 1e-5
 """A p-value. It is far below the test's own level, so that true models are rejected no more often for it."""
+RIVAL_LEVEL, DECISIVE = 0.01, 9.0
+"""Beside a window: the p-value above which walls explain the data too, and the gain in χ² at which they do better."""
 MOST_NAMED = 3
 
 
-def with_edges(fit: Fit, data: Snapshots, same: bool) -> Findings:
+def with_edges(fit: Fit, data: Snapshots, same: bool, refit: Callable[[SDE], Fit]) -> Findings:
     """Points of the `same` particles are not independent, so their edges only explain a rejection."""
     findings, test, frame = fit.findings, fit.findings.test, fit.dynamics.frame
-    if findings.refusal or fit.sde.window or (same and not (test and test.rejected)):
+    if findings.refusal or (same and not (test and test.rejected)):
         return findings
     later = [k for _, k in data.conditions.gaps]
     stride = 1 + sum(data.counts) // MOST_POINTS
@@ -41,6 +44,8 @@ def with_edges(fit: Fit, data: Snapshots, same: bool) -> Findings:
     ]
     if not edges:
         return findings
+    if fit.sde.window:
+        return _with_a_box(fit, data, edges, refit)
     chosen, every = later[:: -1 - len(later) // (SNAPSHOTS + 1)], np.concatenate(data.clouds)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         made = [fit.at_snapshot(k).observe(data.times[k], PATHS) for k in chosen]
@@ -56,6 +61,42 @@ def with_edges(fit: Fit, data: Snapshots, same: bool) -> Findings:
     if not test:
         return replace(findings, warnings=(*findings.warnings, *hints))
     return replace(findings, hints=(*findings.hints, *hints), test=replace(test, edge=1.0 if same else least))
+
+
+def _with_a_box(fit: Fit, data: Snapshots, edges: list[tuple[int, int]], refit: Callable[[SDE], Fit]) -> Findings:
+    """A window has sharp edges anyway. Where it has two, the same formulas are fitted between walls instead."""
+    findings, test, sde, every = fit.findings, fit.findings.test, fit.sde, np.concatenate(data.clouds)
+    boxed = {
+        i: {-1: float(every[:, i].min()), 1: float(every[:, i].max())}
+        for i, side in edges
+        if side > 0 and (i, -1) in edges
+    }
+    if not (boxed and test and sde.parametric and findings.method.loss == "features"):
+        return findings
+    walls = (*sde.walls, *((data.columns[i], ends[-1], ends[1]) for i, ends in boxed.items()))
+    if (refit(replace(sde, window=None, walls=walls)).p_value or 0) < RIVAL_LEVEL:
+        return findings
+    hint = (
+        "The data are explained by reflecting walls too, with other values of the parameters. A window is a field of "
+        "view that particles leave. If they cannot, give --walls "
+        + ",".join(f"{data.columns[i]}={_span(ends[-1], ends[1])}" for i, ends in boxed.items())
+        + " in its place."
+    )
+    rival = refit(replace(sde, walls=walls)).findings.test  # On the same features.
+    if rival and (gain := test.chi2 - rival.chi2 - 2 * abs(test.dof - rival.dof)) > DECISIVE:
+        test = replace(test, edge=math.exp(-gain / 2))
+    if test.rejected:
+        return replace(findings, hints=(*findings.hints, hint), test=test)
+    return replace(findings, warnings=(*findings.warnings, hint))
+
+
+def _span(low: float, high: float) -> str:
+    """Round ends that hold both, or multiples of π."""
+    turns = [end / math.pi for end in (low, high)]
+    if all(abs(turn - round(turn)) < 0.002 * (high - low) for turn in turns) and round(turns[0]) != round(turns[1]):
+        return ":".join({0: "0", 1: "pi", -1: "-pi"}.get(k, f"{k}*pi") for k in map(round, turns))
+    unit = 10.0 ** (math.floor(math.log10(high - low)) - 2)
+    return f"{math.floor(low / unit) * unit:g}:{math.ceil(high / unit) * unit:g}"
 
 
 def _sharp(points: Array) -> Iterator[tuple[int, int]]:
@@ -75,8 +116,7 @@ def _hint(column: str, ends: dict[int, float]) -> str:
         end = ends.get(-1, high or 0.0)
         given = f"{end:.4g}:" if high is None else f":{end:.4g}"
         return f"{name} piles up at {end:.4g}. If particles cannot pass there, give --walls {column}={given}."
-    digits = 2 - math.floor(math.log10(high - low))
-    span = f"{column}={math.floor(low * 10**digits) / 10**digits:g}:{math.ceil(high * 10**digits) / 10**digits:g}"
+    span = f"{column}={_span(low, high)}"
     return (
         f"{name} ends sharply at both {low:.4g} and {high:.4g}. If it wraps round, give its range, as in --periodic "
         f"{span}. If particles bounce back there, give --walls {span}."

@@ -61,12 +61,16 @@ class Fit(storage.Stored):
         cls, estimate: Estimate, by: Estimator, sde: SDE, data: Snapshots, options: Options, why: str, seconds: float
     ) -> Self:
         experiment, series, frame = estimate.experiment, by.space.series, by.space.dynamics.frame
-        if (start := experiment.start).learned:
-            parts = start.parts if isinstance(start, Several) else [start]
+        start = experiment.start
+        parts = start.parts if isinstance(start, Several) else [start]
+        if start.learned:
             initial = together([part.at(part.after(estimate.theta[:0]).cpu()) for part in parts])  # type: ignore[misc]
         else:
-            firsts = {k: series.clouds[k][:KEPT_POINTS].map(lambda x: x.cpu().clone()) for k in series.design.starts}
-            initial = together([Empirical(series.times[k], cloud) for k, cloud in firsts.items()])
+            given = [part for part in parts if isinstance(part, Empirical)]
+            firsts = given or [Empirical(series.times[k], series.clouds[k]) for k in series.design.starts]
+            initial = together(
+                [replace(law, cloud=law.cloud[:KEPT_POINTS].map(lambda x: x.cpu().clone())) for law in firsts]
+            )
         values = Equation(experiment.dynamics, estimate.theta).values
         errors = [None] * len(values) if estimate.errors is None else [*map(_finite, estimate.errors.tolist())]
         parameters = {name: Parameter(values[name], error) for name, error in zip(values, errors, strict=True)}
