@@ -128,7 +128,7 @@ class Dynamics:
 
     @cached_property
     def counted(self) -> Tensor:
-        """The coordinates that can jump between whole numbers. That takes named parameters, and a noise that can vary."""
+        """The coordinates that can jump between whole numbers. That takes formulas, and a noise that can vary."""
         frame, noise, counts = self.frame, self.diffusion, self.frame.domain.lattice[:, 0] > 0
         sampled = any(isinstance(each, PoissonCounts) for each in self.observations)
         if sampled or self.interacts or self.networks or not isinstance(noise, Formulas | ShotNoise) or noise.constant:

@@ -22,6 +22,8 @@ START_MEASUREMENT_NOISE = 0.3
 """In the frame."""
 PAIR_RANGE = 0.5
 """A usual distance between particles that act on each other, in spreads."""
+BRISK = 6.0
+"""In the frame: a usual speed of a system that is followed over several turns or relaxations."""
 FAINT = 0.01
 """The weight of a hidden coordinate's first guess, beside the formulas."""
 
@@ -139,5 +141,5 @@ def _usual(levels: Sequence[float | str]) -> tuple[float, float]:
 
 def hidden_sizes(dynamics: Dynamics) -> list[float]:
     """As a velocity's follows from its position's. Where the formulas leave one open, it is the columns' own."""
-    sizes = Balance(dynamics, 1, sizing=True).solved()
+    sizes = Balance(dynamics, BRISK, sizing=True).solved()
     return [sizes[name] for name in dynamics.frame.columns[dynamics.frame.measured :]]

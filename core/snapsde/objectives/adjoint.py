@@ -87,7 +87,9 @@ def jacobians(
     tapped = replace(experiment, dynamics=dynamics.replacing({tap.process: tap for tap in taps}))
     clouds, found, size = _ends(tapped, rows, starts, rng), [], starts.count // groups
     width = q + sum(process.shared for process in dynamics.processes)
-    for k, phi in enumerate(loss.features):
+    for k, (phi, (way, _)) in enumerate(zip(loss.features, experiment.grid.ways[-len(loss.features) :], strict=True)):
+        for tap in taps if way.start is not None else ():  # Nothing before a fresh start can act on it.
+            tap.points, tap.values = [], []
         with torch.enable_grad():
             ends = next(clouds)
             chosen = ends[:outputs].diagonal().sum()

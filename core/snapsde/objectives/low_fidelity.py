@@ -23,8 +23,8 @@ ROUGH = 0.5
 """The chance in a Jacobian, beside its weakest direction."""
 MOST_SMOOTHED = 40
 """Among more parameters, ordinary chance passes that mark, and central differences would only double the cost."""
-LONGEST_DIFFERENCE = 0.02
-"""As a share of the fields."""
+LONGEST_DIFFERENCE, LARGEST_FIELD = 0.02, 5.0
+"""As a share of the fields, up to that size of theirs. More could step across a noise level's zero."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +79,7 @@ class LowFidelity:
             return
         weakest = torch.linalg.svdvals(halves.mean(0))[-1]
         if torch.linalg.matrix_norm(halves[0] - halves[1], 2) / 2 > ROUGH * weakest:
-            longest = LONGEST_DIFFERENCE * self.slopes(theta).fields.norm().clamp(min=1)
+            longest = LONGEST_DIFFERENCE * self.slopes(theta).fields.norm().clamp(1, LARGEST_FIELD)
             self.reach, self._slopes = float((2 / weakest).clamp(DIFFERENCE, longest)), None
 
     def within(self, space: ParameterSpace) -> "LowFidelity":
