@@ -8,6 +8,8 @@ from snapsde import Fit
 from snapsde_dashboards import bands, comparison, courses, estimates, landscape
 from snapsde_dashboards.images import render
 
+POPULATION = 1000
+
 
 def figures(fit: Fit) -> dict[str, bytes]:
     """PNG images by caption."""
@@ -22,7 +24,12 @@ def figures(fit: Fit) -> dict[str, bytes]:
 
 
 def _ends(fit: Fit) -> list[tuple[str, Fit]]:
-    """In its first condition and its last, each after the words for it."""
-    design = fit.findings.conditions
-    ends = dict.fromkeys([design.followed[0], design.followed[-1]])
-    return [(f"With {design.title(c)}. " * bool(design.names), fit.under(design.covariates(c))) for c in ends]
+    """In its first condition and its last, each after the words for it. Particles that interact are the last ones."""
+    design, found = fit.findings.conditions, []
+    for c in dict.fromkeys([design.followed[0], design.followed[-1]]):
+        own, words = fit.under(design.covariates(c)), f"With {design.title(c)}. " * bool(design.names)
+        if fit.dynamics.interacts:
+            own = own.among(own.places(last := own.snapshots[-1])[:POPULATION])
+            words += f"Among the particles at t = {fit.findings.times[last]:g}. "
+        found.append((words, own))
+    return found

@@ -26,7 +26,14 @@ def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
         None if fit.dynamics.breaks else float(times[0] + times[-1]) / 2
     )  # With deviations, it shows the field they share.
     d, timed = points.shape[1], not np.array_equal(fit.drift(points[:100], t), fit.drift(points[:100]))
-    low, high = spanned(points[:, :2])
+    frame, (low, high) = fit.dynamics.frame, spanned(points[:, :2])
+    lowest, highest = (
+        (frame.centre + frame.scale * end)[:2, 0].numpy()
+        for end in (frame.domain.low.maximum(frame.domain.floor), frame.domain.high)
+    )
+    low, high = np.maximum(low, lowest), np.minimum(high, highest)
+    whole = np.isin(frame.columns, frame.counts)  # Counts fill the space between them.
+    points = abs(points + whole * np.random.default_rng(0).uniform(-0.5, 0.5, points.shape)) * whole + points * ~whole
     tree = KDTree((points[:, :2] - low) / (high - low))
     where = (f" at t = {t:g}" if timed else "") + ", faded where there are no data"
     where += ". Some of its parameters are not determined" * bool(fit.findings.undetermined)

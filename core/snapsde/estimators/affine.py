@@ -17,7 +17,7 @@ def affine_subspace(space: ParameterSpace, theta: Tensor) -> Tensor:
     """Directions (weights, q) that add an affine function to a drift, or scale one coordinate's noise, at the data."""
     dynamics, z, t = (
         space.dynamics,
-        space.series.pooled(POINTS).double(),
+        torch.nn.functional.pad(space.series.pooled(POINTS).double(), (0, 0, 0, space.dynamics.frame.hidden)),
         theta.new_full((), space.series.times[-1] / 2),
     )
     eye, blocks = torch.eye(len(z)).to(z), []

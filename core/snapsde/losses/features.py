@@ -23,6 +23,9 @@ the test; at this width, order 6 keeps 99% of the double well's Fisher informati
 COUNT_WIDTH, COUNT_ORDERS = (4.0, 3.0), (1.5, 3.0, 6.0)
 """For counts, features must not tell a diffusion from the whole numbers that it stands for. So the map is wider, by so
 many spreads and so many counts; and it has two orders, with one more above each of these spreads but the last."""
+FLOOR_DEPTH, FLOOR_WIDTH, FLOOR_ORDER = 0.1, 4.0, 3
+"""Where a tenth of a snapshot lies within this many spreads of a floor, its shape there is finer than a time step
+shows. The map then has that width in spreads, and that order."""
 RICH = (*((k, k) for k in range(12, 4, -1)), (6, 4), (4, 4), (6, 3), (4, 3), (6, 2), (4, 2))
 """Sets of features, richest first: (the highest order in one coordinate, the highest total order of a pair)."""
 POINTS_PER_FEATURE = 8
@@ -105,6 +108,10 @@ class Features:
             wide, unit = float(like[i].std()), float(lattice[i])
             if (more := sum(wide > least * unit for least in COUNT_ORDERS)) < len(COUNT_ORDERS):
                 self.gain[i], orders[i] = 1 / (COUNT_WIDTH[0] * wide + COUNT_WIDTH[1] * unit), min(2 + more, self.order)
+        floor = _tiled(domain.floor, like)[:, 0] if domain and len(like) == len(domain.floor) else none[:, 0] - math.inf
+        for i in (floor.isfinite() & (lattice[:, 0] == 0)).nonzero()[:, 0].tolist():
+            if (like[i] - floor[i] < FLOOR_DEPTH * (wide := float(like[i].std()))).float().mean() > 0.1:
+                self.gain[i], orders[i] = 1 / (FLOOR_WIDTH * wide), min(FLOOR_ORDER, self.order)
         self.discrete = min(orders) < self.order
         pairs = [
             (p * d + i, q * d + j)

@@ -40,6 +40,8 @@ class Dynamics:
     """Whether counts are whole numbers. Otherwise they diffuse, which a fit can differentiate."""
     system = 0
     """If not 0, particles interact only within runs of so many."""
+    population: Particles | None = None
+    """In which its fields are shown, if that is not the points that they are asked at."""
 
     def __init__(
         self,
@@ -122,6 +124,9 @@ class Dynamics:
         """With `discrete` counts, if it has any."""
         poisson = any(isinstance(each, PoissonCounts) for each in self.observations)
         return self._with(discrete=True) if poisson or self.counted.any() else self
+
+    def among(self, population: Particles) -> Self:
+        return self._with(population=population)
 
     def in_systems(self, size: int) -> Self:
         return self._with(system=size)

@@ -38,6 +38,7 @@ class Reactions(Formulas):
             reactants = {*syntax.names(syntax.tree(rate))}
             one = min(own.values()) < 0 < max(own.values()) or all(self.columns[i] in reactants for i in own)
             reactions += [(rate, own)] if one else [(rate, {i: change}) for i, change in own.items()]
+        self.reactions = reactions
         self.compile([syntax.tree(rate) for rate, _ in reactions])
         self.changes = frame.scale.new_tensor([[own.get(i, 0) for _, own in reactions] for i in range(frame.dim)])
         self.matrix, self.rows = any(len(own) > 1 for _, own in reactions), []
@@ -70,6 +71,14 @@ class Reactions(Formulas):
 
     def text(self, values: Sequence[str]) -> list[str]:
         return [f"reactions{i + 1}(x) dB" for i in range(self.frame.dim)]
+
+    def described(self) -> list[str]:
+        """Each reaction's changes, and its rate."""
+        return [
+            " and ".join(f"{self.frame.columns[i]} {change:+}" for i, change in own.items())
+            + f" at {syntax.show(syntax.tree(rate), {})}"
+            for rate, own in self.reactions
+        ]
 
     def sign_groups(self) -> list[list[str]]:
         return []

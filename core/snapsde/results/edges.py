@@ -17,6 +17,8 @@ OUTERMOST = (20, 0.005)
 """The points that show an edge: at least so many, or this share."""
 SHARP = 0.8
 """Their width, over that of the next three times as many. It is a third at a wall, and over 2 in a Gaussian's tail."""
+ARRIVALS = 6
+"""The same particles must come there so many times, or the edge is only one that lingers."""
 MOST_POINTS = 200_000
 SNAPSHOTS, PATHS = 6, 4000
 LEVEL = 1e-5
@@ -37,7 +39,7 @@ def with_edges(fit: Fit, data: Snapshots, same: bool, refit: Callable[[SDE], Fit
     ends = {name: (low, high) for name, low, high in frame.walls}
     edges = [
         (i, side)
-        for i, side in _sharp(np.concatenate([data.clouds[k][::stride] for k in later]))
+        for i, side in _sharp([data.clouds[k][::stride] for k in later], same)
         if (name := data.columns[i]) not in known
         and ends.get(name, (None, None))[side > 0] is None
         and not (side < 0 and name in frame.floors)
@@ -99,14 +101,16 @@ def _span(low: float, high: float) -> str:
     return f"{math.floor(low / unit) * unit:g}:{math.ceil(high / unit) * unit:g}"
 
 
-def _sharp(points: Array) -> Iterator[tuple[int, int]]:
+def _sharp(clouds: list[Array], same: bool) -> Iterator[tuple[int, int]]:
     """Each coordinate that has one, with -1 for its lower end and 1 for its upper."""
+    points, snapshot = np.concatenate(clouds), np.repeat(np.arange(len(clouds)), [*map(len, clouds)])
     if (k := max(OUTERMOST[0], int(OUTERMOST[1] * len(points)))) * 8 > len(points):
         return
     for i, values in enumerate(points.T):
         for side in (-1, 1):
             last, near, far = np.partition(-side * values, [0, k, 4 * k])[[0, k, 4 * k]]
-            if near - last <= SHARP * (far - near):
+            arrivals = np.diff(np.bincount(snapshot[-side * values <= near]), prepend=0).clip(0).sum()
+            if near - last <= SHARP * (far - near) and (arrivals >= ARRIVALS or not same):
                 yield i, side
 
 

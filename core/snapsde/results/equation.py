@@ -75,6 +75,10 @@ class Equation:
             return self
         return replace(self, dynamics=self.dynamics.given(design.checked(condition or {})))
 
+    def among(self, x: ArrayLike) -> Self:
+        """The same, with its fields taken in this population (n, d), where particles interact."""
+        return replace(self, dynamics=self.dynamics.among(Particles(self.dynamics.frame.inward(self._points(x)))))
+
     def drift(self, x: ArrayLike, t: float | None = None, condition: Condition = None) -> Array:
         """f at points (n, d) -> (n, d). With no `t`, it is the first snapshot's time, and no gap's deviation counts."""
         return self.under(condition)._rates("drift", x, t, self.theta[None], lambda values: values[0])
@@ -215,9 +219,10 @@ class Equation:
         return (torch.cat(parts, 1) * unit).T.cpu().numpy()
 
     def _parts(self, field: Field, x: ArrayLike, t: float | None, rows: int) -> Iterator[Tensor]:
-        """Its values at a few points at a time. Where particles interact, the points are the population."""
+        """Its values at a few points at a time. Where particles interact, they are by default the population."""
         dynamics, z = self.dynamics, self.dynamics.frame.inward(self._points(x))
         when = z.new_tensor(0 if t is None else dynamics.frame.time(t))
         for part in [z] if dynamics.interacts else z.split(min(2**14, VALUES // (rows * len(z)) + 1), -1):
-            value = field(part.expand(rows, -1, -1), when)
+            others = dynamics.population and Particles(dynamics.population.x.expand(rows, -1, -1))
+            value = field(part.expand(rows, -1, -1), when, others)
             yield value.expand(*value.shape[:-1], part.shape[-1])

@@ -13,6 +13,7 @@ from snapsde.data.snapshots import describe
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.naming import written
 from snapsde.model.observation import PoissonCounts
+from snapsde.model.reactions import Reactions
 from snapsde.model.symbolic import latex
 from snapsde.model.term import plus
 from snapsde.results.findings import WIDE, Findings
@@ -105,6 +106,8 @@ def _design(dynamics: Dynamics, findings: Findings) -> Iterator[str]:
     for heading, ranges in (("Reflecting walls", frame.walls), ("Periodic", frame.periodic)):
         ends = [f"{name} " + ":".join("" if end is None else f"{end:g}" for end in own) for name, *own in ranges]
         yield from [f"{heading}: {', '.join(ends)}"] * bool(ends)
+    if isinstance(dynamics.diffusion, Reactions):
+        yield f"Reactions: {'; '.join(dynamics.diffusion.described())}"
     sampled = any(isinstance(each, PoissonCounts) for each in dynamics.observations)
     if frame.counts and not sampled:
         how = "change one event at a time" if dynamics.counted.any() else "stay above zero"
@@ -201,7 +204,7 @@ def _sides(dynamics: Dynamics, findings: Findings, lost: str) -> list[list[str]]
 def equation(dynamics: Dynamics, findings: Findings) -> list[str]:
     drifts, kicks, *observations = _sides(dynamics, findings, "?")
     each = zip(dynamics.frame.columns, drifts, kicks, strict=True)
-    lines = [f"d{written(column)} = " + plus([f"({f}) dt", g]) for column, f, g in each]
+    lines = [f"d{written(column)} = " + plus([f"({f}) dt", *[g] * (g != "0")]) for column, f, g in each]
     return lines + [line for each in observations for line in each]
 
 
