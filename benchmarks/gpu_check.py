@@ -55,6 +55,12 @@ GAUSS_NEWTON = {
     "a Gaussian process": ("dividing", {}, "moments", "weighted"),
     "a noisy Gaussian potential": ("wells", {"drift": "gp-potential", "measurement_noise": 0.05}, "moments", "fresh"),
     "a growth rate": ("dividing", {"drift": "linear", "growth": "g*x1"}, "moments", "fresh"),
+    "conditions": ("genotypes", {}, "moments", "fresh"),
+    "a Gaussian process of the dose": ("doses", {"drift": "gp", "growth": "none"}, "moments", "fresh"),
+    "a hidden coordinate": ("box", {"drift": "v; w*v", "diffusion": "s; 0", "hidden": "v=0.1"}, "moments", "fresh"),
+    "counts": ("birth-death", {"diffusion": "reactions"}, "moments", "fresh"),
+    "a Gaussian process of an angle": ("rotor", {"drift": "gp", "growth": "none"}, "moments", "fresh"),
+    "a pair potential": ("mean-field", {"drift": "-k*x", "pair_potential": "c*r^2/2"}, "moments", "fresh"),
     "large snapshots": ("double-well", {}, "moments", "fresh"),
 }
 STEPS = 100
@@ -89,7 +95,10 @@ def prepare(case: tuple, n: int) -> tuple[snapsde.Snapshots, SDE, str, bool]:
     if sde.drift == "module":
         sde = replace(sde, drift=torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2)))
     weights = [*np.random.default_rng(0).uniform(0.2, 1, (len(data.times), n))] if particles == "weighted" else None
-    data = snapsde.Snapshots(data.times, data.clouds, labelled=particles == "labelled", weights=weights)
+    conditions = [*map(data.conditions.covariates, data.conditions.members)]
+    data = snapsde.Snapshots(
+        data.times, data.clouds, data.columns, particles == "labelled", weights=weights, conditions=conditions
+    )
     return data, sde, method, particles == "same"
 
 

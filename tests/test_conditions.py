@@ -142,7 +142,8 @@ def test_a_dose_that_is_left_out_is_predicted_better_than_by_its_neighbours():
 
 def test_a_study_fits_conditions_from_a_file_and_scores_a_problems_intervals(tmp_path):
     to_table(GENOTYPES.observe(300, 0)).to_csv(tmp_path / "x.csv", index=False)
-    arms = f"own: {{data: {tmp_path}/x.csv, condition: strain, drift: k*(m - x), vary: k}}, made: {{problem: genotypes, n: 300}}"
+    arms = f"own: {{data: {tmp_path}/x.csv, condition: strain, drift: k*(m - x), vary: k}}"
+    arms += ", made: {problem: genotypes, n: 300}"
     (tmp_path / "s.yaml").write_text(f"{{name: s, arms: {{{arms}}}, grid: {{arm: [own, made]}}}}")
     trials = study.load(str(tmp_path / "s.yaml")).trials
     assert [trial.Trial.from_json(each.to_json()) for each in trials] == [*trials]

@@ -91,7 +91,11 @@ def test_a_step_traces_as_one_graph_that_replays_to_the_same_fit(drift, method, 
     torch.testing.assert_close(fit().theta, stepped.theta)
 
 
-@pytest.mark.parametrize("name", [*gpu_check.ADAM, *gpu_check.GAUSS_NEWTON])
+SLOW = ("a Gaussian process of the dose", "a pair potential")
+"""On a pretend GPU, these would each take a quarter of a minute."""
+
+
+@pytest.mark.parametrize("name", [name for name in (*gpu_check.ADAM, *gpu_check.GAUSS_NEWTON) if name not in SLOW])
 def test_a_whole_fit_keeps_its_tensors_on_one_device(name, monkeypatch, few_paths):
     monkeypatch.setattr(series, "LARGE", 50 if "large" in name else series.LARGE)
     data, sde, method, same = gpu_check.prepare((gpu_check.ADAM | gpu_check.GAUSS_NEWTON)[name], 200)
