@@ -43,9 +43,9 @@ def timed(name: str, dim: int, n: int, seed: int) -> str:
     return f"{name}, {dim}D, N = {n:,}, seed {seed}: {fit.findings.seconds:.1f} s, {peak:.1f} GB; {shown}"
 
 
-def held_out(path: Path, drift: str, seed: int) -> str:
+def held_out(path: Path, sde: snapsde.SDE, seed: int) -> str:
     keep_freed_memory()
-    found = snapsde.validate(snapsde.read(path, **PUBLIC[path.name]), snapsde.SDE(drift), seed=seed, device="cpu")
+    found = snapsde.validate(snapsde.read(path, **PUBLIC[path.name]), sde, seed=seed, device="cpu")
     each, means = ", ".join(f"{row.w1:.3f}" for row in found.held_out), map(found.mean, ("w1_previous", "w1_transport"))
     return f"{path.name}, seed {seed}: {found.mean_w1:.3f} ({each}); " + "previous {:.3f}, transport {:.3f}".format(
         *means
@@ -57,10 +57,12 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path, help="of the public data. Without it, fits are timed")
     parser.add_argument("--files", nargs="+", default=[*PUBLIC])
     parser.add_argument("--drift", default="gp")
+    parser.add_argument("--pair-potential")
     parser.add_argument("--seeds", nargs="+", type=int, default=[300])
     options, spawn = parser.parse_args(), get_context("spawn")
     if options.folder:
-        cases = product([options.folder / name for name in options.files], [options.drift], options.seeds)
+        sde = snapsde.SDE(options.drift, pair_potential=options.pair_potential)
+        cases = product([options.folder / name for name in options.files], [sde], options.seeds)
         work, pool = held_out, ProcessPoolExecutor(None, spawn, torch.set_num_threads, (1,))
     else:  # One at a time, on all cores, each in a fresh process.
         cases = ((*case, seed) for case, seed in product(TIMED, options.seeds))

@@ -16,6 +16,8 @@ from rich.console import Console
 import snapsde
 from conftest import ROOT
 from released.cases import CASES, measured, module
+from snapsde.results import folders
+from snapsde.validation import HeldOut
 from snapsde_dashboards import publishing
 from snapsde_dashboards.tracking import store
 from snapsde_sweeps import rerun, study, sweep
@@ -52,7 +54,7 @@ def stored(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3), (3, 4)])
+@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3), (3, 4), (4, 5)])
 def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp_path_factory, tmp_path, monkeypatch):
     shutil.unpack_archive(RELEASED / f"format-{version}.tar.xz", stored := tmp_path_factory.mktemp("fits"))
     monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
@@ -63,7 +65,7 @@ def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp
         written = json.loads((stored / "fits" / name / "result.json").read_text())
         assert written["format"] == version
         snapsde.load(stored / "fits" / name, drift=module()).save(tmp_path, figures=False)
-        for fit in (snapsde.load(folder, drift=module()) for folder in (stored / "fits" / name, tmp_path)):
+        for fit in (snapsde.load(each, drift=module()).at_snapshot(-1) for each in (stored / "fits" / name, tmp_path)):
             last = fit.findings.times[-1]
             assert fit.params == {key: each["value"] for key, each in written["parameters"].items()}
             assert fit.stderr == {key: each["stderr"] for key, each in written["parameters"].items()}
@@ -91,6 +93,13 @@ def test_a_stored_validation_has_todays_fields_and_is_known_as_ours(stored):
     assert now.keys() - {"hold_out"} == then.keys()
     assert now["held_out"][0].keys() - {"condition"} == then["held_out"][0].keys()
     assert now["mean_w1_transport"] == pytest.approx(then["mean_w1_transport"])
+
+
+def test_a_stored_validation_of_conditions_is_known_as_ours(tmp_path):
+    shutil.unpack_archive(RELEASED / "format-4.tar.xz", tmp_path)
+    then = json.loads((tmp_path / "validation" / "validation.json").read_text())
+    assert (then["format"], folders.own_files(tmp_path / "validation")) == (2, {"validation.json"})
+    assert then["held_out"][0].keys() == HeldOut.__dataclass_fields__.keys()
 
 
 def test_a_stored_sweep_is_reported_reused_and_given_what_its_outbox_held(stored, monkeypatch):

@@ -1,4 +1,4 @@
-"""Writes fixtures: in `tests`, with a release on the path, `python -m released.record results|folders|second|third`.
+"""Writes fixtures: in `tests`, with a release on the path, `python -m released.record results|folders|second|third|fourth`.
 
 `results` and `folders` ran at commit bac3f4b, and `second` needs docs/examples on the path too.
 An archive must never be written again: a new format gets a new one.
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,7 @@ def result(name):
 
 def described(fit):
     """What a stored fit must go on saying."""
+    fit = fit.at_snapshot(-1) if hasattr(fit, "at_snapshot") else fit
     points, last = np.linspace(0.2, 1.4, 3 * len(fit.columns)).reshape(3, -1), fit.findings.times[-1]
     later, predicted = fit.observe(last, 20_000), fit.predict([last], 20_000)[list(fit.columns)]
     return {
@@ -118,6 +120,26 @@ def third_format(root):
     shutil.make_archive(HERE / "format-3", "xztar", root)
 
 
+def fourth_format(root):
+    """What it adds: conditions with their starts and differences, hidden coordinates, counts, domains and pairs."""
+    from snapsde.problems import problem
+
+    def fitted(name, **changes):
+        return snapsde.fit((truth := problem(name)).observe(200, 0), replace(truth.model, **changes))
+
+    fits = {
+        "strains": fitted("genotypes", measurement_noise=0.1),
+        "an angle": fitted("rotor", drift="gp", growth="none"),
+        "a hidden velocity": fitted("box", drift="v; -v", diffusion="s; 0", hidden="v"),
+        "counts": fitted("birth-death", diffusion="diagonal"),
+        "pairs": fitted("mean-field", drift="-k*x", pair_potential="gp"),
+    }
+    store(fits, root)
+    doses = problem("doses")
+    snapsde.validate(doses.observe(100, 0), doses.model, hold_out="condition").save(root / "validation")
+    shutil.make_archive(HERE / "format-4", "xztar", root)
+
+
 def folders(root):
     from snapsde.reading import to_table
 
@@ -136,7 +158,9 @@ def folders(root):
 
 
 if __name__ == "__main__":
-    if write := {"folders": folders, "second": second_format, "third": third_format}.get(sys.argv[1]):
+    if write := {"folders": folders, "second": second_format, "third": third_format, "fourth": fourth_format}.get(
+        sys.argv[1]
+    ):
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder))
     else:
