@@ -54,6 +54,16 @@ def test_the_order_of_the_rows_and_a_start_copied_to_every_dose_change_nothing()
         np.testing.assert_array_equal(np.sort(a, 0), np.sort(b, 0))
 
 
+def test_conditions_are_read_as_people_type_them(tmp_path):
+    rows = ["0\twild\u00a0type\tDMSO", "1\twild  type \t0,5", "0\tΔgal4\t0", "1\tΔgal4\t2,50", "1\tΔgal4\t2,5"]
+    (path := tmp_path / "x.tsv").write_text("time\tstrain\tdose\tx\n" + "\t0,25\n".join([*rows, ""]), "utf-8")
+    found = snapsde.read(path, condition=["strain", "dose"])
+    assert found.conditions.levels == (("wild type", 0), ("wild type", 0.5), ("Δgal4", 0), ("Δgal4", 2.5))
+    path.write_text(path.read_text("utf-8").replace("DMSO", "#DIV/0!"), "utf-8")
+    with pytest.raises(InputError, match="line 2, has '#DIV/0!', which is no number"):
+        snapsde.read(path, condition="dose")
+
+
 @pytest.mark.parametrize("truth", [DOSES, GENOTYPES], ids=["shared", "apart"])
 def test_the_residuals_covariance_is_that_of_repeated_experiments(truth):
     """Of each snapshot's first feature, against 300 data sets whose starts are carried exactly."""

@@ -38,7 +38,7 @@ def test_a_draw_that_is_never_negative_has_its_mean_and_variance(log_mean, log_r
     ("drift", "diffusion", "rates"),
     [
         ("2 - 0.8*x", "sqrt(2 + 0.8*x)", {1: lambda x: 2 + 0 * x, -1: lambda x: 0.8 * x}),
-        ("4/(1 + x^2) - 2*k*x*(x - 1)^1", "reactions", {1: lambda x: 4 / (1 + x**2), -2: lambda x: 0.3 * x * (x - 1)}),
+        ("4/(1 + x^2) - 2*k*x*(x - 1)", "reactions", {1: lambda x: 4 / (1 + x**2), -2: lambda x: 0.3 * x * (x - 1)}),
     ],
 )
 def test_counts_follow_the_master_equation(drift, diffusion, rates):
@@ -63,8 +63,17 @@ def test_reactions_conserve_what_they_move_and_share_no_birth():
     np.testing.assert_allclose(
         np.bincount(ends[:, 0].astype(int))[:4] / 4000, stats.binom(6, 0.2).pmf(range(4)), atol=0.025
     )
-    (g,) = counted("k*(3 - x) + c*y; k*3 - c*y", "reactions", "xy", [2.0, 0.5]).diffusion([[1.0, 4.0]])
+    (g,) = counted("k*3 - k*x + c*y; k*3 - c*y", "reactions", "xy", [2.0, 0.5]).diffusion([[1.0, 4.0]])
     np.testing.assert_allclose(g @ g.T, [[6 + 2 + 2, -2], [-2, 6 + 2]])
+
+
+def test_a_gene_is_on_or_off_and_a_negative_rate_runs_backwards():
+    ends = counted("2*(1 - x) - x; 1.5*(1 - y)", "reactions", "xy").simulate(np.tile([0.0, 4.0], (4000, 1)), [0, 6])[1]
+    assert ({*ends[:, 0]}, ends[:, 0].mean(), {*ends[:, 1]} <= {1, 2}) == (
+        {0, 1},
+        pytest.approx(2 / 3, abs=0.025),
+        True,
+    )
 
 
 def test_a_count_drives_a_level_that_diffuses():

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from snapsde.data.conditions import Value, shown
+from snapsde.data.frame import Frame
 from snapsde.data.readers import Source, read
 from snapsde.data.snapshots import MAX_SNAPSHOTS, Array, Snapshots, numbers
 from snapsde.errors import InputError, unknown
@@ -120,6 +122,10 @@ def validate(
     centre, spread = pooled_scale(data.clouds)
     unit = spread if data.preparation.standardize else np.full_like(spread, spread.max())
 
+    periods = np.zeros(data.dim)
+    for name, low, high in sde.framed(Frame.identity(data.columns, torch.device("cpu"))).periodic:
+        periods += (np.array(data.columns) == name) * ((high or 0) - (low or 0)) / unit
+
     def scaled(cloud: Cloud) -> Cloud:
         return on_scale(cloud[0], centre, unit), cloud[1]
 
@@ -136,9 +142,10 @@ def validate(
             before, held, after = (_sample(data, j, seed) for j in (a, k, b))
             covariates = design.covariates(design.members[k])
             ahead = _forecast(result.under(covariates), sde, data, k, before if hold_out == "time" else None, seed)
-            forecasts = scaled(ahead), scaled(before), interpolated(scaled(before), scaled(after), share)
+            forecasts = scaled(ahead), scaled(before), interpolated(scaled(before), scaled(after), share, periods)
             scores = [
-                distance(x, scaled(held)) * (1 if data.preparation.standardize else float(unit[0])) for x in forecasts
+                distance(x, scaled(held), periods) * (1 if data.preparation.standardize else float(unit[0]))
+                for x in forecasts
             ]
             notes = result.findings
             fitted = notes.method.name, notes.converged, (*notes.verdicts,)
@@ -250,22 +257,31 @@ def _sample(data: Snapshots, k: int, seed: int) -> Cloud:
     return cloud[order], weights[order] / weights[order].sum()
 
 
-def _plan(a: Cloud, b: Cloud, metric: str) -> tuple[Array, Array]:
-    """The exact transport between two clouds, and its costs."""
+def _shortest(apart: Array, periods: Array | float) -> Array:
+    """Round the circle, in each coordinate whose period is not 0."""
+    return np.array(apart - periods * np.round(apart / np.where(periods, periods, np.inf)))
+
+
+def _plan(a: Cloud, b: Cloud, power: float, periods: Array | float) -> tuple[Array, Array]:
+    """The exact transport between two clouds, and its costs, which are that power of the distances."""
     from ot import emd  # Slow to import.
     from scipy.spatial.distance import cdist
 
-    costs = cdist(a[0], b[0], metric)
+    each = np.broadcast_to(periods, a[0].shape[1])
+    costs = cdist(a[0][:, each == 0], b[0][:, each == 0], "sqeuclidean")
+    for i in np.flatnonzero(each):
+        costs += _shortest(a[0][:, i, None] - b[0][:, i], each[i]) ** 2
+    costs **= power / 2
     return emd(a[1], b[1], costs, numItermax=2**31 - 1), costs
 
 
-def distance(a: Cloud, b: Cloud) -> float:
-    plan, costs = _plan(a, b, "euclidean")
+def distance(a: Cloud, b: Cloud, periods: Array | float = 0.0) -> float:
+    plan, costs = _plan(a, b, 1, periods)
     return float(np.vdot(plan, costs))
 
 
-def interpolated(a: Cloud, b: Cloud, share: float) -> Cloud:
+def interpolated(a: Cloud, b: Cloud, share: float, periods: Array | float = 0.0) -> Cloud:
     """That share of the way along the straight lines of the transport of least squared length (McCann, 1997)."""
-    plan, _ = _plan(a, b, "sqeuclidean")
+    plan, _ = _plan(a, b, 2, periods)
     i, j = plan.nonzero()
-    return (1 - share) * a[0][i] + share * b[0][j], plan[i, j] / plan.sum()
+    return a[0][i] + share * _shortest(b[0][j] - a[0][i], periods), plan[i, j] / plan.sum()

@@ -1,6 +1,7 @@
-"""Writes fixtures: in `tests`, with a release on the path, `python -m released.record results|folders|second|third|fourth`.
+"""Writes fixtures: in `tests`, with a release on the path, `python -m released.record KIND`.
 
-`results` and `folders` ran at commit bac3f4b, and `second` needs docs/examples on the path too.
+The kinds are `results`, `folders`, `second`, `third` and `fourth`.
+The first two ran at commit bac3f4b, and `second` needs docs/examples on the path too.
 An archive must never be written again: a new format gets a new one.
 """
 

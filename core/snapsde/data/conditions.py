@@ -128,7 +128,7 @@ class Conditions:
                     f"This fit depends on {name}. Give its value, as in --condition {name}="
                     f"{shown(self.values(name)[-1])} (in Python, condition=)."
                 )
-            (value,), labels = _column([asked.get(name, self.values(name)[0])]), [*map(shown, self.values(name))]
+            (value,), labels = _column([asked.get(name, self.values(name)[0])]), [*map(str, self.values(name))]
             if name in self.numeric and isinstance(value, str):
                 raise InputError(f"The condition {name} is a number, not {value!r}.")
             if name not in self.numeric and (value := str(asked.get(name, value)).strip()) not in labels:
@@ -156,7 +156,9 @@ class Conditions:
 
 
 def shown(value: Value) -> str:
-    return value if isinstance(value, str) else f"{value:.10g}"
+    if isinstance(value, str):  # A label must not steer a terminal.
+        return "".join(letter if letter.isprintable() else "\ufffd" for letter in value)
+    return f"{value:.10g}"
 
 
 def untreated(value: Value) -> bool:

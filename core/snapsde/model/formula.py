@@ -77,7 +77,8 @@ class Formulas(Term):
             raise InputError(f"mean(...) can stand in a drift, a diffusion or a growth rate, and not in the {role}.")
         for name in {*self.factors.values()} - {*self.frame.conditions.numeric}:
             raise InputError(f"The condition {name} has labels, so it cannot stand in a formula. Use --vary.")
-        known = (*self.frame.columns, *self.frame.conditions.names)
+        hidden = [name for name in self.frame.columns[self.frame.measured :] if name not in used and role == "drift"]
+        known = (*self.frame.visible.columns, *hidden, *self.frame.conditions.names)
         unused = [column for column in known if naming.identifier(column) not in used]
         for name in (name for name in self.variation.base if name not in own):
             naming.check_parameter(name, known, unused, role)

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from snapsde.data.frame import Frame
-from snapsde.errors import InputError
 from snapsde.model import syntax
 from snapsde.model.formula import Formulas
 from snapsde.model.term import Covariates, Field, Row
 
 MOST_MOLECULES = 4
 """A larger whole number in front of a term is part of its rate."""
-MOST_TERMS = 500
 
 Product = tuple[int, list[ast.expr], list[ast.expr]]
 """A sign, some factors, and some divisors."""
@@ -24,6 +22,7 @@ class Reactions(Formulas):
     """Each term of the drift is the rate of one reaction, which changes the coordinates by its column of `changes`.
 
     A term in several formulas is one reaction if it takes from one and gives to another, or depends on each of them.
+    One with a difference in it runs backwards wherever it is negative.
     """
 
     def __init__(self, drift: str, frame: Frame) -> None:
@@ -38,7 +37,8 @@ class Reactions(Formulas):
             reactants = {*syntax.names(syntax.tree(rate))}
             one = min(own.values()) < 0 < max(own.values()) or all(self.columns[i] in reactants for i in own)
             reactions += [(rate, own)] if one else [(rate, {i: change}) for i, change in own.items()]
-        self.reactions = reactions
+        self.reactions = [*reactions]
+        reactions += [(f"-{rate}", {i: -change for i, change in own.items()}) for rate, own in reactions if "-" in rate]
         self.compile([syntax.tree(rate) for rate, _ in reactions])
         self.changes = frame.scale.new_tensor([[own.get(i, 0) for _, own in reactions] for i in range(frame.dim)])
         self.matrix, self.rows = any(len(own) > 1 for _, own in reactions), []
@@ -85,7 +85,7 @@ class Reactions(Formulas):
 
 
 def _products(node: ast.expr) -> list[Product]:
-    """The terms of a formula. A bracket is multiplied out if its terms differ in sign."""
+    """The terms of a formula. A bracket is one factor, as in k*(1 - x)."""
     match node:
         case ast.UnaryOp(ast.USub(), operand):
             return [(-sign, above, below) for sign, above, below in _products(operand)]
@@ -94,16 +94,12 @@ def _products(node: ast.expr) -> list[Product]:
         case ast.BinOp(left, ast.Div(), right):
             return [(sign, above, [*below, right]) for sign, above, below in _factor(left)]
         case ast.BinOp(left, ast.Mult(), right):
-            first, second = _factor(left), _factor(right)
-            if len(first) * len(second) > MOST_TERMS:
-                raise InputError(f"Multiplied out, the drift has over {MOST_TERMS} terms. Write out its reactions.")
-            return [(s * r, a + c, b + d) for s, a, b in first for r, c, d in second]
+            return [(s * r, a + c, b + d) for s, a, b in _factor(left) for r, c, d in _factor(right)]
     return [] if syntax.literal(node) == 0 else [(1, [node], [])]
 
 
 def _factor(node: ast.expr) -> list[Product]:
-    parts = _products(node)
-    return [(1, [node], [])] if len(parts) > 1 and all(sign > 0 for sign, _, _ in parts) else parts
+    return [(1, [node], [])] if len(parts := _products(node)) > 1 else parts
 
 
 def _cholesky(covariance: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 
-from snapsde.data.conditions import MAX_CONDITIONS, Covariates
+from snapsde.data.conditions import MAX_CONDITIONS, Covariates, untreated
 from snapsde.data.preparation import Preparation
 from snapsde.data.readers import clock, coordinates, formats
 from snapsde.data.readers.sheet import Sheet, check_size, find, fold
@@ -98,13 +99,8 @@ def read(
 
 
 def _conditions(sheets: list[Sheet], names: list[str]) -> tuple[np.ndarray, list[Covariates]]:
-    """Each row's place among the conditions, and those. A column is of numbers only if every cell is one."""
-    table = pd.DataFrame()
-    for name in names:
-        parts = [(sheet, sheet.column(name)) for sheet in sheets]
-        labels = np.concatenate([sheet.labels(values) for sheet, values in parts])
-        numbers = np.concatenate([sheet.parsed(values) for sheet, values in parts])
-        table[str(parts[0][1].name)] = numbers if np.isfinite(numbers).all() and parts[0][1].dtype != bool else labels
+    """Each row's place among the conditions, and those."""
+    table = pd.DataFrame({str(sheets[0].column(name).name): _condition(sheets, name) for name in names})
     codes, kinds = pd.MultiIndex.from_frame(table).factorize()
     if len(kinds) > MAX_CONDITIONS:
         raise InputError(
@@ -112,6 +108,21 @@ def _conditions(sheets: list[Sheet], names: list[str]) -> tuple[np.ndarray, list
             "within a population, as a dose is."
         )
     return codes, [dict(zip(map(str, table), kind, strict=True)) for kind in kinds]
+
+
+def _condition(sheets: list[Sheet], name: str) -> np.ndarray:
+    """Numbers, if most cells are; an untreated one is then 0. Labels differ by letter case, as genotypes do."""
+    parts = []
+    for sheet in sheets:
+        codes, known = pd.factorize(sheet.labels(values := sheet.column(name)))
+        labels = pd.Series([" ".join(normalize("NFKC", label).split()) for label in known], dtype=object)
+        numbers = sheet.parsed(values if values.dtype.kind in "iuf" else labels[codes])
+        parts.append((sheet, values, labels.to_numpy()[codes], numbers, labels.map(untreated).to_numpy(bool)[codes]))
+    if np.isfinite(np.concatenate([part[3] for part in parts])).mean() <= 0.5:
+        return np.concatenate([part[2] for part in parts])
+    for sheet, values, _, numbers, control in parts:
+        sheet.check(values, np.isfinite(numbers) | control, "is no number, though most of the conditions are")
+    return np.concatenate([np.where(control, 0, numbers) for *_, numbers, control in parts])
 
 
 def _weights(sheet: Sheet, values: pd.Series) -> Array:

@@ -26,9 +26,11 @@ def sheet(path: Path, time: str, vet: Callable[[Sheet], object]) -> Sheet:
     """`vet` sees the first rows, so that it can refuse a large file at once."""
     from charset_normalizer import from_path
 
-    if not (text := from_path(path, cp_isolation=ENCODINGS, threshold=10, preemptive_behaviour=False).best()):
+    found = from_path(path, cp_isolation=ENCODINGS, threshold=10, preemptive_behaviour=False)
+    if not (text := next((own for own in found if own.encoding == "utf_8"), found.best())):  # None is valid by chance.
         raise InputError(f"{path} is not a table in UTF-8, UTF-16 or Windows text. Save it as CSV UTF-8.")
-    encoding, text = text.encoding, None
+    encoding = text.encoding
+    del found, text
     try:
         with path.open(encoding=encoding) as file:
             head = [line.lstrip("\ufeff") for line in islice(file, HEAD_LINES + PREVIEW)]
