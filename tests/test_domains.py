@@ -61,10 +61,10 @@ def test_a_gaussian_process_goes_round_a_circle():
 
 def test_validation_measures_round_the_circle():
     """A rigid turn across the seam, which straight lines follow exactly."""
-    first = np.linspace(0.6, 0.8, 50)
-    data = Snapshots([0, 1, 2], [(first + 0.2 * t) % 1 for t in range(3)], "x")
-    (row,) = snapsde.validate(data, SDE("w", "0.001", periodic="x=0:1"), init={"w": 0.19}, steps=5).held_out
-    assert (row.w1_previous, row.w1_transport, row.w1) == pytest.approx((0.2, 0, 0), abs=0.01)
+    first = np.linspace(0.8, 0.95, 50)
+    data = Snapshots([0, 1, 2], [(first + 0.1 * t) % 1 for t in range(3)], "x")
+    (row,) = snapsde.validate(data, SDE("w", "0.001", periodic="x=0:1"), init={"w": 0.09}, steps=5).held_out
+    assert (row.w1_previous, row.w1_transport, row.w1) == pytest.approx((0.1, 0, 0), abs=0.01)
 
 
 def test_edges_that_the_model_lacks_reject_it_with_a_hint():

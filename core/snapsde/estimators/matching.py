@@ -119,7 +119,9 @@ class Matching:
             chi2 = float((white @ (model(theta) - target)).square().sum())
             misfit = chi2 / max(len(white) - p, 1)
             # The offset holds, to a small share of a standard error, over a move of three in each direction.
-            near = ahead.chi2(loss) - chi2 < 9 * p * max(1, misfit)
+            # A diffusion follows counts less well.
+            reach = 1 if self.space.dynamics.counted.any() and not wrong else 9
+            near = ahead.chi2(loss) - chi2 < reach * p * max(1, misfit)
             settled = near and count == most and (wrong or misfit <= WRONG)
             if settled or self.monitor.exhausted:
                 break

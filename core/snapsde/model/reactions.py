@@ -22,7 +22,7 @@ class Reactions(Formulas):
     """Each term of the drift is the rate of one reaction, which changes the coordinates by its column of `changes`.
 
     A term in several formulas is one reaction if it takes from one and gives to another, or depends on each of them.
-    One with a difference in it runs backwards wherever it is negative.
+    A count's reaction runs backwards wherever its rate is negative.
     """
 
     def __init__(self, drift: str, frame: Frame) -> None:
@@ -37,8 +37,7 @@ class Reactions(Formulas):
             reactants = {*syntax.names(syntax.tree(rate))}
             one = min(own.values()) < 0 < max(own.values()) or all(self.columns[i] in reactants for i in own)
             reactions += [(rate, own)] if one else [(rate, {i: change}) for i, change in own.items()]
-        self.reactions = [*reactions]
-        reactions += [(f"-{rate}", {i: -change for i, change in own.items()}) for rate, own in reactions if "-" in rate]
+        self.reactions = reactions
         self.compile([syntax.tree(rate) for rate, _ in reactions])
         self.changes = frame.scale.new_tensor([[own.get(i, 0) for _, own in reactions] for i in range(frame.dim)])
         self.matrix, self.rows = any(len(own) > 1 for _, own in reactions), []
@@ -54,12 +53,9 @@ class Reactions(Formulas):
         factors, divisors = (sorted(f"({ast.unparse(part)})" for part in parts) for parts in (above, below))
         return "/".join(["*".join(factors), *divisors]), sign
 
-    def propensities(self, theta: Tensor, covariates: Covariates) -> Field:
-        rates = self.evaluated(theta, covariates)
-        return lambda x, t, population=None: rates(x, t, population).clamp(min=0)
-
     def bind(self, theta: Tensor, covariates: Covariates) -> Field:
-        rates, changes = self.propensities(theta, covariates), self.changes
+        """A rate that is negative counts as such. That keeps the mean and the variance of linear reactions exact."""
+        rates, changes = self.evaluated(theta, covariates), self.changes
 
         def field(x: Tensor, t: Tensor, population: object = None) -> Tensor:
             each = rates(x, t, population)

@@ -166,7 +166,10 @@ class Equation:
         pilot = start.cloud[
             torch.cat([some, z.argmin(1), z.argmax(1)])
         ]  # The extremes are the first to need a short step.
-        grid, resolved = experiment.step_control(self.theta, [pilot], TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
+        if self.dynamics.counted.all():  # Events are simulated one by one. A step only holds the time still.
+            grid, resolved = grid.halved(), True
+        else:
+            grid, resolved = experiment.step_control(self.theta, [pilot], TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
         later = (
             replace(experiment, grid=grid, propagator=paths)
             .exactly()

@@ -52,13 +52,12 @@ def _events(dynamics: Dynamics, theta: Tensor) -> tuple[Rates, Tensor]:
     """With their changes (d, events). Unless they are reactions, births less deaths are f, and the two together G²."""
     frame, term = dynamics.frame, dynamics.diffusion
     if isinstance(term, Reactions) and dynamics.counted.all():
-        own = term.propensities(theta[:, dynamics.terms[term]], dynamics.covariates)
-        return (
-            lambda x, t: (
-                frame.span * own(x[None], frame.date(0) + frame.span * t.view(1, 1, 1))[0].expand(-1, x.shape[1])
-            ),
-            term.changes,
-        )
+        own = term.evaluated(theta[:, dynamics.terms[term]], dynamics.covariates)
+
+        def propensities(x: Tensor, t: Tensor) -> Tensor:
+            return frame.span * own(x[None], frame.origin + frame.span * t.view(1, 1, 1))[0].expand(-1, x.shape[1])
+
+        return propensities, term.changes
     (f, g), rows = dynamics.bind(theta, torch.float64), dynamics.counted.nonzero()[:, 0]
 
     def rates(x: Tensor, t: Tensor) -> Tensor:
@@ -72,19 +71,19 @@ def _events(dynamics: Dynamics, theta: Tensor) -> tuple[Rates, Tensor]:
 
 
 def _direct(rates: Rates, changes: Tensor, x: Tensor, t: Tensor, h: float, rng: torch.Generator) -> Tensor:
-    """Over a time h. Each path has its own clock, and leaves the work when that has run out."""
+    """Over a time h. Each path has its own clock, and leaves when that has run out. A negative rate runs backwards."""
     found, paths, left = x.clone(), torch.arange(x.shape[1], device=x.device), x.new_full(x.shape[1:], h)
-    needs, whole = (-changes.T).clamp(min=0).max(1), changes.any(1, keepdim=True)
+    (needed, of), whole = (-changes.T).clamp(min=0).max(1), changes.any(1, keepdim=True)
+    needed = needed.where(needed > 0, -torch.inf)[:, None]
     while len(paths):
-        each = rates(x, t).nan_to_num(0).clamp(max=LARGEST) * (x[needs.indices] >= needs.values[:, None]).logical_or(
-            needs.values[:, None] == 0
-        )
-        ladder, (clock, choice) = each.cumsum(0), torch.rand(2, len(paths), generator=rng, device=x.device)
-        wait = -(1 - clock).log() / ladder[-1].clamp(min=1e-300)
-        move = changes[:, (ladder[:-1] <= choice * ladder[-1]).sum(0)] * ((wait < left) & (ladder[-1] > 0))
+        each = rates(x, t).nan_to_num(0).clamp(-LARGEST, LARGEST)
+        each = each.minimum(torch.where(x[of] >= needed, torch.inf, 0))  # No event takes what is not there.
+        ladder, (clock, choice) = each.abs().cumsum(0), torch.rand(2, len(paths), generator=rng, device=x.device)
+        wait, event = -(1 - clock).log() / ladder[-1].clamp(min=1e-300), (ladder[:-1] <= choice * ladder[-1]).sum(0)
+        move = changes[:, event] * (each.gather(0, event[None]).sign() * (wait < left))
         if len(fast := (ladder[-1] * h > MOST_EVENTS).nonzero()[:, 0]):
-            wait[fast] = left[fast].clamp(max=h / MOST_EVENTS)
-            move[:, fast] = changes @ torch.poisson(each[:, fast] * wait[fast], rng)
+            wait[fast], own = left[fast].clamp(max=h / MOST_EVENTS), each[:, fast]
+            move[:, fast] = changes @ (torch.poisson(own.abs() * wait[fast], rng) * own.sign())
         x, left = (x + move).clamp(0, LARGEST).where(whole, x), left - wait
         found[:, paths], going = x, ((left > 1e-9 * h) & (ladder[-1] > 0)).nonzero()[:, 0]
         x, left, paths = x[:, going], left[going], paths[going]
