@@ -8,6 +8,7 @@ from snapsde.data.snapshots import Snapshots
 from snapsde.estimators.assembly import FEW_COLUMNS, LIKELIHOOD_DIMENSIONS, MIN_POINTS, Options
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.likelihood import Likelihood
+from snapsde.estimators.method import filters
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.stationarity import stationary
 from snapsde.model.dynamics import Dynamics
@@ -29,7 +30,7 @@ Choice = tuple[Estimator, Estimate, str]
 
 def first(sde: SDE, model: Dynamics, seen_again: bool, unseen_start: bool) -> tuple[str, str]:
     """The method to try first, and why. Only `moments` learns what the others must take from the snapshots."""
-    plain = not (sde.distorted or sde.jumps or unseen_start or (sde.neural and model.growth))
+    plain = not ((sde.distorted and not (seen_again and filters(sde))) or sde.jumps or unseen_start or (sde.neural and model.growth))
     if not seen_again and plain and sde.neural and model.frame.dim > FEW_COLUMNS:
         return "transport", f"it restrains a network best in more than {FEW_COLUMNS} dimensions"
     if not seen_again:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snapsde.data.snapshots import Array
 from snapsde.errors import InputError
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.matching import UNRESOLVED
@@ -17,6 +18,7 @@ from snapsde.inference.bands import likelihood_draws
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.information import Information
 from snapsde.losses.pairings import bethe
+from snapsde.objectives.filtering import PairingFilter, TrackFilter
 from snapsde.objectives.likelihood import Known, Unknown, UnpairableError, labelled, lost, turnover_for
 from snapsde.objectives.transition_density import MOST_SUBSTEPS, TransitionDensity
 from snapsde.objectives.weight_prior import WeightPrior
@@ -48,6 +50,18 @@ NEAR = 4
 MOST_ROUNDS = 6
 BIASED = 2
 """In squared standard errors."""
+FIRST_ERROR = 0.4
+"""As a share of a residual's standard deviation, of which it can be from 0 to 0.71. Neither end has a slope."""
+SERIAL = 3
+"""In standard errors: the correlation of successive residuals that is named as a cause of misfit."""
+BLURRED = (
+    "A particle's successive moves go against each other, as they do when its positions are measured with an error. "
+    "That makes the diffusion too large. To learn the error, give --measurement-noise e."
+)
+SMOOTH = (
+    "A particle's successive moves go the same way. Either the drift misses something, or particles have a memory, "
+    "such as a velocity. With --id, that can be a --hidden coordinate."
+)
 TOO_NEAR = "The best pairing alone makes the diffusion too small wherever particles can be confused. pairings does not."
 FORGOTTEN = (
     "No memory between snapshots was found, so the particles cannot be paired and no parameter is given. Either they "
@@ -62,13 +76,21 @@ class Likelihood(Estimator):
         """Whether the likelihood is of all pairings, or of the best."""
         return self.method.loss == "pairings"
 
+    @property
+    def filtered(self) -> bool:
+        """Whether a sighting leaves a particle's state in doubt."""
+        return bool(self.space.dynamics.observations)
+
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         series, pairing = self.space.series, self._pairing(first[0])
         networks = self.space.dynamics.networks and self.method.optimiser == "adam"
         opening = max((self._opening(pairing, theta) for theta in first), key=lambda found: found[0])[1]
         turnover, trained = self.summed and isinstance(pairing, Unknown), True
         opening.x[-1] = FIRST_TURNOVER * turnover
-        fit = Maximisation(pairing, self._density(pairing), self.space, self.monitor, opening.x, opening.prior)
+        density = self._density(pairing, type(opening.density))
+        fit = Maximisation(pairing, density, self.space, self.monitor, opening.x, opening.prior)
+        if isinstance(density, TrackFilter):
+            pairing.link(density, fit.x)
         try:
             if networks:
                 adam, setting = self.training(max(self.method.steps - LAST_STEPS, 1), STAGE)
@@ -81,6 +103,11 @@ class Likelihood(Estimator):
                 return self.forgotten(fit.x)
             if turnover and len({cloud.count for cloud in series.clouds}) == 1:
                 turnover = _needs_turnover(fit)
+            if isinstance(pairing, Unknown) and self.filtered:
+                pairing.expect(fit.density, fit.x)
+                pairing.recall()
+                fit.x, fit.density = self._with_error(fit), self._density(pairing, PairingFilter)
+                fit.ascend(turnover, ROUGH)
             fit.ascend(turnover, 1 + ROUGH / 3 * bool(networks))
         except UnpairableError:
             return self.forgotten(fit.x)
@@ -104,7 +131,7 @@ class Likelihood(Estimator):
         """If θ comes from the user, its drift says where to look for partners."""
         series, informed = self.space.series, self.init or self.space.pinned
         if series.ids:
-            pairing = labelled(series)
+            pairing = labelled(series, self.space.dynamics.frame.dim * self.filtered)
         else:
             ahead = (lambda some: self._density(Known(some)).at(theta, some).mean) if informed else None
             pairing = Unknown(series, self.summed, ahead)
@@ -114,20 +141,43 @@ class Likelihood(Estimator):
             )
         return pairing
 
-    def _density(self, pairing: Known) -> TransitionDensity:
+    def _density(self, pairing: Known, kind: type[TransitionDensity] = TransitionDensity) -> TransitionDensity:
         """Before step control."""
         dynamics, step, gaussian = self.space.dynamics, self.method.step, self.propagator
         assert isinstance(gaussian, GaussianMoments)
         gap, fixed = float(pairing.transitions.gap.max()), bool(step) or not gaussian.refined
         step = max(step / dynamics.frame.span, gap / MOST_SUBSTEPS) if step and gaussian.refined else gap
-        return TransitionDensity(dynamics, gaussian, Grid.over([0, gap], step, fixed))
+        return kind(dynamics, gaussian, Grid.over([0, gap], step, fixed))
 
     def _opening(self, pairing: Known, theta: Tensor) -> tuple[float, Maximisation]:
         """The parameters that suit a sample of the first transitions, after their likelihood."""
         some, x = Known(pairing.transitions.thinned(OPENING_TRANSITIONS)), torch.nn.functional.pad(theta, (0, 1))
         fit = Maximisation(some, self._density(pairing), self.space, Monitor(OPENING_STEPS), x, self._prior())
         fit.ascend(slack=ROUGH)
+        if self.filtered and not isinstance(pairing, Unknown):
+            x, density = self._with_error(fit), self._density(pairing, TrackFilter)
+            some = Known(density.prepared(x, pairing.transitions).thinned(OPENING_TRANSITIONS))
+            fit = Maximisation(some, density, self.space, Monitor(OPENING_STEPS), x, fit.prior)
+            fit.ascend(slack=ROUGH)
         return fit.value if math.isfinite(fit.value) else -math.inf, fit
+
+    def _with_error(self, fit: Maximisation) -> Tensor:
+        """From a fit that ignores the measurement error: with a share of its residuals' scatter as that error."""
+        from scipy.optimize import least_squares  # Slow to import.
+
+        dynamics, x = self.space.dynamics, fit.x.clone()
+        (term,), held = dynamics.observations, [*map(dynamics.names.index, self.init), *self.space.pinned]
+        slots, moving = dynamics.terms[term], torch.cat([*dynamics.slots, x.new_tensor(held).long()])
+        free, white = slots[~torch.isin(slots, moving)], fit.density.at(x, fit.pairing.transitions.thinned(OPENING_TRANSITIONS)).white
+        level, units = FIRST_ERROR / white.diagonal(dim1=1, dim2=2).median(0).values, x[free]
+
+        def missed(multiples: Array) -> Array:
+            x[free] = units * x.new_tensor(multiples)
+            return (self.space.field(term, x[slots]).abs() / level - 1).nan_to_num(-1, -1, -1).flatten().numpy()
+
+        if len(free):
+            missed(least_squares(missed, np.ones(len(free)), ftol=1e-3, x_scale="jac").x)
+        return self.space.clipped(x)
 
     def _finished(self, fit: Maximisation, turnover: bool, trained: bool) -> Estimate:
         pairing, density, dynamics, n = fit.pairing, fit.density, self.space.dynamics, len(fit.pairing.transitions)
@@ -159,6 +209,9 @@ class Likelihood(Estimator):
         errors, determined = uncertainty.of(dynamics.report_jacobian(fit.x))
         undetermined = found.undetermined | {*compress(dynamics.names, ~determined)}
         draws = likelihood_draws(fit.prior, found.theta, uncertainty.known, self.seed) if fit.prior else None
+        serial = information.serial(q, n)
+        hint = () if abs(serial) < SERIAL else (SMOOTH,) if serial > 0 else (BLURRED,) * (not self.filtered)
+        found = found.warned(*hint) if test.rejected else found
         found = replace(found, errors=errors, test=test, undetermined=undetermined, biased=biased)
         return replace(found, uncertainty=uncertainty, draws=draws)
 

@@ -178,6 +178,8 @@ class Method:
         if self.optimiser != "adam" and sde.networks:
             name = "BFGS" if self.likelihood else "Gauss-Newton"
             raise InputError(f"A network has too many weights for {name}. Use optimiser=adam.")
+        if self.likelihood and self.transition == "refined" and filters(sde):
+            return
         if self.transition in CARRIED and (sde.distorted or sde.jumps):
             raise InputError(
                 f"{self.name} with the transition {self.transition} cannot model jumps, measurement noise or a window. "
@@ -213,6 +215,10 @@ class Method:
     @property
     def architecture(self) -> Architecture:
         return Architecture(self.width, self.depth, self.activation, self.published)
+
+
+def filters(sde: SDE) -> bool:
+    return not (sde.jumps or sde.window or sde.observation or sde.networks)
 
 
 SETTINGS = tuple(field.name for field in fields(Method) if field.name != "name")

@@ -5,6 +5,7 @@ The information is what known pairs would give, less the variance of their score
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Self
 
 import torch
@@ -17,7 +18,6 @@ from snapsde.losses.pairings import covariance, doubtful
 from snapsde.objectives.likelihood import Block, Known, Unknown, lost
 from snapsde.objectives.transition_density import Gaussians, TransitionDensity, Transitions, features
 from snapsde.rng import Seed, Stream
-from snapsde.simulation import schemes
 
 PAIRS = 16
 """Antithetic pairs of paths from each start, which measure how far the true transition is from Gaussian."""
@@ -55,34 +55,37 @@ class Information:
     ) -> Self:
         rng, q, d = seed.of(Stream.TRANSITION_BIAS).on(x.device), basis.shape[1], pairing.transitions.z.shape[1]
         end = float((pairing.transitions.t + pairing.transitions.gap).max())
-        width = q + 1 + _probes(pairing.transitions[:1], end).shape[2]
+        earlier = pairing.earlier(density, x).nan_to_num(0, 0, 0)
+        width = q + 1 + _probes(pairing.transitions[:1], earlier[:1], end).shape[2]
         complete, missing, noise, products = torch.zeros(4, width, width, dtype=torch.float64)
         score, bias = torch.zeros(2, width, dtype=torch.float64)
 
-        def chunks(transitions: Transitions, ahead: Gaussians) -> Iterator[tuple[slice, Tensor]]:
+        def chunks(transitions: Transitions, ahead: Gaussians, earlier: Tensor) -> Iterator[tuple[slice, Tensor]]:
             """Some transitions with their slopes, after adding what needs no links."""
             size, by_model = max(1, ENTRIES // (width * d * (d + 3) // 2)), density.slopes(x, basis, transitions)
-            for rows in (slice(first, first + size) for first in range(0, len(transitions), size)):
+            for rows in transitions.cuts(size):
                 own, part = torch.nn.functional.pad(by_model(rows), (0, 1)), transitions[rows]
-                slopes = torch.cat([own, _probes(part, end)], 2)
+                slopes = torch.cat([own, _probes(part, earlier[rows], end)], 2)
                 weighted = (slopes * part.weight[:, None, None]).flatten(0, 1)
                 complete.add_(weighted.T @ slopes.flatten(0, 1))
                 score.add_(ahead[rows].expected_features(part).flatten() @ weighted)
                 if not density.exact:
-                    bias.add_(_simulated(density, x, part, ahead[rows], rng).flatten() @ weighted)
+                    each = map(ahead[rows].whitened, islice(density.simulated(x, part, rng), PAIRS))
+                    expected = sum((features(u).mean(0) for u in each), x.new_zeros(())) / PAIRS
+                    bias.add_(expected.nan_to_num(0, 0, 0).flatten() @ weighted)
                 yield rows, slopes
 
         if not isinstance(pairing, Unknown):
             ahead = density.at(x, transitions := pairing.transitions)
-            for rows, slopes in chunks(transitions, ahead):
+            for rows, slopes in chunks(transitions, ahead, earlier):
                 each = (ahead[rows].expected_features(transitions[rows])[:, None] @ slopes)[:, 0]
                 products += each.T @ each
             return cls(complete + (idle := torch.eye(width)[q].diag()), complete + idle, products, score, bias)
-        for block in pairing.blocks:
+        for block, residuals in pairing.by_block(earlier).items():
             ahead, unsure = density.at(x, block.transitions), doubtful(chances := block.chances)
             links = block.links[unsure]
             u, parts = block.deviations(ahead, links), []
-            for rows, slopes in chunks(block.transitions, ahead):
+            for rows, slopes in chunks(block.transitions, ahead, residuals):
                 mine = (links.rows >= rows.start) & (links.rows < rows.stop)
                 parts.append(_along(features(u[mine]), links.rows[mine] - rows.start, slopes))
             scores, (slope, information, gain) = torch.cat(parts), _turnover(block, x[-1])
@@ -118,8 +121,17 @@ class Information:
 
     def test(self, q: int, transitions: int) -> GoodnessOfFit:
         """Rao's score test: whether the likelihood would rise along the probes, after refitting the q directions."""
+        each = self._standardised(q, transitions, transitions // TRANSITIONS_PER_PROBE)
+        return GoodnessOfFit(float(each.square().sum()), len(each))
+
+    def serial(self, q: int, transitions: int) -> float:
+        """The correlation of a particle's successive residuals, in standard errors."""
+        return float(self._standardised(q, transitions, 1).sum())
+
+    def _standardised(self, q: int, transitions: int, count: int) -> Tensor:
+        """Independent combinations of so many probes' scores. Each rises with the first probe's."""
         own, scale = slice(q + 1), self.complete.diagonal().clamp(min=1e-300).rsqrt()
-        probes = scale.diag()[q + 1 :][: transitions // TRANSITIONS_PER_PROBE]
+        probes = scale.diag()[q + 1 :][:count]
 
         def beyond(rows: Tensor, metric: Tensor) -> Tensor:
             white = whitener(metric[own, own], 1e-12, scaled=True)
@@ -132,7 +144,8 @@ class Information:
         white = whitener(self.complete, scaled=True)
         score = self.score - self.observed @ white.T @ white @ self.bias
         kept = shares > min(VAGUE / transitions, 0.1)
-        return GoodnessOfFit(float(((axes.T @ new @ score) ** 2 / shares)[kept].sum()), int(kept.sum()))
+        rows = axes.T[kept] @ new / shares[kept, None].sqrt()
+        return rows @ score * torch.where(rows[:, q + 1] < 0, -1, 1)
 
     def bias_size(self, q: int) -> float:
         """The bias that the Gaussian transition leaves in the first q directions, in squared standard errors."""
@@ -140,17 +153,17 @@ class Information:
         return float((white @ self.bias[:q]).square().sum()) - len(white) / PAIRS
 
 
-def _probes(transitions: Transitions, end: float) -> Tensor:
-    """Slopes that a right model has no use for, (n, features, 10 d).
+def _probes(transitions: Transitions, earlier: Tensor, end: float) -> Tensor:
+    """Slopes that a right model has no use for, (n, features, 1 + 10 d).
 
-    They shift each whitened coordinate by a cubic of its start, by its two neighbours and by the time. They change
-    its variance by a quadratic.
+    The first shifts a whitened residual by the particle's `earlier` one. The rest shift each coordinate by a cubic of
+    its start, by its two neighbours and by the time. They change its variance by a quadratic.
     """
     u, d, eye = (transitions.z / 2).tanh(), transitions.z.shape[1], torch.eye(transitions.z.shape[1])
     one, when = torch.ones_like(u), (transitions.t / end)[:, None].expand_as(u)
     both = [(one, u, u**2, u**3, u.roll(1, 1), u.roll(-1, 1), when), (one, u, u**2)]
     shifts, spreads = (torch.cat([shape[:, None] * eye for shape in shapes], 2) for shapes in both)
-    pad = torch.nn.functional.pad
+    pad, shifts = torch.nn.functional.pad, torch.cat([earlier[..., None], shifts], 2)
     return torch.cat([pad(shifts, (0, 0, 0, d * (d + 1) // 2)), pad(spreads, (0, 0, d, d * (d - 1) // 2))], 2)
 
 
@@ -186,20 +199,3 @@ def _drawn(block: Block, unsure: Tensor, scores: Tensor) -> Tensor:
     sums = torch.stack([empty.index_add(0, block.gap_of, scores[places[draw]]) for draw in block.drawn]).double()
     deviations = (sums - sums.mean(0)).flatten(0, 1)
     return deviations.T @ deviations / (len(sums) - 1)
-
-
-def _simulated(
-    density: TransitionDensity, x: Tensor, transitions: Transitions, ahead: Gaussians, rng: torch.Generator
-) -> Tensor:
-    """The mean `features` of finely simulated paths from each start."""
-    dynamics, count, n = density.dynamics, 2 * density.grid.steps + 2, len(transitions)
-    (scheme, rows), (f, g) = schemes.select(dynamics), dynamics.bind(x[None], torch.float32)
-    t, h, wall = transitions.t.float().repeat(1, 2), transitions.gap.float().repeat(2) / count, density.propagator.wall
-    total = x.new_zeros(())
-    for _ in range(PAIRS):
-        z = transitions.z.T.float().repeat(1, 1, 2)
-        for k in range(count):
-            noise = torch.randn(rows, n, generator=rng, dtype=torch.float32)
-            z = scheme(f, g, z, t + k * h, h, torch.cat([noise, -noise], 1)).clamp(-wall, wall)
-        total = total + features(ahead.whitened(z[0].T.view(2, n, -1))).mean(0)
-    return (total / PAIRS).nan_to_num(0, 0, 0)

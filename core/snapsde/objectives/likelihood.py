@@ -14,6 +14,7 @@ from snapsde.losses.assignment import best
 from snapsde.losses.markov_chain import draws
 from snapsde.losses.pairings import Beliefs, Links, bethe, likeliest
 from snapsde.objectives import neighbours
+from snapsde.objectives.filtering import Recalled, Sightings
 from snapsde.objectives.transition_density import CHUNK, Gaussians, TransitionDensity, Transitions
 
 BLOCK = 2048
@@ -28,6 +29,8 @@ SWEEPS = 12
 """Of the Markov chain, between the pairings that are kept. That is about as long as it remembers."""
 BURN_IN = 12
 MOST_LINKS = 3 * 10**7
+LAGS = 2
+"""The moves that a filter recalls of a particle with no label. An error as large as a move leaves 5% to older ones."""
 
 
 class UnpairableError(Exception):
@@ -50,26 +53,40 @@ class Known:
     noise = 0.0
     """How far off a value may be."""
 
-    def __init__(self, transitions: Transitions) -> None:
+    def __init__(self, transitions: Transitions, previous: Tensor | None = None) -> None:
+        """`previous` numbers the transition that led to each one's start, or is -1."""
         self.transitions = transitions
+        self.previous = torch.full((len(transitions),), -1) if previous is None else previous
 
     def link(self, density: TransitionDensity, theta: Tensor) -> None:
         """Prepares for values near θ."""
+        self.transitions = density.prepared(theta, self.transitions)
+
+    def earlier(self, density: TransitionDensity, x: Tensor) -> Tensor:
+        """For each transition, the whitened residual of the one that led to its start, or zero."""
+        residuals = density.at(x, self.transitions).whitened(self.transitions.end)
+        return torch.nn.functional.pad(residuals, (0, 0, 0, 1))[self.previous]
 
     def __call__(self, density: TransitionDensity, x: Tensor) -> tuple[float, Tensor]:
         """The log likelihood and its gradient."""
         return density.value_and_slope(x, self.transitions)
 
 
-def labelled(series: Series) -> Known:
-    """From each sighting of a particle to its next, however many snapshots later."""
+def labelled(series: Series, filtered: int = 0) -> Known:
+    """From each sighting of a particle to its next, however many snapshots later.
+
+    They are in order of time or, for a filter of so many coordinates, of track.
+    """
     ids, z = torch.cat(series.ids), torch.cat(series.points, 1).T.double()
     t = z.new_tensor(series.times).repeat_interleave(torch.tensor([len(each) for each in series.ids]))
     order = ids.argsort(stable=True)
     again = ids[order].diff() == 0
-    start, place = order[:-1][again].sort()
-    end = order[1:][again][place]
-    return Known(Transitions.certain(z[start], t[start], t[end] - t[start], z[end]))
+    start, end = order[:-1][again], order[1:][again]
+    if not filtered:
+        start, end = start[place := start.argsort()], end[place]
+    previous = torch.full_like(ids, -1).index_copy(0, end, torch.arange(len(end)))[start]
+    transitions = Transitions.certain(z[start], t[start], t[end] - t[start], z[end])
+    return Known(Sightings.of(transitions, previous < 0, filtered) if filtered else transitions, previous)
 
 
 def lost(turnover: Tensor) -> Tensor:
@@ -85,17 +102,23 @@ def turnover_for(share: Tensor) -> Tensor:
 class Block:
     """Some gaps in a row. A particle is seen again with one chance, and newcomers appear as the population lies."""
 
-    def __init__(self, times: tuple[float, ...], clouds: list[Tensor], gaps: list[int], summed: bool) -> None:
+    def __init__(
+        self, times: tuple[float, ...], clouds: list[Tensor], before: list[int], gaps: list[tuple[int, int]], summed: bool
+    ) -> None:
+        """So many points come `before` each cloud. By that count, its starts and its ends have their `numbers`."""
         self.sum: Callable[..., Beliefs] = bethe if summed else best
-        self.sizes = torch.tensor([[len(clouds[k + side]) for k in gaps] for side in (0, 1)])
+        sides = [*zip(*gaps, strict=True)]
+        self.sizes = torch.tensor([[len(clouds[k]) for k in side] for side in sides])
+        self.numbers = [torch.cat([torch.arange(before[k], before[k + 1]) for k in side]) for side in sides]
         self.gap_of, self.gap_before = map(torch.repeat_interleave, self.sizes)
-        t, z = clouds[0].new_tensor(times)[gaps[0] :], torch.cat([clouds[k] for k in gaps])
-        ahead = torch.cat([neighbours.aligned(clouds[k], clouds[k + 1]) for k in gaps])
-        self.transitions = Transitions.certain(z, t[self.gap_of], t.diff()[self.gap_of], ahead)
+        self.snapshots = torch.tensor(sides[0])[self.gap_of]
+        z, self.ends = (torch.cat([clouds[k] for k in side]) for side in sides)
+        t, later = (z.new_tensor([times[k] for k in side])[self.gap_of] for side in sides)
+        ahead = torch.cat([neighbours.aligned(clouds[a], clouds[b]) for a, b in gaps])
+        self.transitions = Transitions.certain(z, t, later - t, ahead)
         self.messages: Tensor | None = None
         self.drawn: Tensor | None = None
-        self.ends = torch.cat([clouds[k + 1] for k in gaps])
-        self.log_density = torch.cat([neighbours.log_density(clouds, k + 1) for k in gaps])
+        self.log_density = torch.cat([neighbours.log_density(clouds, k) for k in sides[1]])
 
     def each_gap(self) -> Iterator[tuple[slice, slice]]:
         starts, ends = (pairwise(accumulate(sizes, initial=0)) for sizes in self.sizes.tolist())
@@ -150,7 +173,7 @@ class Block:
 
     def _believe(self, ahead: Gaussians, chances: Tensor) -> None:
         self.chances, real = chances, chances > 1e-7
-        links, chances = self.links[real], chances[real]
+        links, chances = self.believed = self.links[real], chances[real]
         weight = links.by_row(chances)
         shares, steps = (chances / weight[links.rows])[:, None], self.ends[links.columns] - ahead.mean[links.rows]
         shift = links.by_row(shares * steps)
@@ -180,9 +203,8 @@ class Unknown(Known):
     ) -> None:
         clouds = [cloud.T.double() for cloud in series.points]
         before = list(accumulate(map(len, clouds), initial=0))
-        groups = [list(gaps) for _, gaps in groupby(range(len(clouds) - 1), lambda k: before[k] // BLOCK)]
-        self.blocks = [Block(series.times, clouds, gaps, summed) for gaps in groups]
-        self.offsets = [(before[gaps[0]], before[gaps[0] + 1]) for gaps in groups]
+        groups = [list(gaps) for _, gaps in groupby(pairwise(range(len(clouds))), lambda gap: before[gap[1] - 1] // BLOCK)]
+        self.blocks = [Block(series.times, clouds, before, gaps, summed) for gaps in groups]
         guesses = []
         for block in self.blocks:
             transitions = (
@@ -192,8 +214,40 @@ class Unknown(Known):
         super().__init__(Transitions.joined(guesses))
         self.noise = NOISE * len(self.transitions) * summed
 
+    def _arrived(self, values: Callable[[Block, Links], Tensor]) -> Tensor:
+        """For each transition, the links to its start: the sum of their chances times their `values`, (links, p)."""
+        parts = [(block, *block.believed) for block in self.blocks]
+        sums = torch.cat([links.by_column(chances[:, None] * values(block, links)) for block, links, chances in parts])
+        starts, ends = map(torch.cat, zip(*(block.numbers for block in self.blocks), strict=True))
+        return sums.new_zeros(int(ends.max()) + 1, sums.shape[1]).index_copy(0, ends, sums)[starts]
+
+    def by_block(self, values: Tensor) -> dict[Block, Tensor]:
+        return dict(zip(self.blocks, values.split([len(block.transitions) for block in self.blocks]), strict=True))
+
+    def earlier(self, density: TransitionDensity, x: Tensor) -> Tensor:
+        return self._arrived(lambda block, links: block.deviations(density.at(x, block.transitions), links))
+
+    def recall(self) -> None:
+        """Gives the transitions, from now on, the pasts that the last sum over the pairings implied."""
+
+        def latest(block: Block, links: Links) -> Tensor:
+            move, gap = block.ends[links.columns] - block.transitions.z[links.rows], block.transitions.gap[links.rows]
+            return torch.column_stack([torch.ones_like(gap), gap, move, (move[..., None] * move[:, None]).flatten(1)])
+
+        def older(later: Tensor, lag: int) -> Tensor:
+            parts = self.by_block(later)
+            return self._arrived(lambda block, links: parts[block][links.rows])
+
+        sums = torch.stack([*accumulate(range(1, LAGS), older, initial=self._arrived(latest))], 1)
+        snapshots = torch.cat([block.snapshots for block in self.blocks])
+        self.transitions = Recalled.of(self.transitions, snapshots, sums)
+        for block, rows in self.by_block(torch.arange(len(sums))).items():
+            block.transitions = self.transitions[rows]
+
     def link(self, density: TransitionDensity, theta: Tensor) -> None:
         hidden = links = starts = 0.0
+        if isinstance(self.transitions, Recalled):
+            self.recall()
         for block in self.blocks:
             hidden += block.link(density.at(theta, block.transitions))
             links, starts = links + len(block.links.rows), starts + len(block.transitions)
@@ -207,6 +261,8 @@ class Unknown(Known):
         return value
 
     def draw(self, density: TransitionDensity, x: Tensor, count: int, rng: np.random.Generator) -> None:
+        if isinstance(self.transitions, Recalled):
+            self.recall()
         for block in self.blocks:
             block.draw(density.at(x, block.transitions), x[-1], count, rng)
         self.transitions = Transitions.joined([block.transitions for block in self.blocks])
@@ -219,9 +275,9 @@ class Unknown(Known):
 
     def tracks(self) -> Tracks:
         parts = []
-        for block, (start, end) in zip(self.blocks, self.offsets, strict=True):
-            links, chances = block.links, block.chances
+        for block in self.blocks:
+            links, chances, (starts, ends) = block.links, block.chances, block.numbers
             taken = likeliest(links, chances)
-            parts.append((links.rows[taken] + start, links.columns[taken] + end, chances[taken]))
+            parts.append((starts[links.rows[taken]], ends[links.columns[taken]], chances[taken]))
         starts, ends, chances = (torch.cat(part) for part in zip(*parts, strict=True))
         return Tracks(starts, ends, chances, float(self.transitions.weight.mean()))

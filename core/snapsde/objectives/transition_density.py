@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from snapsde.model.dynamics import Dynamics
-from snapsde.simulation.gaussian import GaussianMoments, root
+from snapsde.simulation import schemes
+from snapsde.simulation.gaussian import GaussianMoments, inverse_root
 from snapsde.simulation.propagator import Grid, step_control
 
 CHUNK = 2**18
@@ -38,9 +39,10 @@ class Transitions:
     def certain(cls, z: Tensor, t: Tensor, gap: Tensor, end: Tensor) -> Self:
         return cls(z, t, gap, torch.ones_like(t), end, z.new_zeros(()).expand(*z.shape, z.shape[1]))
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+    @staticmethod
+    def joined(parts: Sequence["Transitions"]) -> "Transitions":
+        kind = type(parts[0])
+        return kind(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(kind)))
 
     def __len__(self) -> int:
         return len(self.t)
@@ -51,9 +53,12 @@ class Transitions:
     def thinned(self, most: int) -> Self:
         return self[:: math.ceil(len(self) / most)]
 
+    def cuts(self, size: int) -> Iterator[slice]:
+        """Runs of about so many, which can be worked on apart."""
+        return (slice(first, first + size) for first in range(0, len(self), size))
+
     def chunks(self, copies: int = 1) -> Iterator[Self]:
-        size = max(1, CHUNK // (copies * self.z.shape[1] ** 2))
-        return (self[first : first + size] for first in range(0, len(self), size))
+        return (self[rows] for rows in self.cuts(max(1, CHUNK // (copies * self.z.shape[1] ** 2))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,11 +151,34 @@ class TransitionDensity:
 
     def _carried(self, theta: Tensor, transitions: Transitions) -> Gaussians:
         """For each row of `theta`, (B, size)."""
-        z, eye = transitions.z, torch.eye(transitions.z.shape[1]).to(transitions.z)
         mean, covariance = self.propagator.moments(
-            self.dynamics, theta, z.T, transitions.t, transitions.gap, self.grid.steps
+            self.dynamics, theta, transitions.z.T, transitions.t, transitions.gap, self.grid.steps
         )
-        return Gaussians(mean.mT, torch.linalg.solve_triangular(root(covariance), eye, upper=False))
+        return Gaussians(mean.mT, inverse_root(covariance))
+
+    def prepared(self, theta: Tensor, transitions: Transitions) -> Transitions:
+        """For values near θ."""
+        return transitions
+
+    def simulated(self, theta: Tensor, transitions: Transitions, rng: torch.Generator) -> Iterator[Tensor]:
+        """Antithetic pairs of ends (2, n, d), by fine steps."""
+        while True:
+            yield self._paths(theta, transitions, transitions.z.expand(2, -1, -1), rng)
+
+    def _paths(self, theta: Tensor, transitions: Transitions, starts: Tensor, rng: torch.Generator) -> Tensor:
+        count, n, wall = 2 * self.grid.steps + 2, len(transitions), self.propagator.wall
+        (scheme, rows), (f, g) = schemes.select(self.dynamics), self.dynamics.bind(theta[None], torch.float32)
+        t, h = transitions.t.float().repeat(1, 2), transitions.gap.float().repeat(2) / count
+        z = starts.flatten(0, 1).T.float().contiguous()[None]
+        for k in range(count):
+            noise = torch.randn(rows, n, generator=rng, dtype=torch.float32)
+            z = scheme(f, g, z, t + k * h, h, torch.cat([noise, -noise], 1)).clamp(-wall, wall)
+        return z[0].T.view(2, n, -1)
+
+    def response(self, theta: Tensor, transitions: Transitions) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The paths' midpoints (n, d), and how p shifts of their ends (n, d, p) would move the whitened means."""
+        ahead = self.at(theta, transitions)
+        return (transitions.z + ahead.mean) / 2, lambda shifts: ahead.white @ shifts
 
     def at(self, theta: Tensor, transitions: Transitions) -> Gaussians:
         parts = [self(theta, part) for part in transitions.chunks(self._width)]

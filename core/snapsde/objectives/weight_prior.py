@@ -53,17 +53,15 @@ class WeightPrior:
 
     def _information(self, density: TransitionDensity, transitions: Transitions, x: Tensor) -> Tensor:
         """Fisher's, through each transition's mean by the midpoint rule. An unsure pairing gives less (Louis, 1982)."""
-        term, (p, d) = self.term, (len(self.slots), transitions.z.shape[1])
+        term, p, d = self.term, len(self.slots), density.dynamics.frame.dim
         some, total = transitions.thinned(max(int(WORK / (d * p * p)), FEWEST)), x.new_zeros(p, p)
-        ahead = density.at(x, some)
-        middle, gap = ((some.z + ahead.mean) / 2).nan_to_num().T, some.gap[:, None, None]
-        slopes = term.slopes(term.at(x[None, self.slots]))(middle[None]).permute(2, 0, 1)
-        lost = (
-            some.weight @ (ahead.white @ some.scatter * ahead.white).sum((1, 2)) / some.weight.sum() / d
-        ).nan_to_num()
-        gain = ahead.white @ torch.linalg.matrix_exp((gap / 2 * slopes).contiguous()) * gap
-        gain = (gain * (some.weight * (1 - lost).clamp(min=0.1)).sqrt()[:, None, None]).nan_to_num(0, 0, 0)
-        for z, own in zip(middle.split(size := VALUES // (p * d) + 1, 1), gain.split(size), strict=True):
-            design = (own @ term.at_points(z).permute(2, 1, 0)).flatten(0, 1)
+        white = density.at(x, some).white
+        lost = some.weight @ (white @ some.scatter * white).sum((1, 2)) / some.weight.sum() / white.shape[1]
+        for part in (some[rows] for rows in some.cuts(VALUES // (p * d) + 1)):
+            (middle, whitened), gap = density.response(x, part), part.gap[:, None, None]
+            z = middle.nan_to_num().T
+            slopes = term.slopes(term.at(x[None, self.slots]))(z[None]).permute(2, 0, 1)
+            shifts = torch.linalg.matrix_exp((gap / 2 * slopes).contiguous()) * gap @ term.at_points(z).permute(2, 1, 0)
+            design = (whitened(shifts) * part.weight.sqrt()[:, None, None]).nan_to_num(0, 0, 0).flatten(0, 1)
             total.addmm_(design.T, design)
-        return total * len(transitions) / len(some)
+        return total * (1 - lost.nan_to_num()).clamp(min=0.1) * len(transitions) / len(some)

@@ -52,29 +52,50 @@ def one_step(dynamics: Dynamics, theta: Tensor, z: Tensor, t: Tensor, gap: Tenso
 def refined(
     dynamics: Dynamics, theta: Tensor, z: Tensor, t: Tensor, gap: Tensor, count: int, wall: float
 ) -> tuple[Tensor, Tensor]:
-    """`count` sub-steps, each of half the drift, the noise, and half the drift. Its errors are of second order.
+    """`count` sub-steps, each of half the drift, the noise, and half the drift. Its errors are of second order."""
+    return linearised(dynamics, theta, z.expand(len(theta), -1, -1), None, t, gap, count, wall)[:2]
+
+
+def linearised(
+    dynamics: Dynamics, theta: Tensor, z: Tensor, spread: Tensor | None, t: Tensor, gap: Tensor, count: int, wall: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `refined`, from means z (B, d, n). If those have the covariances `spread`, also the end's slope by the start.
 
     The drift carries 2d + 1 probes, whose divided differences give the next mean and covariance.
     """
-    (f, g), h, wide = dynamics.bind(theta, z.dtype), gap / count, max(KURTOSIS, len(z))
+    (f, g), h, d = dynamics.bind(theta, z.dtype), gap / count, z.shape[1]
+    slope = torch.eye(d).to(z)
 
     def drifted(points: Tensor, now: Tensor, span: Tensor) -> Tensor:
         middle = torch.addcmul(points, span / 2, _at(f, points, now))
         return torch.addcmul(points, span, _at(f, middle, now + span / 2)).clamp(-wall, wall)
 
-    mean, covariance = drifted(z.expand(len(theta), -1, -1)[:, :, None], t, h / 2), z.new_zeros(())
+    def carried(mean: Tensor, covariance: Tensor, now: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+        nonlocal slope
+        lower = root(covariance)
+        centre, up, down = drifted(_probes(mean, lower, KURTOSIS), now, span).split([1, d, d], 2)
+        along, bend = (up - down) / (2 * KURTOSIS**0.5), (up + down - 2 * centre) / (2 * KURTOSIS)
+        both = torch.cat([along, bend * (KURTOSIS - 1) ** 0.5], 2).permute(0, 3, 1, 2).contiguous()
+        if spread is not None:
+            slope = both[..., :d] @ torch.linalg.solve_triangular(lower, slope, upper=False)
+        return centre + bend.sum(2, keepdim=True), both @ both.mT
+
+    mean = z[:, :, None]
+    mean, covariance = (drifted(mean, t, h / 2), z.new_zeros(())) if spread is None else carried(mean, spread, t, h / 2)
     rate = _spreading(g, mean, t)[:, 0]
     for k in range(count):
         now = t + (k + 0.5) * h
-        if not dynamics.diffusion.constant:  # Average G Gᵀ over the cloud of that moment, with no negative weight.
-            around = _spreading(g, _probes(mean, covariance + h[:, None, None] / 2 * rate, wide), now)
-            rate = around[:, 0].lerp(around[:, 1:].mean(1), len(z) / wide)
-        points = _probes(mean, covariance + h[:, None, None] * rate, KURTOSIS)
-        centre, up, down = drifted(points, now, h if k + 1 < count else h / 2).split([1, len(z), len(z)], 2)
-        slope, bend = (up - down) / (2 * KURTOSIS**0.5), (up + down - 2 * centre) / (2 * KURTOSIS)
-        spread = torch.cat([slope, bend * (KURTOSIS - 1) ** 0.5], 2).permute(0, 3, 1, 2).contiguous()
-        mean, covariance = centre + bend.sum(2, keepdim=True), spread @ spread.mT
-    return mean[:, :, 0], covariance
+        if not dynamics.diffusion.constant:
+            rate = averaged(g, mean[:, :, 0], covariance + h[:, None, None] / 2 * rate, now)
+        mean, covariance = carried(mean, covariance + h[:, None, None] * rate, now, h if k + 1 < count else h / 2)
+    return mean[:, :, 0], covariance, slope
+
+
+def averaged(g: Field, mean: Tensor, covariance: Tensor, t: Tensor) -> Tensor:
+    """G Gᵀ over each Gaussian, with no negative weight."""
+    wide = max(KURTOSIS, d := mean.shape[1])
+    around = _spreading(g, _probes(mean[:, :, None], root(covariance), wide), t)
+    return around[:, 0].lerp(around[:, -2 * d :].mean(1), d / wide)
 
 
 def root(covariance: Tensor) -> Tensor:
@@ -84,9 +105,14 @@ def root(covariance: Tensor) -> Tensor:
     return torch.where(failed[..., None, None] > 0, torch.nan, lower)
 
 
-def _probes(mean: Tensor, covariance: Tensor, squared_reach: float) -> Tensor:
-    """The mean (B, d, 1, n), then a point on either side of it along each column of the root: (B, d, 2d + 1, n)."""
-    offsets = squared_reach**0.5 * root(covariance).permute(0, 2, 3, 1)
+def inverse_root(covariance: Tensor) -> Tensor:
+    """The lower triangular matrix that whitens."""
+    return torch.linalg.solve_triangular(root(covariance), torch.eye(covariance.shape[-1]).to(covariance), upper=False)
+
+
+def _probes(mean: Tensor, lower: Tensor, squared_reach: float) -> Tensor:
+    """The mean (B, d, 1, n), then a point on either side of it along each column of a root: (B, d, 2d + 1, n)."""
+    offsets = squared_reach**0.5 * lower.permute(0, 2, 3, 1)
     return torch.cat([mean, mean + offsets, mean - offsets], 2)
 
 
