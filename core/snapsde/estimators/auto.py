@@ -5,10 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from snapsde.data.snapshots import Snapshots
+from snapsde.errors import InputError
 from snapsde.estimators.assembly import FEW_COLUMNS, LIKELIHOOD_DIMENSIONS, MIN_POINTS, Options
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.likelihood import Likelihood
-from snapsde.estimators.method import filters
+from snapsde.estimators.method import BY_MOMENTS, unfiltered
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.stationarity import stationary
 from snapsde.model.dynamics import Dynamics
@@ -30,13 +31,13 @@ Choice = tuple[Estimator, Estimate, str]
 
 def first(sde: SDE, model: Dynamics, seen_again: bool, unseen_start: bool) -> tuple[str, str]:
     """The method to try first, and why. Only `moments` learns what the others must take from the snapshots."""
-    plain = not ((sde.distorted and not (seen_again and filters(sde))) or sde.jumps or unseen_start or (sde.neural and model.growth))
+    plain = not (sde.distorted or sde.jumps or unseen_start or (sde.neural and model.growth))
     if not seen_again and plain and sde.neural and model.frame.dim > FEW_COLUMNS:
         return "transport", f"it restrains a network best in more than {FEW_COLUMNS} dimensions"
     if not seen_again:
         return "moments", "it is the most accurate, and it tests the model"
-    if not plain:
-        return "moments", "pairings cannot model jumps, measurement noise, a window or an initial law"
+    if beyond := unfiltered(sde) or "an initial law" * unseen_start or "growth" * bool(model.growth and sde.neural):
+        return "moments", f"pairings cannot model {beyond}"
     if model.interacts:
         return "moments", "pairings cannot model particles that interact"
     return "pairings", "it learns the most from particles that are seen again"
@@ -48,6 +49,10 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
 
     name, why = first(sde, sde.outline(data.columns, data.times), options.same or data.labelled, options.unseen_start)
     if name != "pairings":
+        if data.ragged:
+            raise InputError(
+                f"Some particles are missing at some times, which only pairings allows, and {why}. {BY_MOMENTS}"
+            )
         choice = estimator, found, _ = run(name, why)
         network = sde.neural and not sde.jumps and sde.grows == "none" and estimator.method.start == "first"
         if network and (test := found.test) and test.rejected and test.chi2 - test.dof > MISFIT * np.mean(data.counts):

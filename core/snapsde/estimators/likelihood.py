@@ -16,10 +16,12 @@ from snapsde.estimators.matching import UNRESOLVED
 from snapsde.estimators.maximisation import ExpectedLikelihood, Maximisation
 from snapsde.inference.bands import likelihood_draws
 from snapsde.inference.estimate import Estimate
+from snapsde.inference.goodness import GoodnessOfFit
 from snapsde.inference.information import Information
 from snapsde.losses.pairings import bethe
+from snapsde.objectives.block import UnpairableError, lost, turnover_for
 from snapsde.objectives.filtering import PairingFilter, TrackFilter
-from snapsde.objectives.likelihood import Known, Unknown, UnpairableError, labelled, lost, turnover_for
+from snapsde.objectives.likelihood import Known, Unknown, labelled
 from snapsde.objectives.transition_density import MOST_SUBSTEPS, TransitionDensity
 from snapsde.objectives.weight_prior import WeightPrior
 from snapsde.optimize.monitor import Monitor
@@ -52,8 +54,8 @@ BIASED = 2
 """In squared standard errors."""
 FIRST_ERROR = 0.4
 """As a share of a residual's standard deviation, of which it can be from 0 to 0.71. Neither end has a slope."""
-SERIAL = 3
-"""In standard errors: the correlation of successive residuals that is named as a cause of misfit."""
+SERIAL = 3.3
+"""In standard errors: the correlation of successive residuals that rejects a model alone. Chance gives it to 0.1%."""
 BLURRED = (
     "A particle's successive moves go against each other, as they do when its positions are measured with an error. "
     "That makes the diffusion too large. To learn the error, give --measurement-noise e."
@@ -103,6 +105,9 @@ class Likelihood(Estimator):
                 return self.forgotten(fit.x)
             if turnover and len({cloud.count for cloud in series.clouds}) == 1:
                 turnover = _needs_turnover(fit)
+            if isinstance(pairing, Unknown) and turnover and not networks:
+                pairing.await_missed(fit.density, fit.x)
+                fit.ascend(turnover, ROUGH)
             if isinstance(pairing, Unknown) and self.filtered:
                 pairing.expect(fit.density, fit.x)
                 pairing.recall()
@@ -168,7 +173,10 @@ class Likelihood(Estimator):
         dynamics, x = self.space.dynamics, fit.x.clone()
         (term,), held = dynamics.observations, [*map(dynamics.names.index, self.init), *self.space.pinned]
         slots, moving = dynamics.terms[term], torch.cat([*dynamics.slots, x.new_tensor(held).long()])
-        free, white = slots[~torch.isin(slots, moving)], fit.density.at(x, fit.pairing.transitions.thinned(OPENING_TRANSITIONS)).white
+        free, white = (
+            slots[~torch.isin(slots, moving)],
+            fit.density.at(x, fit.pairing.transitions.thinned(OPENING_TRANSITIONS)).white,
+        )
         level, units = FIRST_ERROR / white.diagonal(dim1=1, dim2=2).median(0).values, x[free]
 
         def missed(multiples: Array) -> Array:
@@ -205,13 +213,13 @@ class Likelihood(Estimator):
             return replace(found, biased=information.bias_size(len(information.bias)) > BIASED + len(information.bias))
         information = information or Information.of(pairing, density, fit.x, directions, turnover, self.seed)
         test, biased = information.test(q := directions.shape[1], n), information.bias_size(q) > BIASED
+        if abs(serial := information.serial(q, n)) > SERIAL:
+            test = min(test, GoodnessOfFit(serial**2, 1), key=lambda each: each.p_value if each.dof else 1)
+            found = found.warned(*[SMOOTH if serial > 0 else BLURRED] * (serial > 0 or not self.filtered))
         uncertainty = information.uncertainty(directions[: len(dynamics.names)], n).widened(test.misfit**0.5)
         errors, determined = uncertainty.of(dynamics.report_jacobian(fit.x))
         undetermined = found.undetermined | {*compress(dynamics.names, ~determined)}
         draws = likelihood_draws(fit.prior, found.theta, uncertainty.known, self.seed) if fit.prior else None
-        serial = information.serial(q, n)
-        hint = () if abs(serial) < SERIAL else (SMOOTH,) if serial > 0 else (BLURRED,) * (not self.filtered)
-        found = found.warned(*hint) if test.rejected else found
         found = replace(found, errors=errors, test=test, undetermined=undetermined, biased=biased)
         return replace(found, uncertainty=uncertainty, draws=draws)
 

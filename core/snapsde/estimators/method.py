@@ -63,6 +63,7 @@ _RANGES = {  # Whether zero is allowed, and the upper limit.
 }
 _TRANSPORTS = [name for name, loss in LOSSES.items() if "weights" in loss.settings]
 MAX_PAIRWISE_BATCH = 8192
+BY_MOMENTS = "Use moments, and if particles come and go, take them as fresh: leave out --id and --same-particles."
 
 
 @dataclass(frozen=True)
@@ -178,8 +179,8 @@ class Method:
         if self.optimiser != "adam" and sde.networks:
             name = "BFGS" if self.likelihood else "Gauss-Newton"
             raise InputError(f"A network has too many weights for {name}. Use optimiser=adam.")
-        if self.likelihood and self.transition == "refined" and filters(sde):
-            return
+        if self.likelihood:
+            return self._check_likelihood(sde)
         if self.transition in CARRIED and (sde.distorted or sde.jumps):
             raise InputError(
                 f"{self.name} with the transition {self.transition} cannot model jumps, measurement noise or a window. "
@@ -197,6 +198,12 @@ class Method:
             raise InputError("flow cannot learn the diffusion. Give it in numbers, as in --diffusion 0.5.")
         if self.weights and len(self.weights) != snapshots:
             raise InputError(f"There are {len(self.weights)} weights for {snapshots} snapshots. Give one for each.")
+
+    def _check_likelihood(self, sde: SDE) -> None:
+        if beyond := unfiltered(sde):
+            raise InputError(f"{self.name} cannot model {beyond}. {BY_MOMENTS}")
+        if sde.distorted and self.transition != "refined":
+            raise InputError("A filter needs the transition refined. Use pairings, which has it.")
 
     def suited(self, sde: SDE, same: bool, labelled: bool, unseen_start: bool) -> Self:
         """This method for such data. The bound is the paper's for jumps."""
@@ -217,8 +224,15 @@ class Method:
         return Architecture(self.width, self.depth, self.activation, self.published)
 
 
-def filters(sde: SDE) -> bool:
-    return not (sde.jumps or sde.window or sde.observation or sde.networks)
+def unfiltered(sde: SDE) -> str:
+    """What a likelihood of Gaussian transitions cannot model of it, if anything."""
+    parts = {
+        "jumps": sde.jumps,
+        "a window": sde.window,
+        "an observation of your own": sde.observation,
+        "measurement noise beside a network (it can beside --drift gp)": sde.networks and sde.distorted,
+    }
+    return next((name for name, present in parts.items() if present), "")
 
 
 SETTINGS = tuple(field.name for field in fields(Method) if field.name != "name")

@@ -15,7 +15,8 @@ from snapsde.inference.goodness import GoodnessOfFit
 from snapsde.inference.uncertainty import Uncertainty
 from snapsde.linalg import whitener
 from snapsde.losses.pairings import covariance, doubtful
-from snapsde.objectives.likelihood import Block, Known, Unknown, lost
+from snapsde.objectives.block import Block, lost
+from snapsde.objectives.likelihood import Known, Unknown
 from snapsde.objectives.transition_density import Gaussians, TransitionDensity, Transitions, features
 from snapsde.rng import Seed, Stream
 
@@ -89,7 +90,10 @@ class Information:
                 mine = (links.rows >= rows.start) & (links.rows < rows.stop)
                 parts.append(_along(features(u[mine]), links.rows[mine] - rows.start, slopes))
             scores, (slope, information, gain) = torch.cat(parts), _turnover(block, x[-1])
-            scores[:, q], complete[q, q] = turnover * slope[block.gap_of[links.rows]], complete[q, q] + information
+            scores[:, q], complete[q, q] = (
+                turnover * (slope[block.gap_of] * block.present)[links.rows],
+                complete[q, q] + information,
+            )
             score[q] += turnover * gain
             if block.drawn is None:
                 missing += covariance(links, chances[unsure], scores)
@@ -121,17 +125,17 @@ class Information:
 
     def test(self, q: int, transitions: int) -> GoodnessOfFit:
         """Rao's score test: whether the likelihood would rise along the probes, after refitting the q directions."""
-        each = self._standardised(q, transitions, transitions // TRANSITIONS_PER_PROBE)
+        each = self._standardised(q, transitions, slice(1, 1 + transitions // TRANSITIONS_PER_PROBE))
         return GoodnessOfFit(float(each.square().sum()), len(each))
 
     def serial(self, q: int, transitions: int) -> float:
         """The correlation of a particle's successive residuals, in standard errors."""
-        return float(self._standardised(q, transitions, 1).sum())
+        return float(self._standardised(q, transitions, slice(1)).sum())
 
-    def _standardised(self, q: int, transitions: int, count: int) -> Tensor:
-        """Independent combinations of so many probes' scores. Each rises with the first probe's."""
+    def _standardised(self, q: int, transitions: int, which: slice) -> Tensor:
+        """Independent combinations of some probes' scores. None falls with the first probe's."""
         own, scale = slice(q + 1), self.complete.diagonal().clamp(min=1e-300).rsqrt()
-        probes = scale.diag()[q + 1 :][:count]
+        probes = scale.diag()[q + 1 :][which]
 
         def beyond(rows: Tensor, metric: Tensor) -> Tensor:
             white = whitener(metric[own, own], 1e-12, scaled=True)
@@ -186,7 +190,7 @@ def _turnover(block: Block, turnover: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return (
         -curvature * change,
         curvature @ change**2,
-        curvature * change @ (kept - block.gap_of.bincount(block.transitions.weight)),
+        curvature * change @ (kept - block.kept),
     )
 
 

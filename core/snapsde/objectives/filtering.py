@@ -38,18 +38,15 @@ class Unseen(Transitions):
     precision: Tensor
     score: Tensor
 
-
-def _plain(transitions: Transitions) -> list[Tensor]:
-    return [getattr(transitions, field.name) for field in fields(Transitions)]
-
-
-def population(z: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    """The `precision` and `score` for points (n, d) in some groups. Stein's factor makes both 0 in a small one."""
-    d, counts = z.shape[1], groups.bincount()
-    centred = z - (z.new_zeros(len(counts), d).index_add(0, groups, z) / counts[:, None])[groups]
-    scatter = z.new_zeros(len(counts), d, d).index_add(0, groups, centred[..., None] * centred[:, None])
-    precision = (torch.linalg.pinv(scatter, hermitian=True) * (counts - d - 2).clamp(min=0)[:, None, None])[groups]
-    return precision, -precision @ centred[..., None]
+    @classmethod
+    def _of(cls, own: Transitions, groups: Tensor, *more: Tensor) -> Self:
+        """Each of the `groups` is a population. Stein's factor leaves a small one with no precision."""
+        z, d, counts = own.z, own.z.shape[1], groups.bincount()
+        centred = z - (z.new_zeros(len(counts), d).index_add(0, groups, z) / counts[:, None])[groups]
+        scatter = z.new_zeros(len(counts), d, d).index_add(0, groups, centred[..., None] * centred[:, None])
+        precision = (torch.linalg.pinv(scatter, hermitian=True) * (counts - d - 2).clamp(min=0)[:, None, None])[groups]
+        plain = [getattr(own, field.name) for field in fields(Transitions)]
+        return cls(*plain, *(precision, -precision @ centred[..., None], *more))
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +137,7 @@ class Sightings(Unseen):
     def of(cls, tracks: Transitions, first: Tensor, dim: int) -> Self:
         """Tracks' first points are one population."""
         near, spread = tracks.z.new_zeros(len(first), dim, 1 + dim).tensor_split([1], 2)
-        return cls(*_plain(tracks), *population(tracks.z, first.long()), first, ~first, near, spread)
+        return cls._of(tracks, first.long(), first, ~first, near, spread)
 
     def thinned(self, most: int) -> Self:
         if len(self) <= most:
@@ -182,7 +179,10 @@ class TrackFilter(Filter):
             steps, (mean, covariance) = self._filtered(theta[None], tracks)
             if not (mean.isfinite().all() and covariance.isfinite().all()):
                 break
-            tracks, (now, white) = replace(tracks, near=mean[0], spread=covariance[0]), steps.after(mean, covariance).forecast()
+            tracks, (now, white) = (
+                replace(tracks, near=mean[0], spread=covariance[0]),
+                steps.after(mean, covariance).forecast(),
+            )
             if last is not None and (white @ (now - last)).square().mean() < SETTLED**2:
                 break
             last = now
@@ -192,7 +192,9 @@ class TrackFilter(Filter):
         assert isinstance(transitions, Sightings)
         steps, states = self._filtered(theta[None], transitions)
         follows = transitions.follows[:, None, None]
-        return self._midpoints(transitions, steps, states), lambda shifts: steps.response(states, follows, shifts[None])[0]
+        return self._midpoints(transitions, steps, states), lambda shifts: steps.response(
+            states, follows, shifts[None]
+        )[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,7 +217,7 @@ class Recalled(Unseen):
         gaps, moves, squares = (sums[..., 1:] / seen[..., None]).split([1, d, d * d], 2)
         chances, gaps = seen / pad(seen[:, :-1], (1, 0), value=1), gaps[..., 0].where(seen > UNLIKELY, own.gap[:, None])
         doubt = squares[:, 0].unflatten(1, (d, d)) - moves[:, 0, :, None] * moves[:, :1]
-        return cls(*_plain(own), *population(own.z, snapshots), chances.clamp(max=1), moves, gaps, doubt)
+        return cls._of(own, snapshots, chances.clamp(max=1), moves, gaps, doubt)
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,4 +257,6 @@ class PairingFilter(Filter):
     def response(self, theta: Tensor, transitions: Transitions) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         steps, states, pull = self._recalled(theta[None], transitions)
         white = steps.after(*states).forecast()[1]
-        return self._midpoints(transitions, steps, states), lambda shifts: (white + white @ steps.slope @ pull)[0] @ shifts
+        return self._midpoints(
+            transitions, steps, states
+        ), lambda shifts: (white + white @ steps.slope @ pull)[0] @ shifts

@@ -1,40 +1,32 @@
 """The likelihood of snapshots whose pairing is known, or is not. Its variables x are θ and then the turnover."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, pairwise, starmap
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snapsde.data.series import Series
-from snapsde.losses.assignment import best
-from snapsde.losses.markov_chain import draws
-from snapsde.losses.pairings import Beliefs, Links, bethe, likeliest
+from snapsde.losses.pairings import Links, likeliest
 from snapsde.objectives import neighbours
+from snapsde.objectives.block import Block, UnpairableError, lost
 from snapsde.objectives.filtering import Recalled, Sightings
-from snapsde.objectives.transition_density import CHUNK, Gaussians, TransitionDensity, Transitions
+from snapsde.objectives.transition_density import TransitionDensity, Transitions
 
 BLOCK = 2048
 """Small snapshots are worked on together, up to about this many points."""
-LEAST_LOST = 1e-3
-"""The share of particles that go unpaired even with no turnover. So some pairing is always possible."""
 HIDDEN = 2e-3
 """The share of true links that may lie beyond the neighbours that were looked at."""
 NOISE = 1e-3
 """The error in the log likelihood, for each transition, that unsettled messages and links out of reach can leave."""
-SWEEPS = 12
-"""Of the Markov chain, between the pairings that are kept. That is about as long as it remembers."""
-BURN_IN = 12
 MOST_LINKS = 3 * 10**7
+MISSED = 0.01
+"""A point with less chance than this of having been missed is not awaited."""
+RETURN_TOLERANCE = 0.03
 LAGS = 2
 """The moves that a filter recalls of a particle with no label. An error as large as a move leaves 5% to older ones."""
-
-
-class UnpairableError(Exception):
-    """Too many links are plausible."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,112 +81,6 @@ def labelled(series: Series, filtered: int = 0) -> Known:
     return Known(Sightings.of(transitions, previous < 0, filtered) if filtered else transitions, previous)
 
 
-def lost(turnover: Tensor) -> Tensor:
-    """The share of the smaller snapshot that has no partner. As an angle, it has no boundary to handle."""
-    return LEAST_LOST + (1 - 2 * LEAST_LOST) * turnover.sin() ** 2
-
-
-def turnover_for(share: Tensor) -> Tensor:
-    """The inverse of `lost`."""
-    return ((share - LEAST_LOST) / (1 - 2 * LEAST_LOST)).clamp(0, 1).sqrt().asin()
-
-
-class Block:
-    """Some gaps in a row. A particle is seen again with one chance, and newcomers appear as the population lies."""
-
-    def __init__(
-        self, times: tuple[float, ...], clouds: list[Tensor], before: list[int], gaps: list[tuple[int, int]], summed: bool
-    ) -> None:
-        """So many points come `before` each cloud. By that count, its starts and its ends have their `numbers`."""
-        self.sum: Callable[..., Beliefs] = bethe if summed else best
-        sides = [*zip(*gaps, strict=True)]
-        self.sizes = torch.tensor([[len(clouds[k]) for k in side] for side in sides])
-        self.numbers = [torch.cat([torch.arange(before[k], before[k + 1]) for k in side]) for side in sides]
-        self.gap_of, self.gap_before = map(torch.repeat_interleave, self.sizes)
-        self.snapshots = torch.tensor(sides[0])[self.gap_of]
-        z, self.ends = (torch.cat([clouds[k] for k in side]) for side in sides)
-        t, later = (z.new_tensor([times[k] for k in side])[self.gap_of] for side in sides)
-        ahead = torch.cat([neighbours.aligned(clouds[a], clouds[b]) for a, b in gaps])
-        self.transitions = Transitions.certain(z, t, later - t, ahead)
-        self.messages: Tensor | None = None
-        self.drawn: Tensor | None = None
-        self.log_density = torch.cat([neighbours.log_density(clouds, k) for k in sides[1]])
-
-    def each_gap(self) -> Iterator[tuple[slice, slice]]:
-        starts, ends = (pairwise(accumulate(sizes, initial=0)) for sizes in self.sizes.tolist())
-        return ((slice(*a), slice(*b)) for a, b in zip(starts, ends, strict=True))
-
-    def link(self, ahead: Gaussians) -> float:
-        """Keeps the plausible links, and returns how many true ones may be missing."""
-        if not (ahead.mean.isfinite().all() and ahead.white.isfinite().all()):
-            raise UnpairableError
-        found = [(a, b, *neighbours.plausible(ahead[a], self.ends[b])) for a, b in self.each_gap()]
-        rows = torch.cat([rows + a.start for a, _, rows, _, _ in found])
-        columns = torch.cat([columns + b.start for _, b, _, columns, _ in found])
-        self.links, self.messages, self.drawn = Links(rows, columns, (self.gap_of, self.gap_before)), None, None
-        return sum(hidden for *_, hidden in found)
-
-    def deviations(self, ahead: Gaussians, links: Links) -> Tensor:
-        """Each link's, whitened: (links, d)."""
-        parts = zip(
-            *(ends.split(CHUNK // self.ends.shape[1] ** 2) for ends in (links.rows, links.columns)), strict=True
-        )
-        return torch.cat([ahead[rows].whitened(self.ends[columns]) for rows, columns in parts])
-
-    def rates(self, turnover: Tensor) -> tuple[Tensor, Tensor]:
-        """For each gap, the log likelihood with no links, and what a link multiplies it by apart from densities."""
-        before, after = self.sizes.double()
-        kept = before.minimum(after) * (1 - lost(turnover))
-        unlinked = before * (1 - kept / before).log() + after * (after - kept).log() + kept - after
-        return unlinked, (kept / (before - kept) / (after - kept)).log()
-
-    def _weigh(self, ahead: Gaussians, turnover: Tensor) -> None:
-        links, linked = self.links, self.rates(turnover)[1]
-        heights = (ahead.log_height + linked[self.gap_of])[links.rows] - self.log_density[links.columns]
-        self.log_odds = heights - self.deviations(ahead, links).square().sum(1) / 2
-
-    def expect(self, ahead: Gaussians, turnover: Tensor) -> float:
-        """The log likelihood. It sets each link's chance, and the transitions that those imply."""
-        self._weigh(ahead, turnover)
-        if not self.log_odds.isfinite().all():
-            return math.nan
-        beliefs = self.sum(self.links, self.log_odds, self.messages)
-        self.messages = beliefs.messages
-        self._believe(ahead, beliefs.chances)
-        return beliefs.log_sum + float(self.rates(turnover)[0].sum() + self.log_density.sum())
-
-    def draw(self, ahead: Gaussians, turnover: Tensor, count: int, rng: np.random.Generator) -> None:
-        """As `expect`, by so many pairings from a chain, which goes on from its last or else begins at the best."""
-        self._weigh(ahead, turnover)
-        links, none = self.links, len(self.log_odds)
-        first = best(links, self.log_odds).chances.nonzero()[:, 0] if self.drawn is None else self.drawn[-1].long()
-        self.drawn = draws(links, self.log_odds, first[first < none], BURN_IN + count, SWEEPS, rng)[BURN_IN:]
-        self._believe(ahead, self.drawn.flatten().bincount(minlength=none + 1)[:none].double() / count)
-
-    def _believe(self, ahead: Gaussians, chances: Tensor) -> None:
-        self.chances, real = chances, chances > 1e-7
-        links, chances = self.believed = self.links[real], chances[real]
-        weight = links.by_row(chances)
-        shares, steps = (chances / weight[links.rows])[:, None], self.ends[links.columns] - ahead.mean[links.rows]
-        shift = links.by_row(shares * steps)
-        squares = torch.stack([links.by_row(shares * step[:, None] * steps) for step in steps.T], 1)
-        scatter = squares - shift[..., None] * shift[:, None]
-        self.transitions = replace(self.transitions, weight=weight, end=ahead.mean + shift, scatter=scatter)
-
-    @torch.enable_grad()
-    def slope(self, turnover: Tensor) -> Tensor:
-        unlinked, linked = self.rates(at := turnover.detach().requires_grad_())
-        return torch.autograd.grad(unlinked.sum() + linked[self.gap_of] @ self.transitions.weight, at)[0]
-
-    def memory(self, turnover: Tensor, beliefs: Beliefs) -> float:
-        """The log likelihood, over that of as many independent points from the same forecast."""
-        before, kept = self.sizes[0], self.sizes.amin(0) * (1 - lost(turnover))
-        gone = (1 - kept / before).log()
-        odds = (self.log_odds + gone[self.gap_of][self.links.rows]).clamp(max=650).exp()
-        # Each gap gains 1 from its equal counts alone.
-        return beliefs.log_sum + float((before * gone + kept - 1).sum() - self.links.by_column(odds).log1p().sum())
-
-
 class Unknown(Known):
     """Each value is `summed` over the pairings, or the best's. `transitions` are the last one's, or a first guess."""
 
@@ -203,8 +89,12 @@ class Unknown(Known):
     ) -> None:
         clouds = [cloud.T.double() for cloud in series.points]
         before = list(accumulate(map(len, clouds), initial=0))
-        groups = [list(gaps) for _, gaps in groupby(pairwise(range(len(clouds))), lambda gap: before[gap[1] - 1] // BLOCK)]
-        self.blocks = [Block(series.times, clouds, before, gaps, summed) for gaps in groups]
+        groups = [
+            list(gaps) for _, gaps in groupby(pairwise(range(len(clouds))), lambda gap: before[gap[1] - 1] // BLOCK)
+        ]
+        numbers, densities = torch.arange(before[-1]).split([*map(len, clouds)]), neighbours.log_densities(clouds)
+        self.blocks = [Block(series, clouds, densities, numbers, gaps, summed) for gaps in groups]
+        self.times, self.gaps, self.returning = series.times, [gap for gaps in groups for gap in gaps], 0.0
         guesses = []
         for block in self.blocks:
             transitions = (
@@ -244,13 +134,51 @@ class Unknown(Known):
         for block, rows in self.by_block(torch.arange(len(sums))).items():
             block.transitions = self.transitions[rows]
 
+    def await_missed(self, density: TransitionDensity, x: Tensor) -> None:
+        """From now on, a particle that is missed may return one snapshot later, with the likeliest chance."""
+        from scipy.optimize import minimize_scalar  # Slow to import.
+
+        self.expect(density, x)
+        self.returning = most = 1 - float(lost(x[-1]))
+        self.link(density, x)
+        ahead = [density.at(x, block.transitions) for block in self.blocks]
+
+        def surprise(chance: float) -> float:
+            for block in self.blocks:
+                block.expect_back(chance, x[-1])
+            return -sum(block.expect(own, x[-1]) for block, own in zip(self.blocks, ahead, strict=True))
+
+        self.returning = minimize_scalar(surprise, bounds=(0, most), options={"xatol": RETURN_TOLERANCE}).x
+        self.transitions = Transitions.joined([block.transitions for block in self.blocks])
+
+    def _add_missed(self, turnover: Tensor) -> None:
+        """Each point that the last sum may have left unlinked is a row of the next gap too."""
+        own, firsts = self.transitions, [*accumulate((block.sizes.shape[1] for block in self.blocks), initial=0)]
+        each = [(b.present, b.gap_of + k, b.numbers[0], b.snapshots) for b, k in zip(self.blocks, firsts, strict=False)]
+        present, gap_of, numbers, snapshots = map(torch.cat, zip(*each, strict=True))
+        begun = {start: k for k, (start, _) in enumerate(self.gaps)}
+        onward = torch.tensor([begun.get(end, -1) for _, end in self.gaps])[gap_of]
+        missed = present & (own.weight < 1 - MISSED) & (onward >= 0)
+        gap_of, order = torch.cat([gap_of[present], onward[missed]]).sort(stable=True)
+        rows, present = torch.cat([present.nonzero(), missed.nonzero()])[order, 0], order < present.sum()
+        own, ends = own[rows], own.t.new_tensor([self.times[end] for _, end in self.gaps])[gap_of]
+        self.transitions = replace(own, gap=ends - own.t, weight=own.weight * present)
+        edges = starmap(slice, pairwise(torch.searchsorted(gap_of, torch.tensor(firsts)).tolist()))
+        for block, first, mine in zip(self.blocks, firsts, edges, strict=False):
+            block.transitions, block.gap_of = self.transitions[mine], gap_of[mine] - first
+            block.numbers[0], block.snapshots = numbers[rows[mine]], snapshots[rows[mine]]
+            block.missed = (1 - own.weight[mine]) * ~present[mine]
+            block.expect_back(self.returning, turnover)
+
     def link(self, density: TransitionDensity, theta: Tensor) -> None:
         hidden = links = starts = 0.0
         if isinstance(self.transitions, Recalled):
             self.recall()
+        if self.returning:
+            self._add_missed(theta[-1])
         for block in self.blocks:
             hidden += block.link(density.at(theta, block.transitions))
-            links, starts = links + len(block.links.rows), starts + len(block.transitions)
+            links, starts = links + len(block.links.rows), starts + int(block.present.sum())
             if hidden > 2 * HIDDEN * len(self.transitions) or links > MOST_LINKS:
                 raise UnpairableError
         self.crowded = hidden > HIDDEN * starts
@@ -276,8 +204,10 @@ class Unknown(Known):
     def tracks(self) -> Tracks:
         parts = []
         for block in self.blocks:
-            links, chances, (starts, ends) = block.links, block.chances, block.numbers
+            direct, (starts, ends) = block.present[block.links.rows], block.numbers
+            links, chances = block.links[direct], block.chances[direct]
             taken = likeliest(links, chances)
             parts.append((starts[links.rows[taken]], ends[links.columns[taken]], chances[taken]))
         starts, ends, chances = (torch.cat(part) for part in zip(*parts, strict=True))
-        return Tracks(starts, ends, chances, float(self.transitions.weight.mean()))
+        kept, before = torch.cat([torch.stack([block.kept, block.sizes[0]]) for block in self.blocks], 1).sum(1)
+        return Tracks(starts, ends, chances, float(kept / before))

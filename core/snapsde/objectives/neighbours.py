@@ -32,8 +32,8 @@ def _tree(points: Tensor) -> Any:
     return KDTree(points.numpy())
 
 
-def plausible(ahead: Gaussians, ends: Tensor) -> tuple[Tensor, Tensor, float]:
-    """The rows and columns of the links from one snapshot to the next, and how many true ones the crowd may hide."""
+def plausible(ahead: Gaussians, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows and columns of the links from one snapshot to the next, and each row's chance of a hidden one."""
     from scipy.special import chdtrc, chdtri
 
     (m, d), metric = ends.shape, ahead.white.median(0).values
@@ -49,7 +49,8 @@ def plausible(ahead: Gaussians, ends: Tensor) -> tuple[Tensor, Tensor, float]:
         rows = rows[more]
     links = torch.from_numpy(np.concatenate(found, 1))
     links = links[:, links[0].argsort(stable=True)]
-    return links[0], links[1], float(chdtrc(d, squares[more, -1]).sum())
+    hidden = np.bincount(rows, chdtrc(d, squares[more, -1]), len(centres))
+    return links[0], links[1], torch.from_numpy(hidden).double()
 
 
 def aligned(before: Tensor, after: Tensor) -> Tensor:
@@ -84,14 +85,16 @@ def recognisable(clouds: Sequence[Tensor]) -> bool:
     return bool(torch.cat(excess).mean() > FAMILIAR)
 
 
-def log_density(clouds: Sequence[Tensor], k: int) -> Tensor:
-    """Of the population at each point of snapshot k, from its other points. For too few, it is all snapshots' Gaussian.
+def log_densities(clouds: Sequence[Tensor]) -> list[Tensor]:
+    """Of the population at each point, from its snapshot's other points. For too few, it is all snapshots' Gaussian."""
+    few = [len(own) < 5 * (own.shape[1] + 1) for own in clouds]
+    pooled = _log_density(torch.cat([*clouds]), (1,)).split([*map(len, clouds)]) if any(few) else ()
+    return [pooled[k] if few[k] else _log_density(own, BANDWIDTHS) for k, own in enumerate(clouds)]
 
-    The kernels' centres shrink so as to keep the covariance, and the widest kernel is a single Gaussian.
-    """
-    own, d = clouds[k], clouds[k].shape[1]
-    few = len(own) < 5 * (d + 1)
-    pool = torch.cat([own, *clouds[:k], *clouds[k + 1 :]]) if few else own
+
+def _log_density(pool: Tensor, widths: Sequence[float]) -> Tensor:
+    """The kernels' centres shrink so as to keep the covariance, and the widest kernel is a single Gaussian."""
+    d = pool.shape[1]
     white = torch.linalg.inv(root(pool.T.cov().view(d, d) + 1e-10 * torch.eye(d)))
     u = (pool - pool.mean(0)) @ white.T
     centres = u[:CENTRES]
@@ -102,7 +105,7 @@ def log_density(clouds: Sequence[Tensor], k: int) -> Tensor:
             logs.diagonal().fill_(-math.inf)
         return logs.logsumexp(1) - math.log(len(centres) - among) - d * math.log(width * (2 * math.pi) ** 0.5)
 
-    width = 1 if few else max(BANDWIDTHS, key=lambda width: float(heights(centres, width, True).mean()))
-    parts = [heights(part, width, not i) for i, part in enumerate(u[: len(own)].split(CENTRES))]
+    width = max(widths, key=lambda width: float(heights(centres, width, True).mean()))
+    parts = [heights(part, width, not i) for i, part in enumerate(u.split(CENTRES))]
     flattery = d * (d + 3) / (4 * len(pool))  # Of a mean and a covariance, to the points that they came from.
     return torch.cat(parts) + white.diagonal().log().sum() - flattery

@@ -6,12 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from snapsde.data.readers.sheet import Sheet
+from snapsde.data.readers.sheet import Sheet, find
 from snapsde.data.snapshots import Array
 from snapsde.errors import InputError
 
 FEW = 30
 """Whole numbers with at most this many values, beside measurements with fractions, may be codes."""
+TRACKERS = {
+    "trackpy": ("x y z", "x y mass ecc", "x y mass raw_mass", "x y frame mass", "x y frame particle"),
+    "TrackMate": ("POSITION_X POSITION_Y POSITION_Z", "POSITION_X POSITION_Y"),
+}
+"""Each one's positions, and then the sets of columns by which its table is known."""
 _INDEX = re.compile(r"|Unnamed: \d+|\.\.\.\d+|__index_level_\d+__")
 _LABEL = re.compile(
     r"(.*[ _.])?(id|index|idx|row|barcode|label|cluster|batch|rep|replicate|plate|well|sample|donor|condition|leiden|"
@@ -22,7 +27,9 @@ _QUANTITY = re.compile(r"[^\w\s]?\s*[-+−]?\d[\d.,' ]*([eE][-+]?\d+)?\s*\D{0,5}
 
 
 def candidates(sheet: Sheet, others: Sequence[int]) -> tuple[list[int], list[str]]:
-    """The columns that hold numbers, and a note on each of the rest."""
+    """The columns that hold numbers, and a note on each of the rest. Of a tracker's table, they are its positions."""
+    if found := _positions(sheet, others):
+        return found
     chosen, notes = [], []
     for i in (i for i in range(len(sheet.names)) if i not in others):
         values = sheet.at(i)
@@ -33,6 +40,22 @@ def candidates(sheet: Sheet, others: Sequence[int]) -> tuple[list[int], list[str
         else:
             notes.append(f"The column {sheet.names[i]!r} was left out, as it holds no numbers.")
     return chosen, notes
+
+
+def _positions(sheet: Sheet, others: Sequence[int]) -> tuple[list[int], list[str]] | None:
+    """A flat film's z is left out."""
+    for tracker, (axes, *marks) in TRACKERS.items():
+        if any(all(map(sheet.has, names.split())) for names in marks):
+            places = [
+                i for i in (find(axis, sheet.names) for axis in axes.split() if sheet.has(axis)) if i not in others
+            ]
+            chosen = [i for i in places if sheet.at(i).nunique() > 1] or places
+            left = [
+                name for i, name in enumerate(sheet.names) if i not in (*chosen, *others) and not _INDEX.fullmatch(name)
+            ]
+            note = f"This is a table from {tracker}, so the coordinates are its positions. Left out: {', '.join(left)}."
+            return chosen, [note] * bool(left)
+    return None
 
 
 def _holds_numbers(values: pd.Series) -> bool:
