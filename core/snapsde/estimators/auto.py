@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from snapsde.data.snapshots import Snapshots
+from snapsde.data.snapshots import MAX_SNAPSHOTS, Snapshots
 from snapsde.errors import InputError
 from snapsde.estimators.assembly import FEW_COLUMNS, LIKELIHOOD_DIMENSIONS, MIN_POINTS, Options
 from snapsde.estimators.estimator import Estimator
@@ -29,14 +29,18 @@ Choice = tuple[Estimator, Estimate, str]
 """With the reason for it."""
 
 
-def first(sde: SDE, model: Dynamics, seen_again: bool, unseen_start: bool) -> tuple[str, str]:
+def first(sde: SDE, model: Dynamics, seen_again: bool, unseen_start: bool, labelled: bool = True) -> tuple[str, str]:
     """The method to try first, and why. Only `moments` learns what the others must take from the snapshots."""
     plain = not (sde.distorted or sde.jumps or unseen_start or (sde.neural and model.growth))
     if not seen_again and plain and sde.neural and model.frame.dim > FEW_COLUMNS:
         return "transport", f"it restrains a network best in more than {FEW_COLUMNS} dimensions"
     if not seen_again:
         return "moments", "it is the most accurate, and it tests the model"
-    if beyond := unfiltered(sde) or "an initial law" * unseen_start or "growth" * bool(model.growth and sde.neural):
+    if (
+        beyond := unfiltered(sde, labelled)
+        or "an initial law" * unseen_start
+        or "growth" * bool(model.growth and sde.neural)
+    ):
         return "moments", f"pairings cannot model {beyond}"
     if model.interacts:
         return "moments", "pairings cannot model particles that interact"
@@ -47,11 +51,12 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
     def run(name: str, why: str) -> Choice:
         return (estimator := assemble(name)), estimator.estimate(), why
 
-    name, why = first(sde, sde.outline(data.columns, data.times), options.same or data.labelled, options.unseen_start)
+    design, again, film = data.conditions, options.same or data.labelled, len(data.times) > MAX_SNAPSHOTS
+    name, why = first(sde, sde.outline(data.columns, data.times, design), again, options.unseen_start, data.labelled)
     if name != "pairings":
-        if data.ragged:
+        if data.ragged or (again and film):
             raise InputError(
-                f"Some particles are missing at some times, which only pairings allows, and {why}. {BY_MOMENTS}"
+                f"Only pairings takes {'so long a film' if film else 'tracks with gaps'}, and {why}. {BY_MOMENTS}"
             )
         choice = estimator, found, _ = run(name, why)
         network = sde.neural and not sde.jumps and sde.grows == "none" and estimator.method.start == "first"
@@ -60,7 +65,9 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
             return run("transport", why)
         return choice
 
-    either = min(data.counts) >= MIN_POINTS and len(set(data.counts)) == 1 and not data.ragged
+    counts, learned = data.counts, sde.distorted or sde.hidden
+    steady = min(counts) >= MIN_POINTS and all(counts[a] == counts[b] for a, b in design.gaps) and not data.ragged
+    either = steady and not (film or (data.labelled and learned and design.names))
     apart = sde.flexible and len(data.times) <= FEW_TIMES and min(data.counts) >= MANY_POINTS
     wide = sde.flexible and data.dim > LIKELIHOOD_DIMENSIONS
     if either and (wide or (data.labelled and (apart or sum(data.counts) * data.dim**2 > MOST_ENTRIES))):
@@ -68,7 +75,7 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
     pairings = assemble("pairings")
     series = pairings.space.series
     quick_look = not (data.labelled or options.init) and (apart or min(data.counts) > ALWAYS_TRIED)
-    if quick_look and isinstance(pairings, Likelihood) and not recognisable([z.T.double() for z in series.points]):
+    if quick_look and isinstance(pairings, Likelihood) and not recognisable(series):
         found = pairings.forgotten(pairings.starts[0])
     else:
         found = pairings.estimate()

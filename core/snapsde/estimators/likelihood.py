@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snapsde.data.particles import Particles
 from snapsde.data.snapshots import Array
 from snapsde.errors import InputError
 from snapsde.estimators.estimator import Estimator
@@ -20,14 +21,16 @@ from snapsde.inference.goodness import GoodnessOfFit
 from snapsde.inference.information import Information
 from snapsde.losses.pairings import bethe
 from snapsde.objectives.block import UnpairableError, lost, turnover_for
-from snapsde.objectives.filtering import PairingFilter, TrackFilter
+from snapsde.objectives.filtering import Filter, PairingFilter, Sightings, TrackFilter
 from snapsde.objectives.likelihood import Known, Unknown, labelled
-from snapsde.objectives.transition_density import MOST_SUBSTEPS, TransitionDensity
+from snapsde.objectives.transition_density import MOST_SUBSTEPS, TransitionDensity, Transitions
 from snapsde.objectives.weight_prior import WeightPrior
 from snapsde.optimize.monitor import Monitor
 from snapsde.optimize.stopping import EarlyStopping
 from snapsde.rng import Stream
+from snapsde.simulation.experiment import Experiment
 from snapsde.simulation.gaussian import GaussianMoments
+from snapsde.simulation.initial import Empirical, together
 from snapsde.simulation.propagator import Grid
 
 FEWEST_TRANSITIONS = 20
@@ -54,8 +57,8 @@ BIASED = 2
 """In squared standard errors."""
 FIRST_ERROR = 0.4
 """As a share of a residual's standard deviation, of which it can be from 0 to 0.71. Neither end has a slope."""
-SERIAL = 3.3
-"""In standard errors: the correlation of successive residuals that rejects a model alone. Chance gives it to 0.1%."""
+SERIAL = 4
+"""In standard errors. Such a correlation of successive residuals is then the test. Chance gives it once in 16,000."""
 BLURRED = (
     "A particle's successive moves go against each other, as they do when its positions are measured with an error. "
     "That makes the diffusion too large. To learn the error, give --measurement-noise e."
@@ -81,7 +84,7 @@ class Likelihood(Estimator):
     @property
     def filtered(self) -> bool:
         """Whether a sighting leaves a particle's state in doubt."""
-        return bool(self.space.dynamics.observations)
+        return bool(self.space.dynamics.observations or self.space.dynamics.frame.hidden)
 
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         series, pairing = self.space.series, self._pairing(first[0])
@@ -103,15 +106,15 @@ class Likelihood(Estimator):
             fit.ascend(turnover, ROUGH)
             if isinstance(pairing, Unknown) and not _remembers(fit, pairing):
                 return self.forgotten(fit.x)
-            if turnover and len({cloud.count for cloud in series.clouds}) == 1:
+            if turnover and all(series.clouds[a].count == series.clouds[b].count for a, b in series.gaps):
                 turnover = _needs_turnover(fit)
             if isinstance(pairing, Unknown) and turnover and not networks:
                 pairing.await_missed(fit.density, fit.x)
                 fit.ascend(turnover, ROUGH)
             if isinstance(pairing, Unknown) and self.filtered:
                 pairing.expect(fit.density, fit.x)
-                pairing.recall()
-                fit.x, fit.density = self._with_error(fit), self._density(pairing, PairingFilter)
+                pairing.recall(fit.density.domain)
+                fit.x, fit.density = self._with_error(fit.x, _scatter(fit)), self._density(pairing, PairingFilter)
                 fit.ascend(turnover, ROUGH)
             fit.ascend(turnover, 1 + ROUGH / 3 * bool(networks))
         except UnpairableError:
@@ -136,7 +139,7 @@ class Likelihood(Estimator):
         """If θ comes from the user, its drift says where to look for partners."""
         series, informed = self.space.series, self.init or self.space.pinned
         if series.ids:
-            pairing = labelled(series, self.space.dynamics.frame.dim * self.filtered)
+            pairing = labelled(series, self.space.dynamics.frame if self.filtered else None)
         else:
             ahead = (lambda some: self._density(Known(some)).at(theta, some).mean) if informed else None
             pairing = Unknown(series, self.summed, ahead)
@@ -156,36 +159,54 @@ class Likelihood(Estimator):
 
     def _opening(self, pairing: Known, theta: Tensor) -> tuple[float, Maximisation]:
         """The parameters that suit a sample of the first transitions, after their likelihood."""
-        some, x = Known(pairing.transitions.thinned(OPENING_TRANSITIONS)), torch.nn.functional.pad(theta, (0, 1))
-        fit = Maximisation(some, self._density(pairing), self.space, Monitor(OPENING_STEPS), x, self._prior())
-        fit.ascend(slack=ROUGH)
-        if self.filtered and not isinstance(pairing, Unknown):
-            x, density = self._with_error(fit), self._density(pairing, TrackFilter)
+
+        def fitted(density: TransitionDensity, x: Tensor, prior: WeightPrior | None) -> Maximisation:
             some = Known(density.prepared(x, pairing.transitions).thinned(OPENING_TRANSITIONS))
-            fit = Maximisation(some, density, self.space, Monitor(OPENING_STEPS), x, fit.prior)
+            fit = Maximisation(some, density, self.space, Monitor(OPENING_STEPS), x, prior)
             fit.ascend(slack=ROUGH)
+            return fit
+
+        x, prior, seen = torch.nn.functional.pad(theta, (0, 1)), self._prior(), pairing.transitions
+        if (frame := self.space.dynamics.frame).hidden:
+            x = self._with_error(x, frame.domain.nearest((seen.end - seen.z).T).square().mean(1).sqrt())
+            fit = fitted(self._density(pairing, TrackFilter), x, prior)
+        else:
+            fit = fitted(self._density(pairing), x, prior)
+            if isinstance(seen, Sightings):
+                fit = fitted(self._density(pairing, TrackFilter), self._with_error(fit.x, _scatter(fit)), prior)
         return fit.value if math.isfinite(fit.value) else -math.inf, fit
 
-    def _with_error(self, fit: Maximisation) -> Tensor:
-        """From a fit that ignores the measurement error: with a share of its residuals' scatter as that error."""
+    def _with_error(self, x: Tensor, scatter: Tensor) -> Tensor:
+        """With a share of each coordinate's `scatter` as its measurement error, as far as that is to be learned."""
         from scipy.optimize import least_squares  # Slow to import.
 
-        dynamics, x = self.space.dynamics, fit.x.clone()
-        (term,), held = dynamics.observations, [*map(dynamics.names.index, self.init), *self.space.pinned]
-        slots, moving = dynamics.terms[term], torch.cat([*dynamics.slots, x.new_tensor(held).long()])
-        free, white = (
-            slots[~torch.isin(slots, moving)],
-            fit.density.at(x, fit.pairing.transitions.thinned(OPENING_TRANSITIONS)).white,
-        )
-        level, units = FIRST_ERROR / white.diagonal(dim1=1, dim2=2).median(0).values, x[free]
+        dynamics, held = self.space.dynamics, [*map(self.space.dynamics.names.index, self.init), *self.space.pinned]
+        others = [slots for term, slots in dynamics.terms.items() if term not in dynamics.observations]
+        if not (free := sorted({*range(len(dynamics.names))} - {*held, *torch.cat(others).tolist()})):
+            return x
+        (term,) = dynamics.observations
+
+        def at(multiples: Array) -> Tensor:
+            return x.index_copy(0, torch.tensor(free), x[free] * x.new_tensor(multiples))
 
         def missed(multiples: Array) -> Array:
-            x[free] = units * x.new_tensor(multiples)
-            return (self.space.field(term, x[slots]).abs() / level - 1).nan_to_num(-1, -1, -1).flatten().numpy()
+            levels = self.space.field(term, at(multiples)[dynamics.terms[term]]).abs() / scatter
+            return (levels - FIRST_ERROR).nan_to_num(-1, -1, -1).flatten().numpy()
 
-        if len(free):
-            missed(least_squares(missed, np.ones(len(free)), ftol=1e-3, x_scale="jac").x)
-        return self.space.clipped(x)
+        return self.space.clipped(at(least_squares(missed, np.ones(len(free)), ftol=1e-3, x_scale="jac").x))
+
+    def _experiment(self, fit: Maximisation) -> Experiment:
+        """Predictions start from the true positions, which scatter less than the first snapshot does."""
+        experiment, series = self.experiment(), self.space.series
+        if not (isinstance(density := fit.density, Filter) and self.space.dynamics.observations):
+            return experiment
+        rng, starts = self.seed.of(Stream.START).on(fit.x.device), []
+        for k in series.design.starts:
+            z = series.clouds[k].x.T.double()
+            t, condition = z.new_full((len(z),), series.times[k]), torch.full((len(z),), series.conditions[k])
+            true = density.positions(fit.x, Transitions.certain(z, t, 0 * t, z, condition), rng)
+            starts.append(Empirical(series.times[k], Particles(true.T.float())))
+        return replace(experiment, start=together(starts))
 
     def _finished(self, fit: Maximisation, turnover: bool, trained: bool) -> Estimate:
         pairing, density, dynamics, n = fit.pairing, fit.density, self.space.dynamics, len(fit.pairing.transitions)
@@ -200,7 +221,9 @@ class Likelihood(Estimator):
             else:
                 pairing.expect(density, fit.x)
             tracks = pairing.tracks()
-        found = Estimate.at(self.experiment(), fit.x, fit.settled and trained, density.grid.longest).warned(*warnings)
+        found = Estimate.at(self._experiment(fit), fit.x, fit.settled and trained, density.grid.longest).warned(
+            *warnings
+        )
         found = replace(found, undetermined=frozenset(compress(dynamics.names, basis.redundant)), tracks=tracks)
         if not summed:
             return found
@@ -214,8 +237,8 @@ class Likelihood(Estimator):
         information = information or Information.of(pairing, density, fit.x, directions, turnover, self.seed)
         test, biased = information.test(q := directions.shape[1], n), information.bias_size(q) > BIASED
         if abs(serial := information.serial(q, n)) > SERIAL:
-            test = min(test, GoodnessOfFit(serial**2, 1), key=lambda each: each.p_value if each.dof else 1)
-            found = found.warned(*[SMOOTH if serial > 0 else BLURRED] * (serial > 0 or not self.filtered))
+            test = GoodnessOfFit(serial**2, 1)
+            found = replace(found, hints=(SMOOTH,) if serial > 0 else (BLURRED,) * (not dynamics.observations))
         uncertainty = information.uncertainty(directions[: len(dynamics.names)], n).widened(test.misfit**0.5)
         errors, determined = uncertainty.of(dynamics.report_jacobian(fit.x))
         undetermined = found.undetermined | {*compress(dynamics.names, ~determined)}
@@ -239,7 +262,7 @@ class Likelihood(Estimator):
             if count > ROUGH_DRAWS and length < NEAR**2 + q:
                 return information
             if length < (3 * NEAR) ** 2 + q or turn > 1:
-                count = max(DRAWS, math.ceil(GAP_DRAWS / max(len(self.space.series.times) - 1, 4)))
+                count = max(DRAWS, math.ceil(GAP_DRAWS / max(len(self.space.series.gaps), 4)))
         fit.settled = False
         return information
 
@@ -266,3 +289,9 @@ def _needs_turnover(fit: Maximisation) -> bool:
     if loss <= enough:
         fit.x = closed.x
     return not loss <= enough
+
+
+def _scatter(fit: Maximisation) -> Tensor:
+    """Each coordinate's usual standard deviation in one transition."""
+    white = fit.density.at(fit.x, fit.pairing.transitions.thinned(OPENING_TRANSITIONS)).white
+    return 1 / white.diagonal(dim1=1, dim2=2).median(0).values

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Self
 
-from snapsde.data.snapshots import numbers
+from snapsde.data.snapshots import MAX_SNAPSHOTS, numbers
 from snapsde.errors import InputError, unknown, whole
 from snapsde.losses.loss import Loss
 from snapsde.losses.mmd import MMDLoss
@@ -63,7 +63,10 @@ _RANGES = {  # Whether zero is allowed, and the upper limit.
 }
 _TRANSPORTS = [name for name, loss in LOSSES.items() if "weights" in loss.settings]
 MAX_PAIRWISE_BATCH = 8192
-BY_MOMENTS = "Use moments, and if particles come and go, take them as fresh: leave out --id and --same-particles."
+BY_MOMENTS = (
+    f"Use moments, on at most {MAX_SNAPSHOTS} snapshots. If particles come and go, or are in several conditions, leave "
+    "out --id and --same-particles."
+)
 
 
 @dataclass(frozen=True)
@@ -173,8 +176,8 @@ class Method:
             raise InputError(f"{self.name} does not weigh its particles, so it cannot learn their growth. Use moments.")
         if self.transition in CARRIED and model.interacts:
             raise InputError(
-                f"The model's particles interact, and the transition {self.transition} moves each one alone. Use "
-                "moments, or the transition platen."
+                f"The model's particles interact, and the transition {self.transition} moves each one alone. "
+                + (BY_MOMENTS if self.likelihood else "Use moments, or the transition platen.")
             )
         if self.optimiser != "adam" and sde.networks:
             name = "BFGS" if self.likelihood else "Gauss-Newton"
@@ -200,9 +203,9 @@ class Method:
             raise InputError(f"There are {len(self.weights)} weights for {snapshots} snapshots. Give one for each.")
 
     def _check_likelihood(self, sde: SDE) -> None:
-        if beyond := unfiltered(sde):
+        if beyond := unfiltered(sde, self.pairs):
             raise InputError(f"{self.name} cannot model {beyond}. {BY_MOMENTS}")
-        if sde.distorted and self.transition != "refined":
+        if (sde.distorted or sde.hidden) and self.transition != "refined":
             raise InputError("A filter needs the transition refined. Use pairings, which has it.")
 
     def suited(self, sde: SDE, same: bool, labelled: bool, unseen_start: bool) -> Self:
@@ -224,12 +227,14 @@ class Method:
         return Architecture(self.width, self.depth, self.activation, self.published)
 
 
-def unfiltered(sde: SDE) -> str:
+def unfiltered(sde: SDE, labelled: bool) -> str:
     """What a likelihood of Gaussian transitions cannot model of it, if anything."""
     parts = {
         "jumps": sde.jumps,
         "a window": sde.window,
         "an observation of your own": sde.observation,
+        "Poisson counts": sde.poisson,
+        "the hidden coordinates of particles with no --id": sde.hidden and not labelled,
         "measurement noise beside a network (it can beside --drift gp)": sde.networks and sde.distorted,
     }
     return next((name for name, present in parts.items() if present), "")

@@ -62,8 +62,9 @@ class Block:
         self.snapshots = torch.tensor(sides[0])[self.gap_of]
         z, self.ends = (torch.cat([clouds[k] for k in side]) for side in sides)
         t, later = (z.new_tensor([series.times[k] for k in side])[self.gap_of] for side in sides)
-        ahead = torch.cat([neighbours.aligned(clouds[a], clouds[b]) for a, b in gaps])
-        self.transitions = Transitions.certain(z, t, later - t, ahead)
+        ahead = torch.cat([neighbours.aligned(clouds[a], clouds[b], neighbours.periods(series)) for a, b in gaps])
+        condition = torch.tensor([series.conditions[k] for k in sides[1]])[self.gap_of]
+        self.transitions = Transitions.certain(z, t, later - t, ahead, condition)
         self.messages: Tensor | None = None
         self.drawn: Tensor | None = None
         self.log_density = torch.cat([densities[k] for k in sides[1]])
@@ -115,10 +116,8 @@ class Block:
 
     def _weigh(self, ahead: Gaussians, turnover: Tensor) -> None:
         links, linked = self.links, self.rates(turnover)[1]
-        rates = linked[self.gap_of] - self.rarer[self.gap_of]
-        heights = (ahead.log_height + rates.where(self.present, self.odds))[links.rows] - self.log_density[
-            links.columns
-        ]
+        rates = (linked - self.rarer)[self.gap_of].where(self.present, self.odds)
+        heights = (ahead.log_height + rates)[links.rows] - self.log_density[links.columns]
         self.log_odds = heights - self.deviations(ahead, links).square().sum(1) / 2
 
     def expect(self, ahead: Gaussians, turnover: Tensor) -> float:
@@ -143,7 +142,10 @@ class Block:
         self.chances, real = chances, chances > 1e-7
         links, chances = self.believed = self.links[real], chances[real]
         weight = links.by_row(chances)
-        shares, steps = (chances / weight[links.rows])[:, None], self.ends[links.columns] - ahead.mean[links.rows]
+        shares, steps = (
+            (chances / weight[links.rows])[:, None],
+            ahead.domain.nearest((self.ends[links.columns] - ahead.mean[links.rows]).T).T,
+        )
         shift = links.by_row(shares * steps)
         squares = torch.stack([links.by_row(shares * step[:, None] * steps) for step in steps.T], 1)
         scatter = squares - shift[..., None] * shift[:, None]

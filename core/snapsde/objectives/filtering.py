@@ -7,16 +7,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
-from itertools import pairwise
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from snapsde.data.domain import Domain
+from snapsde.data.frame import Frame
+from snapsde.model.dynamics import Dynamics
 from snapsde.objectives.kalman import Steps
 from snapsde.objectives.transition_density import Gaussians, TransitionDensity, Transitions
-from snapsde.simulation.gaussian import averaged, linearised, root
+from snapsde.simulation.gaussian import averaged, bounced, linearised, root
 
 NARROWEST = 1e-10
 """A variance in the frame. It gives a slope to a coordinate that is known exactly."""
@@ -39,9 +41,10 @@ class Unseen(Transitions):
     score: Tensor
 
     @classmethod
-    def _of(cls, own: Transitions, groups: Tensor, *more: Tensor) -> Self:
-        """Each of the `groups` is a population. Stein's factor leaves a small one with no precision."""
-        z, d, counts = own.z, own.z.shape[1], groups.bincount()
+    def among(cls, own: Transitions, groups: Tensor, domain: Domain, *more: Tensor) -> Self:
+        """Each of the `groups` is a population. A small one has no precision (Stein's factor), nor has an angle."""
+        d, counts = own.z.shape[1], groups.bincount()
+        z = own.z * (domain.period[:d, 0] == 0)
         centred = z - (z.new_zeros(len(counts), d).index_add(0, groups, z) / counts[:, None])[groups]
         scatter = z.new_zeros(len(counts), d, d).index_add(0, groups, centred[..., None] * centred[:, None])
         precision = (torch.linalg.pinv(scatter, hermitian=True) * (counts - d - 2).clamp(min=0)[:, None, None])[groups]
@@ -71,7 +74,7 @@ class Filter(TransitionDensity, ABC):
     def _carried(self, theta: Tensor, transitions: Transitions) -> Gaussians:
         steps, states = self._filtered(theta, transitions)
         mean, white = steps.after(*states).forecast()
-        return Gaussians(transitions.end + mean[..., 0], white)
+        return Gaussians(transitions.end + mean[..., 0], white, self.domain)
 
     def _padded(self, z: Tensor) -> Tensor:
         """Points (n, m) -> columns (n, d, 1)."""
@@ -79,33 +82,43 @@ class Filter(TransitionDensity, ABC):
 
     def _steps(self, theta: Tensor, transitions: Transitions, near: State) -> Steps:
         """The equation, made linear for states `near` these by regression on their probes."""
-        (corners, kind), d, m = super()._corners(transitions), self.dynamics.frame.dim, transitions.z.shape[1]
-        z, end, eye = self._padded(transitions.z), self._padded(transitions.end), torch.eye(d).to(theta)
+        (corners, kind), model, m = super()._corners(transitions), self.model(transitions), transitions.z.shape[1]
+        z, end, eye = self._padded(transitions.z), self._padded(transitions.end), torch.eye(model.frame.dim).to(theta)
         t, gap, start, spread = transitions.t, transitions.gap, z + near[0], near[1] + NARROWEST * eye
-        if kind is not None:
+        if kind is not None:  # Any state tells all.
             t, gap = corners.t[:: m + 1], corners.gap[:: m + 1]
-            start, spread = z.new_zeros(len(t), d, 1), (gap[:, None, None] * eye)
+            start, spread = z.new_zeros(len(t), len(eye), 1), gap[:, None, None] * eye
         start, spread = (part.expand(len(theta), -1, -1, -1) for part in (start, spread))
-        steps, wall = self.grid.steps, self.propagator.wall
-        mean, covariance, slope = linearised(self.dynamics, theta, start[..., 0].mT, spread, t, gap, steps, wall)
-        error, scatter = self._error(theta, mean[:, :m], covariance[..., :m, :m], t + gap), covariance
-        parts = slope, mean.mT[..., None] - slope @ start, scatter - slope @ spread @ slope.mT, error
+        free = linearised(model, theta, start[..., 0].mT, spread, t, gap, self.grid.steps, self.propagator.wall)
+        mean, covariance, slope = bounced(self.domain, start[..., 0].mT, spread, free) if self.domain.walled else free
+        error, mean = _error(model, theta, mean[:, :m], covariance[..., :m, :m], t + gap), mean.mT[..., None]
+        if self.domain.periodic:  # Every θ takes the same image.
+            end = mean[0].detach() + self.domain.nearest(end - mean[0].detach())
+        parts = slope, mean - slope @ start, covariance - slope @ spread @ slope.mT, error
         slope, offset, scatter, error = parts if kind is None else (part.index_select(1, kind) for part in parts)
         return Steps(slope, offset + slope @ z - end, scatter, error)
 
-    def _error(self, theta: Tensor, mean: Tensor, covariance: Tensor, t: Tensor) -> Tensor:
-        """The covariance of the measurement's error, for positions of that mean (B, m, n) and covariance."""
-        fields = (self.dynamics.bound(each, theta, theta.dtype) for each in self.dynamics.observations)
-        return sum((averaged(field, mean, covariance, t) for field in fields), torch.zeros_like(covariance))
-
     def _first(self, theta: Tensor, transitions: Unseen) -> State:
         """Given one sighting alone, by Tweedie's formula: the error draws a particle away from its population."""
-        z, precision = transitions.z.T.expand(len(theta), -1, -1), transitions.precision
-        error = self._error(theta, z, z.new_zeros(len(theta), *precision.shape), transitions.t)
-        # No more than all of the population's variance can be error.
+        model, z, precision = self.model(transitions), transitions.z.T.expand(len(theta), -1, -1), transitions.precision
+        error = _error(model, theta, z, z.new_zeros(len(theta), *precision.shape), transitions.t)
         share = torch.linalg.eigvalsh((lower := root(error).nan_to_num()).mT @ precision @ lower)[..., -1:, None]
-        gain = error / share.clamp(min=1)
-        return gain @ transitions.score, error - gain @ precision @ error
+        gain = error / share.clamp(min=1)  # No more than all of the population's variance can be error.
+        mean, covariance = gain @ transitions.score, error - gain @ precision @ error
+        if not (hidden := model.frame.hidden):
+            return mean, covariance
+        lower, centre = root(covariance + NARROWEST * torch.eye(z.shape[1]).to(z)), z + mean[..., 0].mT
+        level, spread = model.hidden_start(theta, centre)
+        slopes = [model.hidden_start(theta, centre + column.mT)[0] - level for column in lower.unbind(-1)]
+        tied = torch.cat([lower, torch.stack(slopes, -1).transpose(1, 2)], -2)
+        own = pad(spread.mT.square(), (model.frame.dim - hidden, 0)).diag_embed()
+        return torch.cat([mean, level.mT[..., None]], -2), tied @ tied.mT + own
+
+    def positions(self, theta: Tensor, transitions: Transitions, rng: torch.Generator) -> Tensor:
+        """A draw (n, m) of where each start truly lies, from its sighting alone. They are one population."""
+        mean, covariance = self._first(theta[None], Unseen.among(transitions, 0 * transitions.condition, self.domain))
+        noise = torch.randn(mean.shape, generator=rng).to(mean)
+        return transitions.z + (mean + root(covariance).nan_to_num() @ noise)[0, :, : transitions.z.shape[1], 0]
 
     def simulated(self, theta: Tensor, transitions: Transitions, rng: torch.Generator) -> Iterator[Tensor]:
         steps, (mean, covariance) = self._filtered(theta[None], transitions)
@@ -117,8 +130,15 @@ class Filter(TransitionDensity, ABC):
             yield self._paths(theta, transitions, starts, rng)[..., :m] + error
 
     def _midpoints(self, transitions: Transitions, steps: Steps, states: State) -> Tensor:
-        ends = self._padded(transitions.z + transitions.end) + states[0] + steps.after(*states).offset
-        return ends[0, ..., 0] / 2
+        start = self._padded(transitions.z) + states[0]
+        move = self._padded(transitions.end) + steps.after(*states).offset - start
+        return (start + self.domain.nearest(move) / 2)[0, ..., 0]
+
+
+def _error(model: Dynamics, theta: Tensor, mean: Tensor, covariance: Tensor, t: Tensor) -> Tensor:
+    """The covariance of the measurement's error, for positions of that mean (B, m, n) and covariance."""
+    fields = (model.bound(each, theta, theta.dtype) for each in model.observations)
+    return sum((averaged(field, mean, covariance, t) for field in fields), torch.zeros_like(covariance))
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,10 +154,10 @@ class Sightings(Unseen):
     spread: Tensor
 
     @classmethod
-    def of(cls, tracks: Transitions, first: Tensor, dim: int) -> Self:
-        """Tracks' first points are one population."""
-        near, spread = tracks.z.new_zeros(len(first), dim, 1 + dim).tensor_split([1], 2)
-        return cls._of(tracks, first.long(), first, ~first, near, spread)
+    def of(cls, tracks: Transitions, first: Tensor, frame: Frame) -> Self:
+        """In each condition, the tracks' first points are one population."""
+        near, spread = tracks.z.new_zeros(len(first), frame.dim, 1 + frame.dim).tensor_split([1], 2)
+        return cls.among(tracks, first + 2 * tracks.condition, frame.domain, first, ~first, near, spread)
 
     def thinned(self, most: int) -> Self:
         if len(self) <= most:
@@ -146,10 +166,9 @@ class Sightings(Unseen):
         begins = (rows - rows.where(~self.follows, 0).cummax(0).values) % RUN == 0
         return replace(self, follows=~begins)[(begins.cumsum(0) - 1) % math.ceil(len(self) / most) == 0]
 
-    def cuts(self, size: int) -> Iterator[slice]:
-        edges = pad((~self.follows).nonzero()[:, 0], (0, 1), value=len(self))
-        chosen = edges[torch.searchsorted(edges, torch.arange(0, len(self) + size, size).clamp(max=len(self)))]
-        return (slice(*ends) for ends in pairwise(chosen.unique().tolist()))
+    def _edges(self, size: int) -> Tensor:
+        begins = pad((~self.follows).nonzero()[:, 0], (0, 1), value=len(self))
+        return begins[torch.searchsorted(begins, super()._edges(size))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,13 +230,13 @@ class Recalled(Unseen):
     doubt: Tensor
 
     @classmethod
-    def of(cls, own: Transitions, snapshots: Tensor, sums: Tensor) -> Self:
+    def of(cls, own: Transitions, snapshots: Tensor, domain: Domain, sums: Tensor) -> Self:
         """`sums` (n, lags, 2 + d + d²) are over each lag's links, by their chances: 1, gap, move and its square."""
         d, seen = own.z.shape[1], sums[..., 0].clamp(UNLIKELY, 1)
         gaps, moves, squares = (sums[..., 1:] / seen[..., None]).split([1, d, d * d], 2)
         chances, gaps = seen / pad(seen[:, :-1], (1, 0), value=1), gaps[..., 0].where(seen > UNLIKELY, own.gap[:, None])
         doubt = squares[:, 0].unflatten(1, (d, d)) - moves[:, 0, :, None] * moves[:, :1]
-        return cls._of(own, snapshots, chances.clamp(max=1), moves, gaps, doubt)
+        return cls.among(own, snapshots, domain, chances.clamp(max=1), moves, gaps, doubt)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snapsde.data.domain import Domain
+from snapsde.data.frame import Frame
 from snapsde.data.series import Series
 from snapsde.losses.pairings import Links, likeliest
 from snapsde.objectives import neighbours
@@ -64,20 +66,21 @@ class Known:
         return density.value_and_slope(x, self.transitions)
 
 
-def labelled(series: Series, filtered: int = 0) -> Known:
+def labelled(series: Series, filtered: Frame | None = None) -> Known:
     """From each sighting of a particle to its next, however many snapshots later.
 
-    They are in order of time or, for a filter of so many coordinates, of track.
+    They are in order of time or, if they are to be `filtered` in some frame, of track.
     """
     ids, z = torch.cat(series.ids), torch.cat(series.points, 1).T.double()
-    t = z.new_tensor(series.times).repeat_interleave(torch.tensor([len(each) for each in series.ids]))
+    snapshot = torch.repeat_interleave(torch.tensor([len(each) for each in series.ids]))
+    t, condition = z.new_tensor(series.times)[snapshot], torch.tensor(series.conditions)[snapshot]
     order = ids.argsort(stable=True)
     again = ids[order].diff() == 0
     start, end = order[:-1][again], order[1:][again]
     if not filtered:
         start, end = start[place := start.argsort()], end[place]
     previous = torch.full_like(ids, -1).index_copy(0, end, torch.arange(len(end)))[start]
-    transitions = Transitions.certain(z[start], t[start], t[end] - t[start], z[end])
+    transitions = Transitions.certain(z[start], t[start], t[end] - t[start], z[end], condition[end])
     return Known(Sightings.of(transitions, previous < 0, filtered) if filtered else transitions, previous)
 
 
@@ -89,18 +92,16 @@ class Unknown(Known):
     ) -> None:
         clouds = [cloud.T.double() for cloud in series.points]
         before = list(accumulate(map(len, clouds), initial=0))
-        groups = [
-            list(gaps) for _, gaps in groupby(pairwise(range(len(clouds))), lambda gap: before[gap[1] - 1] // BLOCK)
-        ]
+        groups = [list(gaps) for _, gaps in groupby(series.gaps, lambda gap: before[gap[0]] // BLOCK)]
         numbers, densities = torch.arange(before[-1]).split([*map(len, clouds)]), neighbours.log_densities(clouds)
         self.blocks = [Block(series, clouds, densities, numbers, gaps, summed) for gaps in groups]
-        self.times, self.gaps, self.returning = series.times, [gap for gaps in groups for gap in gaps], 0.0
-        guesses = []
+        self.times, self.gaps, self.returning = series.times, series.gaps, 0.0
+        guesses, period = [], neighbours.periods(series)
         for block in self.blocks:
             transitions = (
                 replace(block.transitions, end=known_drift(block.transitions)) if known_drift else block.transitions
             )
-            guesses += [neighbours.guess(transitions[a], block.ends[b]) for a, b in block.each_gap()]
+            guesses += [neighbours.guess(transitions[a], block.ends[b], period) for a, b in block.each_gap()]
         super().__init__(Transitions.joined(guesses))
         self.noise = NOISE * len(self.transitions) * summed
 
@@ -117,11 +118,12 @@ class Unknown(Known):
     def earlier(self, density: TransitionDensity, x: Tensor) -> Tensor:
         return self._arrived(lambda block, links: block.deviations(density.at(x, block.transitions), links))
 
-    def recall(self) -> None:
+    def recall(self, domain: Domain) -> None:
         """Gives the transitions, from now on, the pasts that the last sum over the pairings implied."""
 
         def latest(block: Block, links: Links) -> Tensor:
             move, gap = block.ends[links.columns] - block.transitions.z[links.rows], block.transitions.gap[links.rows]
+            move = domain.nearest(move.T).T
             return torch.column_stack([torch.ones_like(gap), gap, move, (move[..., None] * move[:, None]).flatten(1)])
 
         def older(later: Tensor, lag: int) -> Tensor:
@@ -130,7 +132,7 @@ class Unknown(Known):
 
         sums = torch.stack([*accumulate(range(1, LAGS), older, initial=self._arrived(latest))], 1)
         snapshots = torch.cat([block.snapshots for block in self.blocks])
-        self.transitions = Recalled.of(self.transitions, snapshots, sums)
+        self.transitions = Recalled.of(self.transitions, snapshots, domain, sums)
         for block, rows in self.by_block(torch.arange(len(sums))).items():
             block.transitions = self.transitions[rows]
 
@@ -173,7 +175,7 @@ class Unknown(Known):
     def link(self, density: TransitionDensity, theta: Tensor) -> None:
         hidden = links = starts = 0.0
         if isinstance(self.transitions, Recalled):
-            self.recall()
+            self.recall(density.domain)
         if self.returning:
             self._add_missed(theta[-1])
         for block in self.blocks:
@@ -190,7 +192,7 @@ class Unknown(Known):
 
     def draw(self, density: TransitionDensity, x: Tensor, count: int, rng: np.random.Generator) -> None:
         if isinstance(self.transitions, Recalled):
-            self.recall()
+            self.recall(density.domain)
         for block in self.blocks:
             block.draw(density.at(x, block.transitions), x[-1], count, rng)
         self.transitions = Transitions.joined([block.transitions for block in self.blocks])

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snapsde.data.series import Series
 from snapsde.objectives.transition_density import Gaussians, Transitions
 from snapsde.simulation.gaussian import root
 
@@ -26,10 +27,18 @@ FAMILIAR = 0.25
 """The share of particles that must stay in their neighbourhood. Fewer would need more links than `SEARCHES` allows."""
 
 
-def _tree(points: Tensor) -> Any:
+def _tree(points: Tensor, period: Tensor) -> Any:
+    """A coordinate whose `period` is not 0 wraps round."""
     from scipy.spatial import KDTree  # Slow to import.
 
-    return KDTree(points.numpy())
+    if not period.any():
+        return KDTree(points.numpy())
+    # A remainder can be rounded up to the period itself.
+    return KDTree(points.where(period == 0, points % period % period).numpy(), boxsize=period.numpy())
+
+
+def periods(series: Series) -> Tensor:
+    return series.domain.period[:, 0] if series.domain else torch.zeros(len(series.clouds[0].x))
 
 
 def plausible(ahead: Gaussians, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -37,8 +46,10 @@ def plausible(ahead: Gaussians, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     from scipy.special import chdtrc, chdtri
 
     (m, d), metric = ends.shape, ahead.white.median(0).values
+    if (period := ahead.domain.period[:d, 0]).any():  # The tree wraps round only along its axes.
+        metric = metric.norm(dim=0).diag()
     stretch = torch.linalg.matrix_norm(metric @ torch.linalg.inv_ex(ahead.white).inverse, 2).numpy()
-    tree, centres, reach = _tree(ends @ metric.T), (ahead.mean @ metric.T).numpy(), chdtri(d, TAIL)
+    tree, centres, reach = _tree(ends @ metric.T, metric @ period), (ahead.mean @ metric.T).numpy(), chdtri(d, TAIL)
     rows, found = np.arange(len(centres)), []
     for most in SEARCHES:
         distances, columns = tree.query(centres[rows], range(1, min(most, m) + 1))
@@ -53,33 +64,33 @@ def plausible(ahead: Gaussians, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return links[0], links[1], torch.from_numpy(hidden).double()
 
 
-def aligned(before: Tensor, after: Tensor) -> Tensor:
+def aligned(before: Tensor, after: Tensor, period: Tensor) -> Tensor:
     """`before`, moved to have the mean of `after` and, as far as there are points to tell, each coordinate's spread."""
     if min(len(before), len(after)) < 10:
         return before
-    return after.mean(0) + (before - before.mean(0)) * (after.std(0) / before.std(0)).nan_to_num(1, 1)
+    moved = after.mean(0) + (before - before.mean(0)) * (after.std(0) / before.std(0)).nan_to_num(1, 1)
+    return moved.where(period == 0, before)
 
 
-def guess(transitions: Transitions, after: Tensor) -> Transitions:
+def guess(transitions: Transitions, after: Tensor, period: Tensor) -> Transitions:
     """One gap's `transitions`, with the scatter that the nearest points `after` suggest. The cloud keeps its spread."""
     from scipy.special import chdtri
 
     d, ends = after.shape[1], transitions.end
-    distances = _tree(after).query(ends[:: 1 + len(ends) // 2000].numpy())[0]
+    distances = _tree(after, period).query(ends[:: 1 + len(ends) // 2000].numpy())[0]
     variance = max(BROAD * float(np.median(distances) ** 2 / chdtri(d, 0.5)), 1e-12)
     pull = 1 - (1 - variance / ends.var(0, correction=0)).clamp(min=0.25).sqrt()
     scatter = (variance * torch.eye(d).to(ends)).expand_as(transitions.scatter)
-    return replace(transitions, end=ends.lerp(ends.mean(0), pull), scatter=scatter)
+    return replace(transitions, end=ends.lerp(ends.mean(0), pull * (period == 0)), scatter=scatter)
 
 
-def recognisable(clouds: Sequence[Tensor]) -> bool:
+def recognisable(series: Series) -> bool:
     """Whether a particle's neighbours are more often of the next snapshot than of its own, because one is itself."""
-    excess, gaps = [], range(0, len(clouds) - 1, 1 + len(clouds) // 10)
-    for k in gaps:
-        after = clouds[k + 1]
-        both, n, m = torch.cat([aligned(clouds[k], after), after]), len(clouds[k]), len(after)
+    excess, gaps, period = [], series.gaps[:: 1 + len(series.times) // 10], periods(series)
+    for before, after in ([series.clouds[k].resampled.T.double() for k in gap] for gap in gaps):
+        both, n, m = torch.cat([aligned(before, after, period), after]), len(before), len(after)
         asked = torch.arange(0, n + m, 1 + (n + m) * len(gaps) // ASKED)
-        near = torch.from_numpy(_tree(both).query(both[asked].numpy(), NEIGHBOURHOOD + 1)[1][:, 1:])
+        near = torch.from_numpy(_tree(both, period).query(both[asked].numpy(), NEIGHBOURHOOD + 1)[1][:, 1:])
         others = ((near < n) != (asked < n)[:, None]).sum(1)
         excess.append(2 * (others - NEIGHBOURHOOD * torch.where(asked < n, m, n) / (n + m - 1)))
     return bool(torch.cat(excess).mean() > FAMILIAR)

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise, starmap
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from snapsde.data.domain import Domain
 from snapsde.model.dynamics import Dynamics
 from snapsde.simulation import schemes
 from snapsde.simulation.gaussian import GaussianMoments, inverse_root
@@ -26,7 +28,10 @@ DIFFERENCE = 1e-5
 
 @dataclass(frozen=True, eq=False)
 class Transitions:
-    """From `z` at time `t`, over `gap`. With the chance `weight` it is seen, near `end` with covariance `scatter`."""
+    """From `z` at time `t`, over `gap`. With the chance `weight` it is seen, near `end` with covariance `scatter`.
+
+    Those in one `condition` lie together.
+    """
 
     z: Tensor
     t: Tensor
@@ -34,10 +39,11 @@ class Transitions:
     weight: Tensor
     end: Tensor
     scatter: Tensor
+    condition: Tensor
 
     @classmethod
-    def certain(cls, z: Tensor, t: Tensor, gap: Tensor, end: Tensor) -> Self:
-        return cls(z, t, gap, torch.ones_like(t), end, z.new_zeros(()).expand(*z.shape, z.shape[1]))
+    def certain(cls, z: Tensor, t: Tensor, gap: Tensor, end: Tensor, condition: Tensor) -> Self:
+        return cls(z, t, gap, torch.ones_like(t), end, z.new_zeros(()).expand(*z.shape, z.shape[1]), condition)
 
     @staticmethod
     def joined(parts: Sequence["Transitions"]) -> "Transitions":
@@ -54,8 +60,12 @@ class Transitions:
         return self[:: math.ceil(len(self) / most)]
 
     def cuts(self, size: int) -> Iterator[slice]:
-        """Runs of about so many, which can be worked on apart."""
-        return (slice(first, first + size) for first in range(0, len(self), size))
+        """Runs of about so many, which can be worked on apart. Each is in one condition."""
+        return starmap(slice, pairwise(self._edges(size).unique().tolist()))
+
+    def _edges(self, size: int) -> Tensor:
+        ends = self.condition.unique_consecutive(return_counts=True)[1].cumsum(0)
+        return torch.cat([torch.arange(0, len(self), size), ends])
 
     def chunks(self, copies: int = 1) -> Iterator[Self]:
         return (self[rows] for rows in self.cuts(max(1, CHUNK // (copies * self.z.shape[1] ** 2))))
@@ -67,12 +77,17 @@ class Gaussians:
 
     mean: Tensor
     white: Tensor
+    domain: Domain
 
     def __getitem__(self, which: Tensor | slice | int) -> Self:
-        return type(self)(self.mean[which], self.white[which])
+        return type(self)(self.mean[which], self.white[which], self.domain)
+
+    def deviation(self, points: Tensor) -> Tensor:
+        """By the nearest image, in a coordinate that wraps round."""
+        return self.domain.nearest((points - self.mean)[..., None])[..., 0]
 
     def whitened(self, points: Tensor) -> Tensor:
-        return (self.white * (points - self.mean)[..., None, :]).sum(-1)
+        return (self.white * self.deviation(points)[..., None, :]).sum(-1)
 
     @property
     def log_height(self) -> Tensor:
@@ -107,7 +122,10 @@ def _affine(at_corners: Tensor, kind: Tensor, z: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class TransitionDensity:
-    """By the `propagator`, with as many sub-steps in every gap as the `grid` has in the longest."""
+    """By the `propagator`, with as many sub-steps in every gap as the `grid` has in the longest.
+
+    Between walls, it is the Gaussian with the reflected law's mean and covariance, whose score has no bias either.
+    """
 
     dynamics: Dynamics
     propagator: GaussianMoments
@@ -116,7 +134,16 @@ class TransitionDensity:
     @property
     def exact(self) -> bool:
         """Whether the true transition is Gaussian, with a mean that is affine in the start."""
-        return self.dynamics.drift.affine and self.dynamics.diffusion.constant
+        dynamics, domain = self.dynamics, self.domain
+        return dynamics.drift.affine and dynamics.diffusion.constant and not (domain.walled or domain.periodic)
+
+    @property
+    def domain(self) -> Domain:
+        return self.dynamics.frame.domain
+
+    def model(self, transitions: Transitions) -> Dynamics:
+        """For one of their `cuts`."""
+        return self.dynamics.under(int(transitions.condition[0]))
 
     @property
     def _width(self) -> int:
@@ -135,26 +162,26 @@ class TransitionDensity:
         found = self._carried(theta[None], corners)[0]
         if kind is None:
             return found
-        return Gaussians(
-            _affine(found.mean, kind, transitions.z), found.white[:: transitions.z.shape[1] + 1].index_select(0, kind)
-        )
+        white = found.white[:: transitions.z.shape[1] + 1].index_select(0, kind)
+        return Gaussians(_affine(found.mean, kind, transitions.z), white, self.domain)
 
     def _corners(self, transitions: Transitions) -> tuple[Transitions, Tensor | None]:
         """If `exact`, transitions from the origin and each axis's end tell all. With them, each one's kind of gap."""
         if self.exact:
             (_, kind), d = transitions.gap.float().unique(return_inverse=True), transitions.z.shape[1]
+            keys, kind = (kind + len(kind) * transitions.condition).unique(return_inverse=True)
             gaps = (kind.bincount(transitions.gap) / kind.bincount()).repeat_interleave(d + 1)
             if len(gaps) < len(transitions):
                 z = torch.eye(d + 1).to(gaps)[:, 1:].repeat(len(gaps) // (d + 1), 1)
-                return Transitions.certain(z, 0 * gaps, gaps, z), kind
+                return Transitions.certain(z, 0 * gaps, gaps, z, (keys // len(kind)).repeat_interleave(d + 1)), kind
         return transitions, None
 
     def _carried(self, theta: Tensor, transitions: Transitions) -> Gaussians:
         """For each row of `theta`, (B, size)."""
         mean, covariance = self.propagator.moments(
-            self.dynamics, theta, transitions.z.T, transitions.t, transitions.gap, self.grid.steps
+            self.model(transitions), theta, transitions.z.T, transitions.t, transitions.gap, self.grid.steps
         )
-        return Gaussians(mean.mT, inverse_root(covariance))
+        return Gaussians(mean.mT, inverse_root(covariance), self.domain)
 
     def prepared(self, theta: Tensor, transitions: Transitions) -> Transitions:
         """For values near θ."""
@@ -167,7 +194,7 @@ class TransitionDensity:
 
     def _paths(self, theta: Tensor, transitions: Transitions, starts: Tensor, rng: torch.Generator) -> Tensor:
         count, n, wall = 2 * self.grid.steps + 2, len(transitions), self.propagator.wall
-        (scheme, rows), (f, g) = schemes.select(self.dynamics), self.dynamics.bind(theta[None], torch.float32)
+        (scheme, rows), (f, g) = schemes.select(self.dynamics), self.model(transitions).bind(theta[None], torch.float32)
         t, h = transitions.t.float().repeat(1, 2), transitions.gap.float().repeat(2) / count
         z = starts.flatten(0, 1).T.float().contiguous()[None]
         for k in range(count):
@@ -178,11 +205,13 @@ class TransitionDensity:
     def response(self, theta: Tensor, transitions: Transitions) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The paths' midpoints (n, d), and how p shifts of their ends (n, d, p) would move the whitened means."""
         ahead = self.at(theta, transitions)
-        return (transitions.z + ahead.mean) / 2, lambda shifts: ahead.white @ shifts
+        return transitions.z - ahead.deviation(transitions.z) / 2, lambda shifts: ahead.white @ shifts
 
     def at(self, theta: Tensor, transitions: Transitions) -> Gaussians:
         parts = [self(theta, part) for part in transitions.chunks(self._width)]
-        return Gaussians(torch.cat([part.mean for part in parts]), torch.cat([part.white for part in parts]))
+        return Gaussians(
+            torch.cat([part.mean for part in parts]), torch.cat([part.white for part in parts]), self.domain
+        )
 
     def log_likelihood(self, theta: Tensor, transitions: Transitions) -> Tensor:
         """Its expectation over the transitions' ends."""

@@ -59,7 +59,7 @@ class WeightPrior:
         lost = some.weight @ (white @ some.scatter * white).sum((1, 2)) / some.weight.sum() / white.shape[1]
         for part in (some[rows] for rows in some.cuts(VALUES // (p * d) + 1)):
             (middle, whitened), gap = density.response(x, part), part.gap[:, None, None]
-            z = middle.nan_to_num().T
+            z = term.inputs(middle.nan_to_num().T, density.model(part).covariates)
             slopes = term.slopes(term.at(x[None, self.slots]))(z[None]).permute(2, 0, 1)
             shifts = torch.linalg.matrix_exp((gap / 2 * slopes).contiguous()) * gap @ term.at_points(z).permute(2, 1, 0)
             design = (whitened(shifts) * part.weight.sqrt()[:, None, None]).nan_to_num(0, 0, 0).flatten(0, 1)

@@ -9,14 +9,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from snapsde.data.domain import Domain
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.term import Field, as_matrix
+from snapsde.simulation import walls
 from snapsde.simulation.propagator import GapPropagator, Grid, end_to_end
 
 KURTOSIS = 3
 """Probes at the root of this many standard deviations have a Gaussian's fourth moment too."""
 JITTER = 1e-12
 """As a share of the total variance. It gives a root to the covariance of a noise that misses some coordinates."""
+
+Linear = tuple[Tensor, Tensor, Tensor]
+"""Means, covariances, and the slopes (B, n, d, d) of the ends by the starts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +33,13 @@ class GaussianMoments(GapPropagator):
     def moments(
         self, dynamics: Dynamics, theta: Tensor, z: Tensor, t: Tensor, gap: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
-        return (
+        mean, covariance = (
             refined(dynamics, theta, z, t, gap, count, self.wall)
             if self.refined
             else one_step(dynamics, theta, z, t, gap)
         )
+        mean, covariance = walls.reflected(dynamics.frame.domain, z.T.expand(len(theta), -1, -1), mean.mT, covariance)
+        return mean.mT, covariance
 
     def carry(self, dynamics: Dynamics, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator) -> Tensor:
         points, t, gap = (part.double() for part in end_to_end(z, grid))
@@ -58,7 +65,7 @@ def refined(
 
 def linearised(
     dynamics: Dynamics, theta: Tensor, z: Tensor, spread: Tensor | None, t: Tensor, gap: Tensor, count: int, wall: float
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Linear:
     """As `refined`, from means z (B, d, n). If those have the covariances `spread`, also the end's slope by the start.
 
     The drift carries 2d + 1 probes, whose divided differences give the next mean and covariance.
@@ -73,12 +80,10 @@ def linearised(
     def carried(mean: Tensor, covariance: Tensor, now: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal slope
         lower = root(covariance)
-        centre, up, down = drifted(_probes(mean, lower, KURTOSIS), now, span).split([1, d, d], 2)
-        along, bend = (up - down) / (2 * KURTOSIS**0.5), (up + down - 2 * centre) / (2 * KURTOSIS)
-        both = torch.cat([along, bend * (KURTOSIS - 1) ** 0.5], 2).permute(0, 3, 1, 2).contiguous()
+        mean, covariance, along = _gathered(drifted(_probes(mean, lower, KURTOSIS), now, span))
         if spread is not None:
-            slope = both[..., :d] @ torch.linalg.solve_triangular(lower, slope, upper=False)
-        return centre + bend.sum(2, keepdim=True), both @ both.mT
+            slope = along @ torch.linalg.solve_triangular(lower, slope, upper=False)
+        return mean, covariance
 
     mean = z[:, :, None]
     mean, covariance = (drifted(mean, t, h / 2), z.new_zeros(())) if spread is None else carried(mean, spread, t, h / 2)
@@ -89,6 +94,17 @@ def linearised(
             rate = averaged(g, mean[:, :, 0], covariance + h[:, None, None] / 2 * rate, now)
         mean, covariance = carried(mean, covariance + h[:, None, None] * rate, now, h if k + 1 < count else h / 2)
     return mean[:, :, 0], covariance, slope
+
+
+def bounced(domain: Domain, z: Tensor, spread: Tensor, free: Linear) -> Linear:
+    """What was `linearised` from those starts, with the walls. A probe beyond one stands for its mirror image."""
+    (mean, covariance, slope), lower, d = free, root(spread), z.shape[1]
+    starts = domain.reflected(_probes(z[:, :, None], lower, KURTOSIS).transpose(1, 2)).permute(1, 0, 3, 2)
+    ends = mean.mT + (slope @ (starts - z.mT)[..., None])[..., 0]
+    ends, scatters = walls.reflected(domain, starts, ends, covariance - slope @ spread @ slope.mT)
+    mean, covariance, along = _gathered(ends.permute(1, 3, 0, 2))
+    scatter = scatters[0].lerp(scatters[1:].mean(0), min(d / KURTOSIS, 1))
+    return mean[:, :, 0], covariance + scatter, torch.linalg.solve_triangular(lower, along, upper=False, left=False)
 
 
 def averaged(g: Field, mean: Tensor, covariance: Tensor, t: Tensor) -> Tensor:
@@ -114,6 +130,14 @@ def _probes(mean: Tensor, lower: Tensor, squared_reach: float) -> Tensor:
     """The mean (B, d, 1, n), then a point on either side of it along each column of a root: (B, d, 2d + 1, n)."""
     offsets = squared_reach**0.5 * lower.permute(0, 2, 3, 1)
     return torch.cat([mean, mean + offsets, mean - offsets], 2)
+
+
+def _gathered(probes: Tensor) -> Linear:
+    """From where `_probes` went: the mean (B, d, 1, n), the covariance, and the slope along each column of the root."""
+    centre, up, down = probes.split([1, d := probes.shape[1], d], 2)
+    along, bend = (up - down) / (2 * KURTOSIS**0.5), (up + down - 2 * centre) / (2 * KURTOSIS)
+    both = torch.cat([along, bend * (KURTOSIS - 1) ** 0.5], 2).permute(0, 3, 1, 2).contiguous()
+    return centre + bend.sum(2, keepdim=True), both @ both.mT, both[..., :d]
 
 
 def _at(field: Field, points: Tensor, t: Tensor) -> Tensor:

@@ -1,0 +1,61 @@
+"""The mean and covariance of a particle between reflecting walls, from those that it would have without them.
+
+They are exact for a constant drift and noise beside one wall, and with no drift between two. Points are rows, (..., d).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from snapsde.data.domain import Domain
+
+REACH = 9.0
+"""In standard deviations. A wall that is farther from both ends of a path is never met."""
+SLOWEST = 1e-3
+"""In standard deviations. The closed form divides by the drift, so it is interpolated across a smaller one."""
+IMAGES = 4
+"""Of each wall in the other. So many serve until one gap's spread is the whole width, when nothing is remembered."""
+
+
+def reflected(domain: Domain, z: Tensor, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """For a particle that set out from z. Its coordinates keep their correlations."""
+    if not domain.walled:
+        return mean, covariance
+    d = mean.shape[-1]
+    low, high, spread = domain.low[:d, 0], domain.high[:d, 0], covariance.diagonal(0, -2, -1).clamp(min=1e-24).sqrt()
+    inside, move = torch.stack([z - low, high - z]).clamp(min=0), (mean - z) / spread
+    real, inward = inside.isfinite(), torch.stack([move, -move])
+    distance = inside.where(real, 0) / spread
+    near = (real & (distance + inward.clamp(max=0) < REACH)).nonzero(as_tuple=True)
+    push, square = (torch.zeros_like(inward).index_put(near, part) for part in _met(distance[near], inward[near]))
+    if (boxed := real.all(0) & ((width := distance.sum(0)) < REACH)).any():
+        images = (distance.flip(0) if k % 2 else distance for k in range(1, IMAGES + 1))
+        push = push + boxed * sum(2 * _beyond(image + k * width) for k, image in enumerate(images, 1))
+    shift = push[0] - push[1]
+    narrowing = (1 + (square - 2 * (distance + inward) * push).sum(0) - shift**2).sqrt()
+    return mean + spread * shift, covariance * narrowing[..., None] * narrowing[..., None, :]
+
+
+def _met(distance: Tensor, drift: Tensor) -> Tensor:
+    """What a wall at zero adds to the mean and to the mean square of a path of unit variance, (2, n).
+
+    The path ends beyond y with the chance Φ(u - y) + exp(2 drift y) Φ(-u - y), where u is distance + drift.
+    """
+    slow = drift.abs() < SLOWEST
+    m = torch.stack([drift.where(~slow, -SLOWEST), drift.where(~slow, SLOWEST)])
+    u, tail = distance + m, torch.special.ndtr(-distance - m)
+    image = (torch.special.log_ndtr(m - distance) - 2 * distance * m).exp()
+    first = (image - tail) / (2 * m)
+    second = (_bell(u) - (distance - m) * image - first) / m
+    both = torch.stack([_beyond(u) + first, second - tail + u * _beyond(u)])
+    return both[:, 0].lerp(both[:, 1], (drift.where(slow, 0) / SLOWEST + 1) / 2)
+
+
+def _bell(u: Tensor) -> Tensor:
+    return (-u * u / 2).exp() / math.sqrt(2 * math.pi)
+
+
+def _beyond(u: Tensor) -> Tensor:
+    """The mean excess of a standard Gaussian over u."""
+    return _bell(u) - u * torch.special.ndtr(-u)
