@@ -18,7 +18,7 @@ from snapsde.estimators.maximisation import ExpectedLikelihood, Maximisation
 from snapsde.inference.bands import likelihood_draws
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import GoodnessOfFit
-from snapsde.inference.information import Information
+from snapsde.inference.information import Information, lost_at_edges
 from snapsde.losses.pairings import bethe
 from snapsde.objectives.block import UnpairableError, lost, turnover_for
 from snapsde.objectives.filtering import Filter, PairingFilter, Sightings, TrackFilter
@@ -57,8 +57,8 @@ BIASED = 2
 """In squared standard errors."""
 FIRST_ERROR = 0.4
 """As a share of a residual's standard deviation, of which it can be from 0 to 0.71. Neither end has a slope."""
-SERIAL = 4
-"""In standard errors. Such a correlation of successive residuals is then the test. Chance gives it once in 16,000."""
+DECISIVE = 1e-4
+"""A p-value so far below the score test's level that a right model is rejected no more often for a further test."""
 BLURRED = (
     "A particle's successive moves go against each other, as they do when its positions are measured with an error. "
     "That makes the diffusion too large. To learn the error, give --measurement-noise e."
@@ -86,8 +86,15 @@ class Likelihood(Estimator):
         """Whether a sighting leaves a particle's state in doubt."""
         return bool(self.space.dynamics.observations or self.space.dynamics.frame.hidden)
 
+    @property
+    def closed(self) -> bool:
+        """Whether each snapshot has as many points as the one before."""
+        return all(
+            self.space.series.clouds[a].count == self.space.series.clouds[b].count for a, b in self.space.series.gaps
+        )
+
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
-        series, pairing = self.space.series, self._pairing(first[0])
+        pairing = self._pairing(first[0])
         networks = self.space.dynamics.networks and self.method.optimiser == "adam"
         opening = max((self._opening(pairing, theta) for theta in first), key=lambda found: found[0])[1]
         turnover, trained = self.summed and isinstance(pairing, Unknown), True
@@ -106,7 +113,7 @@ class Likelihood(Estimator):
             fit.ascend(turnover, ROUGH)
             if isinstance(pairing, Unknown) and not _remembers(fit, pairing):
                 return self.forgotten(fit.x)
-            if turnover and all(series.clouds[a].count == series.clouds[b].count for a, b in series.gaps):
+            if turnover and self.closed:
                 turnover = _needs_turnover(fit)
             if isinstance(pairing, Unknown) and turnover and not networks:
                 pairing.await_missed(fit.density, fit.x)
@@ -235,16 +242,31 @@ class Likelihood(Estimator):
             )
             return replace(found, biased=information.bias_size(len(information.bias)) > BIASED + len(information.bias))
         information = information or Information.of(pairing, density, fit.x, directions, turnover, self.seed)
-        test, biased = information.test(q := directions.shape[1], n), information.bias_size(q) > BIASED
-        if abs(serial := information.serial(q, n)) > SERIAL:
-            test = GoodnessOfFit(serial**2, 1)
-            found = replace(found, hints=(SMOOTH,) if serial > 0 else (BLURRED,) * (not dynamics.observations))
+        (test, hints), biased = (
+            self._tested(fit, information, q := directions.shape[1]),
+            information.bias_size(q) > BIASED,
+        )
         uncertainty = information.uncertainty(directions[: len(dynamics.names)], n).widened(test.misfit**0.5)
         errors, determined = uncertainty.of(dynamics.report_jacobian(fit.x))
         undetermined = found.undetermined | {*compress(dynamics.names, ~determined)}
         draws = likelihood_draws(fit.prior, found.theta, uncertainty.known, self.seed) if fit.prior else None
-        found = replace(found, errors=errors, test=test, undetermined=undetermined, biased=biased)
+        found = replace(found, errors=errors, test=test, hints=hints, undetermined=undetermined, biased=biased)
         return replace(found, uncertainty=uncertainty, draws=draws)
+
+    def _tested(self, fit: Maximisation, information: Information, q: int) -> tuple[GoodnessOfFit, tuple[str, ...]]:
+        """The score test, unless one of a known fault is decisive. With the hints that go with it."""
+        pairing = fit.pairing
+        serial = information.serial(q, n := len(pairing.transitions))
+        if _decisive(test := GoodnessOfFit(serial**2, 1)):
+            return test, (SMOOTH,) if serial > 0 else (BLURRED,) * (not self.space.dynamics.observations)
+        # Where counts change, particles may well leave the field of view.
+        if (
+            self.closed
+            and isinstance(pairing, Unknown)
+            and _decisive(test := lost_at_edges(pairing, fit.density, fit.x))
+        ):
+            return test, ()
+        return information.test(q, n), ()
 
     def _exactly(self, fit: Maximisation, pairing: Unknown, basis: Tensor, turnover: bool) -> Information:
         """From the maximum of Bethe's sum to that of the exact one: Newton's method, on pairings from a Markov chain.
@@ -265,6 +287,10 @@ class Likelihood(Estimator):
                 count = max(DRAWS, math.ceil(GAP_DRAWS / max(len(self.space.series.gaps), 4)))
         fit.settled = False
         return information
+
+
+def _decisive(test: GoodnessOfFit) -> bool:
+    return test.p_value is not None and test.p_value < DECISIVE
 
 
 def _remembers(fit: Maximisation, pairing: Unknown) -> bool:

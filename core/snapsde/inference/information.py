@@ -3,6 +3,7 @@
 The information is what known pairs would give, less the variance of their score over the pairings (Louis, 1982).
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -155,6 +156,15 @@ class Information:
         """The bias that the Gaussian transition leaves in the first q directions, in squared standard errors."""
         white = whitener(self.complete[:q, :q], scaled=True)
         return float((white @ self.bias[:q]).square().sum()) - len(white) / PAIRS
+
+
+def lost_at_edges(pairing: Unknown, density: TransitionDensity, x: Tensor) -> GoodnessOfFit:
+    """Whether particles are lost at random, and not on leaving the data's range: Fisher's combination of their ranks."""
+    own = pairing.transitions[torch.cat([block.present for block in pairing.blocks])]
+    ahead, (low, high) = density.at(x, own), own.z.aminmax(dim=0)
+    margin = ((ahead.mean - low).minimum(high - ahead.mean) * ahead.white.diagonal(0, 1, 2)).amin(1)
+    missing, rank = (1 - own.weight).clamp(min=0), (margin.argsort().argsort() + 1) / len(own)
+    return GoodnessOfFit(float(-2 * missing @ rank.log().double()), 2 * math.ceil(missing.sum()))
 
 
 def _probes(transitions: Transitions, earlier: Tensor, end: float) -> Tensor:

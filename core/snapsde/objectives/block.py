@@ -14,7 +14,7 @@ from snapsde.losses.assignment import best
 from snapsde.losses.markov_chain import draws
 from snapsde.losses.pairings import Beliefs, Links, bethe
 from snapsde.objectives import neighbours
-from snapsde.objectives.transition_density import CHUNK, Gaussians, Transitions
+from snapsde.objectives.transition_density import CHUNK, Gaussians, TransitionDensity, Transitions
 
 LEAST_LOST = 1e-3
 """The share of particles that go unpaired even with no turnover. So some pairing is always possible."""
@@ -90,15 +90,23 @@ class Block:
         )
         return ((slice(*a), slice(*b)) for a, b in zip(starts, ends, strict=True))
 
-    def link(self, ahead: Gaussians) -> float:
+    def link(self, density: TransitionDensity, theta: Tensor) -> float:
         """Keeps the plausible links, and returns how many true ones may be missing."""
+        ahead = density.at(theta, self.transitions)
         if not (ahead.mean.isfinite().all() and ahead.white.isfinite().all()):
             raise UnpairableError
         found = [(a, b, *neighbours.plausible(ahead[a], self.ends[b])) for a, b in self.each_gap()]
         rows = torch.cat([rows + a.start for a, _, rows, _, _ in found])
         columns = torch.cat([columns + b.start for _, b, _, columns, _ in found])
         self.links, self.messages, self.drawn = Links(rows, columns, (self.gap_of, self.gap_before)), None, None
+        self.correct(density, theta)
         return float(torch.cat([hidden for *_, hidden in found])[self.present].sum())
+
+    def correct(self, density: TransitionDensity, theta: Tensor) -> None:
+        """The links' odds, for values near θ. A Gaussian's would draw particles away from a wall."""
+        self.correction = density.beyond_gaussian(
+            theta, self.transitions, self.links.rows, self.ends[self.links.columns]
+        )
 
     def deviations(self, ahead: Gaussians, links: Links) -> Tensor:
         """Each link's, whitened: (links, d)."""
@@ -118,7 +126,7 @@ class Block:
         links, linked = self.links, self.rates(turnover)[1]
         rates = (linked - self.rarer)[self.gap_of].where(self.present, self.odds)
         heights = (ahead.log_height + rates)[links.rows] - self.log_density[links.columns]
-        self.log_odds = heights - self.deviations(ahead, links).square().sum(1) / 2
+        self.log_odds = heights + self.correction - self.deviations(ahead, links).square().sum(1) / 2
 
     def expect(self, ahead: Gaussians, turnover: Tensor) -> float:
         """The log likelihood. It sets each link's chance, and the transitions that those imply."""

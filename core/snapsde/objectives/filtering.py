@@ -76,6 +76,10 @@ class Filter(TransitionDensity, ABC):
         mean, white = steps.after(*states).forecast()
         return Gaussians(transitions.end + mean[..., 0], white, self.domain)
 
+    def beyond_gaussian(self, theta: Tensor, transitions: Transitions, rows: Tensor, ends: Tensor) -> float:
+        """An error blurs the edge at a wall."""
+        return 0.0
+
     def _padded(self, z: Tensor) -> Tensor:
         """Points (n, m) -> columns (n, d, 1)."""
         return pad(z, (0, self.dynamics.frame.dim - z.shape[1]))[..., None]

@@ -179,7 +179,7 @@ class Unknown(Known):
         if self.returning:
             self._add_missed(theta[-1])
         for block in self.blocks:
-            hidden += block.link(density.at(theta, block.transitions))
+            hidden += block.link(density, theta)
             links, starts = links + len(block.links.rows), starts + int(block.present.sum())
             if hidden > 2 * HIDDEN * len(self.transitions) or links > MOST_LINKS:
                 raise UnpairableError
@@ -194,6 +194,7 @@ class Unknown(Known):
         if isinstance(self.transitions, Recalled):
             self.recall(density.domain)
         for block in self.blocks:
+            block.correct(density, x)
             block.draw(density.at(x, block.transitions), x[-1], count, rng)
         self.transitions = Transitions.joined([block.transitions for block in self.blocks])
 

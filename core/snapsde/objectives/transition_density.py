@@ -11,7 +11,8 @@ from torch import Tensor
 
 from snapsde.data.domain import Domain
 from snapsde.model.dynamics import Dynamics
-from snapsde.simulation import schemes
+from snapsde.model.term import as_matrix
+from snapsde.simulation import schemes, walls
 from snapsde.simulation.gaussian import GaussianMoments, inverse_root
 from snapsde.simulation.propagator import Grid, step_control
 
@@ -178,10 +179,26 @@ class TransitionDensity:
 
     def _carried(self, theta: Tensor, transitions: Transitions) -> Gaussians:
         """For each row of `theta`, (B, size)."""
+        z = transitions.z.expand(len(theta), -1, -1)
+        mean, covariance = walls.reflected(self.domain, z, *self._free(theta, transitions))
+        return Gaussians(mean, inverse_root(covariance), self.domain)
+
+    def _free(self, theta: Tensor, transitions: Transitions) -> tuple[Tensor, Tensor]:
         mean, covariance = self.propagator.moments(
             self.model(transitions), theta, transitions.z.T, transitions.t, transitions.gap, self.grid.steps
         )
-        return Gaussians(mean.mT, inverse_root(covariance), self.domain)
+        return mean.mT, covariance
+
+    def beyond_gaussian(self, theta: Tensor, transitions: Transitions, rows: Tensor, ends: Tensor) -> Tensor | float:
+        """For those `rows`, the logarithm of the reflected law's density at their `ends` over the Gaussian's."""
+        if not self.domain.walled:
+            return 0.0
+        parts = zip(*(self._free(theta[None], part) for part in transitions.chunks(self._width)), strict=True)
+        z, (mean, covariance) = transitions.z, (torch.cat(part, 1)[0] for part in parts)
+        laws = (mean, covariance), walls.reflected(self.domain, z, mean, covariance)
+        free, matched = ((centre[rows], own.diagonal(0, 1, 2).sqrt()[rows]) for centre, own in laws)
+        gaussian = torch.distributions.Normal(*matched, validate_args=False).log_prob(ends)
+        return (walls.log_density(self.domain, z[rows], *free, ends) - gaussian).sum(1)
 
     def prepared(self, theta: Tensor, transitions: Transitions) -> Transitions:
         """For values near θ."""
@@ -193,13 +210,16 @@ class TransitionDensity:
             yield self._paths(theta, transitions, transitions.z.expand(2, -1, -1), rng)
 
     def _paths(self, theta: Tensor, transitions: Transitions, starts: Tensor, rng: torch.Generator) -> Tensor:
-        count, n, wall = 2 * self.grid.steps + 2, len(transitions), self.propagator.wall
-        (scheme, rows), (f, g) = schemes.select(self.dynamics), self.model(transitions).bind(theta[None], torch.float32)
+        count, (_, n, d), wall = 2 * self.grid.steps + 2, starts.shape, self.propagator.wall
+        scheme, rows = (schemes.platen, d * (d + 1) // 2) if self.domain.walled else schemes.select(self.dynamics)
+        f, g = self.model(transitions).bind(theta[None], torch.float32)
         t, h = transitions.t.float().repeat(1, 2), transitions.gap.float().repeat(2) / count
-        z = starts.flatten(0, 1).T.float().contiguous()[None]
+        z = self.domain.reflected(starts.flatten(0, 1).T.float().contiguous()[None])
         for k in range(count):
             noise = torch.randn(rows, n, generator=rng, dtype=torch.float32)
-            z = scheme(f, g, z, t + k * h, h, torch.cat([noise, -noise], 1)).clamp(-wall, wall)
+            z, last = scheme(f, g, z, t + k * h, h, torch.cat([noise, -noise], 1)).clamp(-wall, wall), z
+            if self.domain.walled:
+                z = walls.pushed(self.domain, last, z, as_matrix(g(last, t + k * h)).square().sum(2) * h, rng)
         return z[0].T.view(2, n, -1)
 
     def response(self, theta: Tensor, transitions: Transitions) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

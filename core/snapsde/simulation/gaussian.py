@@ -33,13 +33,12 @@ class GaussianMoments(GapPropagator):
     def moments(
         self, dynamics: Dynamics, theta: Tensor, z: Tensor, t: Tensor, gap: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
-        mean, covariance = (
+        """As if the domain had no walls."""
+        return (
             refined(dynamics, theta, z, t, gap, count, self.wall)
             if self.refined
             else one_step(dynamics, theta, z, t, gap)
         )
-        mean, covariance = walls.reflected(dynamics.frame.domain, z.T.expand(len(theta), -1, -1), mean.mT, covariance)
-        return mean.mT, covariance
 
     def carry(self, dynamics: Dynamics, theta: Tensor, z: Tensor, grid: Grid, rng: torch.Generator) -> Tensor:
         points, t, gap = (part.double() for part in end_to_end(z, grid))

@@ -1,6 +1,6 @@
 """The mean and covariance of a particle between reflecting walls, from those that it would have without them.
 
-They are exact for a constant drift and noise beside one wall, and with no drift between two. Points are rows, (..., d).
+They are exact for a constant drift and noise beside one wall, and with no drift between two.
 """
 
 import math
@@ -19,7 +19,7 @@ IMAGES = 4
 
 
 def reflected(domain: Domain, z: Tensor, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
-    """For a particle that set out from z. Its coordinates keep their correlations."""
+    """For a particle that set out from z, (..., d). Its coordinates keep their correlations."""
     if not domain.walled:
         return mean, covariance
     d = mean.shape[-1]
@@ -35,6 +35,25 @@ def reflected(domain: Domain, z: Tensor, mean: Tensor, covariance: Tensor) -> tu
     shift = push[0] - push[1]
     narrowing = (1 + (square - 2 * (distance + inward) * push).sum(0) - shift**2).sqrt()
     return mean + spread * shift, covariance * narrowing[..., None] * narrowing[..., None, :]
+
+
+def log_density(domain: Domain, z: Tensor, mean: Tensor, spread: Tensor, end: Tensor) -> Tensor:
+    """Of each coordinate's `end`, (n, d), for a particle that is unlikely to meet both walls (Smoluchowski, 1916)."""
+    low, high, move = domain.low[:, 0], domain.high[:, 0], (mean - z) / spread
+    start, y = (torch.stack([x - low, high - x]).clamp(min=0) / spread for x in (z, end))
+    m = torch.stack([move, -move])
+    image = y + start + m
+    tail = 2 * m * (2 * m * y + torch.special.log_ndtr(-image)).exp()
+    returned = ((2 * m * y - image**2 / 2).exp() / math.sqrt(2 * math.pi) - tail).nan_to_num(0, 0, 0)
+    return ((_bell((end - mean) / spread) + returned.sum(0)).clamp(min=1e-300) / spread).log()
+
+
+def pushed(domain: Domain, before: Tensor, after: Tensor, variance: Tensor, rng: torch.Generator) -> Tensor:
+    """The end (..., d, n) of a free step, moved back by as far as its Brownian bridge passed a wall (Lépingle, 1995)."""
+    chance = 1 - torch.rand(after.shape, generator=rng, dtype=after.dtype)
+    middle, reach = (before + after) / 2, ((after - before).square() - 2 * variance * chance.log()).sqrt() / 2
+    below, above = domain.low.to(after) - middle + reach, middle + reach - domain.high.to(after)
+    return domain.reflected(after + below.clamp(min=0) - above.clamp(min=0))
 
 
 def _met(distance: Tensor, drift: Tensor) -> Tensor:
