@@ -1,20 +1,22 @@
 """The choice of method. docs/evidence.md has the evidence."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from snapsde.data.snapshots import MAX_SNAPSHOTS, Snapshots
 from snapsde.errors import InputError
-from snapsde.estimators.assembly import FEW_COLUMNS, LIKELIHOOD_DIMENSIONS, MIN_POINTS, Options
+from snapsde.estimators.assembly import FEW_COLUMNS, LIKELIHOOD_DIMENSIONS, MIN_POINTS, Options, assembled
 from snapsde.estimators.estimator import Estimator
-from snapsde.estimators.likelihood import Likelihood
+from snapsde.estimators.likelihood import BLURRED, Likelihood
 from snapsde.estimators.method import BY_MOMENTS, unfiltered
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.stationarity import stationary
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.sde import SDE
 from snapsde.objectives.neighbours import recognisable
+from snapsde.optimize.monitor import Monitor
 
 ALWAYS_TRIED = 500
 """Points in a snapshot. With more, a quick look at their neighbours decides whether to try pairing them."""
@@ -22,6 +24,10 @@ MOST_ENTRIES = 2 * 10**7
 """Points × coordinates², above which `moments` is much the faster."""
 FEW_TIMES, MANY_POINTS = 12, 200
 """For a Gaussian process, so few snapshots of so many points are taken to lie far apart."""
+SHORT = 0.35
+"""The longest median move in a film, as a share of the population's spread."""
+TRIED_MOVES = 3000
+"""So many show an error that adds a tenth to the diffusion's level."""
 MISFIT = 0.05
 """χ² beyond chance, for each point of a snapshot. With less, a network is close, however surely it is rejected."""
 
@@ -70,7 +76,8 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
     either = steady and not (film or (data.labelled and learned and design.names))
     apart = sde.flexible and len(data.times) <= FEW_TIMES and min(data.counts) >= MANY_POINTS
     wide = sde.flexible and data.dim > LIKELIHOOD_DIMENSIONS
-    if either and (wide or (data.labelled and (apart or sum(data.counts) * data.dim**2 > MOST_ENTRIES))):
+    many = data.labelled and (apart or sum(counts) * data.dim**2 > MOST_ENTRIES)
+    if either and (wide or (many and not _needs_filter(data, sde, options))):
         return run("moments", "it is much faster than pairings on so many particles")
     pairings = assemble("pairings")
     series = pairings.space.series
@@ -80,9 +87,26 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
     else:
         found = pairings.estimate()
     # Unlabelled and at rest, a population shows its speed to nothing but a pairing.
-    if not (either and (found.refusal or found.biased)) or (not data.labelled and stationary(series).all()):
+    failed = found.refusal or (found.biased and BLURRED not in found.hints)
+    if not (either and failed) or (not data.labelled and stationary(series).all()):
         return pairings, found, why
     if not found.refusal:
         return run("moments", "the gaps are too long for the Gaussian transition of pairings")
     why = "the gaps are too long to pair so dense a population. That its particles are the same is taken on trust"
     return run("moments", why)
+
+
+def _needs_filter(data: Snapshots, sde: SDE, options: Options) -> bool:
+    """Whether whole tracks are a film with an error or hidden coordinates, which `moments` sees less of, or nothing."""
+    gaps = data.conditions.gaps
+    size = max(TRIED_MOVES // len(gaps), 2 * MIN_POINTS)
+    some = data.rows([np.arange(count) % (1 + count // size) == 0 for count in data.counts])
+    moves = np.concatenate([some.clouds[b] - some.clouds[a] for a, b in gaps])
+    if (np.median(abs(moves), 0) > SHORT * np.concatenate(some.clouds).std(0)).any():
+        return False
+    if sde.distorted or sde.hidden:
+        return True
+    quick = not sde.networks and not (sde.flexible and data.dim > FEW_COLUMNS)
+    return (
+        quick and BLURRED in assembled(some, sde, "pairings", replace(options, settings={}), Monitor()).estimate().hints
+    )
