@@ -79,6 +79,8 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
     many = data.labelled and (apart or sum(counts) * data.dim**2 > MOST_ENTRIES)
     if either and (wide or (many and not _needs_filter(data, sde, options))):
         return run("moments", "it is much faster than pairings on so many particles")
+    if either and learned and len(design.gaps) == len(design.starts):
+        return run("moments", "a filter needs a third snapshot")
     pairings = assemble("pairings")
     series = pairings.space.series
     quick_look = not (data.labelled or options.init) and (apart or min(data.counts) > ALWAYS_TRIED)
@@ -106,7 +108,6 @@ def _needs_filter(data: Snapshots, sde: SDE, options: Options) -> bool:
         return False
     if sde.distorted or sde.hidden:
         return True
-    quick = not sde.networks and not (sde.flexible and data.dim > FEW_COLUMNS)
-    return (
-        quick and BLURRED in assembled(some, sde, "pairings", replace(options, settings={}), Monitor()).estimate().hints
-    )
+    if sde.networks or (sde.flexible and data.dim > FEW_COLUMNS):  # A trial would be slow.
+        return False
+    return BLURRED in assembled(some, sde, "pairings", replace(options, settings={}), Monitor()).estimate().hints

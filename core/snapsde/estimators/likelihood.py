@@ -21,8 +21,10 @@ from snapsde.inference.goodness import GoodnessOfFit
 from snapsde.inference.information import Information, lost_at_edges
 from snapsde.losses.pairings import bethe
 from snapsde.objectives.block import UnpairableError, lost, turnover_for
-from snapsde.objectives.filtering import Filter, PairingFilter, Sightings, TrackFilter
+from snapsde.objectives.filtering import Filter
 from snapsde.objectives.likelihood import Known, Unknown, labelled
+from snapsde.objectives.pairing_filter import PairingFilter
+from snapsde.objectives.track_filter import Sightings, TrackFilter
 from snapsde.objectives.transition_density import MOST_SUBSTEPS, TransitionDensity, Transitions
 from snapsde.objectives.weight_prior import WeightPrior
 from snapsde.optimize.monitor import Monitor
@@ -57,6 +59,8 @@ BIASED = 2
 """In squared standard errors."""
 FIRST_ERROR = 0.4
 """As a share of a residual's standard deviation, of which it can be from 0 to 0.71. Neither end has a slope."""
+FARTHEST_ERROR = 0.5
+"""Only its square counts, so Newton's method holds a measurement error that it would change by a larger share."""
 DECISIVE = 1e-4
 """A p-value so far below the score test's level that a right model is rejected no more often for a further test."""
 BLURRED = (
@@ -89,9 +93,8 @@ class Likelihood(Estimator):
     @property
     def closed(self) -> bool:
         """Whether each snapshot has as many points as the one before."""
-        return all(
-            self.space.series.clouds[a].count == self.space.series.clouds[b].count for a, b in self.space.series.gaps
-        )
+        series = self.space.series
+        return all(series.clouds[a].count == series.clouds[b].count for a, b in series.gaps)
 
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         pairing = self._pairing(first[0])
@@ -153,6 +156,14 @@ class Likelihood(Estimator):
         if (count := len(pairing.transitions)) < FEWEST_TRANSITIONS:
             raise InputError(
                 f"These data hold {count} move(s) from one snapshot to a later one. A fit needs {FEWEST_TRANSITIONS}."
+            )
+        dynamics, gaps = self.space.dynamics, pairing.transitions.gap
+        again = (pairing.previous >= 0).any() if series.ids else len(series.gaps) > len(series.design.starts)
+        learned = dynamics.diffusion.size and any(each.size for each in dynamics.observations)
+        if learned and not again and gaps.allclose(gaps[0]):
+            raise InputError(
+                "No particle is seen three times, so its diffusion cannot be told from its measurement error. Give "
+                "one of the two in numbers, or add a snapshot."
             )
         return pairing
 
@@ -228,10 +239,9 @@ class Likelihood(Estimator):
             else:
                 pairing.expect(density, fit.x)
             tracks = pairing.tracks()
-        found = Estimate.at(self._experiment(fit), fit.x, fit.settled and trained, density.grid.longest).warned(
-            *warnings
-        )
-        found = replace(found, undetermined=frozenset(compress(dynamics.names, basis.redundant)), tracks=tracks)
+        found = Estimate.at(self._experiment(fit), fit.x, fit.settled and trained, density.grid.longest)
+        redundant = frozenset(compress(dynamics.names, basis.redundant))
+        found = replace(found, undetermined=redundant, tracks=tracks).warned(*warnings)
         if not summed:
             return found
         if (
@@ -242,10 +252,8 @@ class Likelihood(Estimator):
             )
             return replace(found, biased=information.bias_size(len(information.bias)) > BIASED + len(information.bias))
         information = information or Information.of(pairing, density, fit.x, directions, turnover, self.seed)
-        (test, hints), biased = (
-            self._tested(fit, information, q := directions.shape[1]),
-            information.bias_size(q) > BIASED,
-        )
+        test, hints = self._tested(fit, information, q := directions.shape[1])
+        biased = information.bias_size(q) > BIASED
         uncertainty = information.uncertainty(directions[: len(dynamics.names)], n).widened(test.misfit**0.5)
         errors, determined = uncertainty.of(dynamics.report_jacobian(fit.x))
         undetermined = found.undetermined | {*compress(dynamics.names, ~determined)}
@@ -260,13 +268,8 @@ class Likelihood(Estimator):
         if _decisive(test := GoodnessOfFit(serial**2, 1)):
             return test, (SMOOTH,) if serial > 0 else (BLURRED,) * (not self.space.dynamics.observations)
         # Where counts change, particles may well leave the field of view.
-        if (
-            self.closed
-            and isinstance(pairing, Unknown)
-            and _decisive(test := lost_at_edges(pairing, fit.density, fit.x))
-        ):
-            return test, ()
-        return information.test(q, n), ()
+        edges = lost_at_edges(pairing, fit.density, fit.x) if isinstance(pairing, Unknown) and self.closed else None
+        return edges if edges and _decisive(edges) else information.test(q, n), ()
 
     def _exactly(self, fit: Maximisation, pairing: Unknown, basis: Tensor, turnover: bool) -> Information:
         """From the maximum of Bethe's sum to that of the exact one: Newton's method, on pairings from a Markov chain.
@@ -274,10 +277,14 @@ class Likelihood(Estimator):
         It moves x along `basis`, and returns the information from just before its last step.
         """
         rng, q, count = np.random.default_rng(int(self.seed.of(Stream.PAIRINGS))), basis.shape[1], ROUGH_DRAWS
+        dynamics = self.space.dynamics
+        error = torch.cat([dynamics.slots[0][:0], *(dynamics.terms[each] for each in dynamics.observations)])
         for turn in range(MOST_ROUNDS):
             pairing.draw(fit.density, fit.x, count, rng)
             information = Information.of(pairing, fit.density, fit.x, basis, turnover, self.seed)
-            step, length = information.newton(q)
+            step, length = information.newton(torch.zeros(q, dtype=torch.bool))
+            if (far := error[(basis[error] @ step[:q]).abs() > FARTHEST_ERROR * fit.x[error].abs()]).numel():
+                step, length = information.newton(basis[far].any(0))
             share = lost(fit.x[-1]) * step[q].clamp(-1, 1).exp()
             fit.x = fit.x + torch.nn.functional.pad(basis @ step[:q], (0, len(fit.x) - len(basis)))
             fit.x[-1] = turnover_for(share) * turnover

@@ -33,6 +33,8 @@ DRAWS_PER_FRESH = 2
 """So many of the chain's pairings are worth an independent one. Their noise counts in the score's variance."""
 FAINT = 0.05
 """Newton's method takes no direction to have less than this share of the information of known pairs."""
+NULL = 1e-6
+"""Every direction is granted this share of its parameters' information, so that one with none is seen to be vague."""
 VAGUE = 10
 """A direction is determined if it has the information of this many known transitions."""
 
@@ -103,10 +105,10 @@ class Information:
                 noise += spread * DRAWS_PER_FRESH / len(block.drawn)
         return cls(complete, complete - missing, complete - missing + noise, score, bias)
 
-    def newton(self, q: int) -> tuple[Tensor, float]:
-        """The step to the maximum along q directions and the turnover, and its square in standard errors."""
-        own = slice(q + 1)
-        white = whitener(self.complete[own, own], 1e-12, scaled=True)
+    def newton(self, held: Tensor) -> tuple[Tensor, float]:
+        """The best step along the turnover and what is not `held`, and its square in standard errors."""
+        own, free = slice(len(held) + 1), ~torch.nn.functional.pad(held, (0, 1))
+        white = whitener(self.complete[own, own] * free.outer(free), 1e-12, scaled=True) * free
         shares, axes = torch.linalg.eigh(white @ self.observed[own, own] @ white.T)
         step = white.T @ axes @ (axes.T @ white @ self.score[own] / shares.clamp(min=FAINT))
         return step, float(step @ self.score[own])
@@ -114,7 +116,8 @@ class Information:
     def uncertainty(self, directions: Tensor, transitions: int) -> Uncertainty:
         """`directions` (p, q) are those of this information. The Gaussian transition's bias is one more error."""
         own, faint = slice(directions.shape[1] + 1), min(VAGUE / transitions, 0.1)
-        white = whitener(self.complete[own, own], 1e-12, scaled=True)
+        complete = self.complete[own, own]
+        white = whitener(complete + NULL * complete.diagonal().diag(), 0, scaled=True)
         shares, axes = torch.linalg.eigh(white @ self.observed[own, own] @ white.T)
         known, along = shares > faint, torch.nn.functional.pad(directions, (0, 1)) @ white.T
         pull = axes.T[known] @ white / shares[known, None]
@@ -159,7 +162,7 @@ class Information:
 
 
 def lost_at_edges(pairing: Unknown, density: TransitionDensity, x: Tensor) -> GoodnessOfFit:
-    """Whether particles are lost at random, and not on leaving the data's range: Fisher's combination of their ranks."""
+    """Whether particles are lost at random, and not at the data's edges: Fisher's combination of their ranks."""
     own = pairing.transitions[torch.cat([block.present for block in pairing.blocks])]
     ahead, (low, high) = density.at(x, own), own.z.aminmax(dim=0)
     margin = ((ahead.mean - low).minimum(high - ahead.mean) * ahead.white.diagonal(0, 1, 2)).amin(1)

@@ -3,10 +3,9 @@
 A state is a deviation from the sighting, as a column, with any hidden coordinates after that.
 """
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from typing import Self
 
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from snapsde.data.domain import Domain
-from snapsde.data.frame import Frame
 from snapsde.model.dynamics import Dynamics
 from snapsde.objectives.kalman import Steps
 from snapsde.objectives.transition_density import Gaussians, TransitionDensity, Transitions
@@ -22,12 +20,6 @@ from snapsde.simulation.gaussian import averaged, bounced, linearised, root
 
 NARROWEST = 1e-10
 """A variance in the frame. It gives a slope to a coordinate that is known exactly."""
-RUN = 32
-"""A sample keeps so many successive transitions together, which is longer than most filters remember."""
-UNLIKELY = 1e-7
-MOST_SWEEPS = 12
-SETTLED = 0.02
-"""The root mean square move of the whitened forecasts, in the last sweep."""
 
 State = tuple[Tensor, Tensor]
 """Means (B, n, d, 1) and covariances (B, n, d, d)."""
@@ -106,8 +98,8 @@ class Filter(TransitionDensity, ABC):
         """Given one sighting alone, by Tweedie's formula: the error draws a particle away from its population."""
         model, z, precision = self.model(transitions), transitions.z.T.expand(len(theta), -1, -1), transitions.precision
         error = _error(model, theta, z, z.new_zeros(len(theta), *precision.shape), transitions.t)
-        share = torch.linalg.eigvalsh((lower := root(error).nan_to_num()).mT @ precision @ lower)[..., -1:, None]
-        gain = error / share.clamp(min=1)  # No more than all of the population's variance can be error.
+        share = torch.linalg.eigvalsh(((lower := root(error)).mT @ precision @ lower).nan_to_num(0, 0, 0))
+        gain = error / share[..., -1:, None].clamp(min=1)  # No more than all of the population's variance is error.
         mean, covariance = gain @ transitions.score, error - gain @ precision @ error
         if not (hidden := model.frame.hidden):
             return mean, covariance
@@ -143,143 +135,3 @@ def _error(model: Dynamics, theta: Tensor, mean: Tensor, covariance: Tensor, t: 
     """The covariance of the measurement's error, for positions of that mean (B, m, n) and covariance."""
     fields = (model.bound(each, theta, theta.dtype) for each in model.observations)
     return sum((averaged(field, mean, covariance, t) for field in fields), torch.zeros_like(covariance))
-
-
-@dataclass(frozen=True, eq=False)
-class Sightings(Unseen):
-    """Tracks end to end. A transition is its track's `first`, or `follows` the one before, or begins a sample's run.
-
-    `near` and `spread` are the mean and covariance of the state at its start, when they were last `prepared`.
-    """
-
-    first: Tensor
-    follows: Tensor
-    near: Tensor
-    spread: Tensor
-
-    @classmethod
-    def of(cls, tracks: Transitions, first: Tensor, frame: Frame) -> Self:
-        """In each condition, the tracks' first points are one population."""
-        near, spread = tracks.z.new_zeros(len(first), frame.dim, 1 + frame.dim).tensor_split([1], 2)
-        return cls.among(tracks, first + 2 * tracks.condition, frame.domain, first, ~first, near, spread)
-
-    def thinned(self, most: int) -> Self:
-        if len(self) <= most:
-            return self
-        rows = torch.arange(len(self))
-        begins = (rows - rows.where(~self.follows, 0).cummax(0).values) % RUN == 0
-        return replace(self, follows=~begins)[(begins.cumsum(0) - 1) % math.ceil(len(self) / most) == 0]
-
-    def _edges(self, size: int) -> Tensor:
-        begins = pad((~self.follows).nonzero()[:, 0], (0, 1), value=len(self))
-        return begins[torch.searchsorted(begins, super()._edges(size))]
-
-
-@dataclass(frozen=True, eq=False)
-class TrackFilter(Filter):
-    """The Kalman filter of `Sightings`. All steps are made linear at once, where the last sweep left their states."""
-
-    def _filtered(self, theta: Tensor, transitions: Transitions) -> tuple[Steps, State]:
-        assert isinstance(transitions, Sightings)
-        near, first = (transitions.near, transitions.spread), transitions.first.nonzero()[:, 0]
-        given = [part.expand(len(theta), -1, -1, -1) for part in near]
-        if len(first):
-            fresh = self._first(theta, transitions[first])
-            given = [part.index_copy(1, first, own) for part, own in zip(given, fresh, strict=True)]
-        steps, follows = self._steps(theta, transitions, near), transitions.follows[:, None, None]
-        begun = steps.after(*(part.where(~follows, 0) for part in given))
-        mean, covariance = replace(begun, slope=steps.slope * follows).states()
-        return steps, (mean.where(follows, given[0]), covariance.where(follows, given[1]))
-
-    def prepared(self, theta: Tensor, transitions: Transitions) -> Transitions:
-        """Sweeps until the states settle. Each depends on earlier sightings alone, so its innovation is unbiased."""
-        return Transitions.joined([self._swept(theta, part) for part in transitions.chunks(self._width)])
-
-    def _swept(self, theta: Tensor, tracks: Transitions) -> Sightings:
-        assert isinstance(tracks, Sightings)
-        last = None
-        for _ in range(MOST_SWEEPS):
-            steps, (mean, covariance) = self._filtered(theta[None], tracks)
-            if not (mean.isfinite().all() and covariance.isfinite().all()):
-                break
-            tracks, (now, white) = (
-                replace(tracks, near=mean[0], spread=covariance[0]),
-                steps.after(mean, covariance).forecast(),
-            )
-            if last is not None and (white @ (now - last)).square().mean() < SETTLED**2:
-                break
-            last = now
-        return tracks
-
-    def response(self, theta: Tensor, transitions: Transitions) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        assert isinstance(transitions, Sightings)
-        steps, states = self._filtered(theta[None], transitions)
-        follows = transitions.follows[:, None, None]
-        return self._midpoints(transitions, steps, states), lambda shifts: steps.response(
-            states, follows, shifts[None]
-        )[0]
-
-
-@dataclass(frozen=True, eq=False)
-class Recalled(Unseen):
-    """With the last few moves that led to z, the latest first, averaged over the pairings.
-
-    Each has its `chances` (n, lags) of being seen if the later ones were, its `moves` (n, lags, d) and its `gaps`.
-    `doubt` is the covariance of the latest.
-    """
-
-    chances: Tensor
-    moves: Tensor
-    gaps: Tensor
-    doubt: Tensor
-
-    @classmethod
-    def of(cls, own: Transitions, snapshots: Tensor, domain: Domain, sums: Tensor) -> Self:
-        """`sums` (n, lags, 2 + d + d²) are over each lag's links, by their chances: 1, gap, move and its square."""
-        d, seen = own.z.shape[1], sums[..., 0].clamp(UNLIKELY, 1)
-        gaps, moves, squares = (sums[..., 1:] / seen[..., None]).split([1, d, d * d], 2)
-        chances, gaps = seen / pad(seen[:, :-1], (1, 0), value=1), gaps[..., 0].where(seen > UNLIKELY, own.gap[:, None])
-        doubt = squares[:, 0].unflatten(1, (d, d)) - moves[:, 0, :, None] * moves[:, :1]
-        return cls.among(own, snapshots, domain, chances.clamp(max=1), moves, gaps, doubt)
-
-
-@dataclass(frozen=True, eq=False)
-class PairingFilter(Filter):
-    """For `Recalled` particles with no labels. A mixture over a particle's pasts is taken for one Gaussian.
-
-    That is probabilistic data association (Bar-Shalom and Tse, 1975), over a few gaps.
-    """
-
-    def _filtered(self, theta: Tensor, transitions: Transitions) -> tuple[Steps, State]:
-        return self._recalled(theta, transitions)[:2]
-
-    def _recalled(self, theta: Tensor, transitions: Transitions) -> tuple[Steps, State, Tensor]:
-        """Also the state's slope by a shift of every step."""
-        assert isinstance(transitions, Recalled)
-        own, lags = transitions, transitions.chances.shape[1]
-        places = own.z[:, None] - pad(own.moves.cumsum(1), (0, 0, 1, 0))
-        times, eye = own.t[:, None] - pad(own.gaps.cumsum(1), (1, 0)), torch.eye(own.z.shape[1]).to(theta)
-
-        def sighting(lag: int) -> Recalled:
-            score = own.score + own.precision @ (own.z - places[:, lag])[..., None]
-            return replace(own, z=places[:, lag], t=times[:, lag], score=score)
-
-        (mean, covariance), pull = self._first(theta, sighting(lags)), 0 * eye
-        for lag in reversed(range(lags)):
-            move = replace(sighting(lag + 1), gap=own.gaps[:, lag], end=places[:, lag])
-            steps, chance = self._steps(theta, move, (mean, covariance)), own.chances[:, lag, None, None]
-            ahead, alone = steps.after(mean, covariance), self._first(theta, sighting(lag))
-            kept, (mean, covariance) = ahead.kept(), ahead.updated()[1:3]
-            doubt = (turn := kept @ steps.slope) @ own.doubt @ turn.mT * (not lag)
-            apart = mean - alone[0]
-            mean = alone[0] + chance * apart
-            covariance = alone[1].lerp(covariance + doubt + (1 - chance) * apart @ apart.mT, chance)
-            pull = chance * (turn @ pull + kept)
-        return self._steps(theta, own, (mean, covariance)), (mean, covariance), pull
-
-    def response(self, theta: Tensor, transitions: Transitions) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        steps, states, pull = self._recalled(theta[None], transitions)
-        white = steps.after(*states).forecast()[1]
-        return self._midpoints(
-            transitions, steps, states
-        ), lambda shifts: (white + white @ steps.slope @ pull)[0] @ shifts

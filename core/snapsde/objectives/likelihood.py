@@ -14,7 +14,8 @@ from snapsde.data.series import Series
 from snapsde.losses.pairings import Links, likeliest
 from snapsde.objectives import neighbours
 from snapsde.objectives.block import Block, UnpairableError, lost
-from snapsde.objectives.filtering import Recalled, Sightings
+from snapsde.objectives.pairing_filter import Recalled
+from snapsde.objectives.track_filter import Sightings
 from snapsde.objectives.transition_density import TransitionDensity, Transitions
 
 BLOCK = 2048
@@ -27,8 +28,9 @@ MOST_LINKS = 3 * 10**7
 MISSED = 0.01
 """A point with less chance than this of having been missed is not awaited."""
 RETURN_TOLERANCE = 0.03
+"""In the chance that one returns. So small an error moves no estimate."""
 LAGS = 2
-"""The moves that a filter recalls of a particle with no label. An error as large as a move leaves 5% to older ones."""
+"""The moves that are recalled of a particle with no label. If its error is as large as one, older ones weigh 5%."""
 
 
 @dataclass(frozen=True, eq=False)

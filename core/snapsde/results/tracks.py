@@ -24,6 +24,9 @@ def table(tracks: Tracks, data: Snapshots, orders: Sequence[NDArray[np.intp]]) -
         first = first[first]
     track = np.unique(place[first], return_inverse=True)[1]
     own = {"track": track, "time": np.array(data.times)[moment], "point": point, "probability": chance}
+    design, members = data.conditions, np.array(data.conditions.members)[moment]
+    for name, values in zip(design.names, zip(*design.levels, strict=True), strict=True):
+        own[f"{name} (condition)" if name.strip().casefold() in own else name] = np.array(values)[members]
     names = [f"{name} (coordinate)" if name.strip().casefold() in own else name for name in data.columns]
     positions = pd.DataFrame(np.concatenate(data.clouds, dtype=np.float64)[place], columns=names)
     return pd.DataFrame(own).join(positions).sort_values(["track", "time"], ignore_index=True)

@@ -49,7 +49,7 @@ def log_density(domain: Domain, z: Tensor, mean: Tensor, spread: Tensor, end: Te
 
 
 def pushed(domain: Domain, before: Tensor, after: Tensor, variance: Tensor, rng: torch.Generator) -> Tensor:
-    """The end (..., d, n) of a free step, moved back by as far as its Brownian bridge passed a wall (Lépingle, 1995)."""
+    """The end (..., d, n) of a free step, moved back by as far as its Brownian bridge passed a wall."""
     chance = 1 - torch.rand(after.shape, generator=rng, dtype=after.dtype)
     middle, reach = (before + after) / 2, ((after - before).square() - 2 * variance * chance.log()).sqrt() / 2
     below, above = domain.low.to(after) - middle + reach, middle + reach - domain.high.to(after)

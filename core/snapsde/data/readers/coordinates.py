@@ -13,7 +13,7 @@ from snapsde.errors import InputError
 FEW = 30
 """Whole numbers with at most this many values, beside measurements with fractions, may be codes."""
 TRACKERS = {
-    "trackpy": ("x y z", "x y mass ecc", "x y mass raw_mass", "x y frame mass", "x y frame particle"),
+    "trackpy": ("x y z", "x y mass ecc", "x y mass raw_mass", "x y mass size", "x y mass frame"),
     "TrackMate": ("POSITION_X POSITION_Y POSITION_Z", "POSITION_X POSITION_Y"),
 }
 """Each one's positions, and then the sets of columns by which its table is known."""
