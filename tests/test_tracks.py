@@ -41,12 +41,16 @@ def even(n, d, width):
     return np.random.default_rng(0).uniform(0, width, (n, d))
 
 
-def beads(k=0.02, spread=2.5, error=0.3):
-    return film(lambda x: -k * x, 0.5, cloud(100, 2, spread), 30, 1, error, 0.1, 2)
+def beads():
+    return film(lambda x: -0.02 * x, 0.5, cloud(100, 2, 2.5), 30, 1, 0.3, 0.1, 2)
 
 
 def fitted(data, sde, ids=True):
     return snapsde.fit(data if ids else Snapshots(data.times, data.clouds, data.columns), sde, same_particles=not ids)
+
+
+def hinted(fit, option):
+    return any(option in verdict for verdict in fit.findings.verdicts)
 
 
 def passes(fit, **truth):
@@ -94,19 +98,19 @@ def test_the_forecasts_response_to_a_shift_is_their_slope():
     torch.testing.assert_close(steps.response(steps.states(), follows, shifts), moved)
 
 
-@pytest.mark.parametrize("ids", [True, False])
-def test_a_measurement_error_is_learned_with_the_option_and_named_without(ids):
-    data = beads(0.005, 5)
-    passes(fit := fitted(data, BLURRED, ids), k=0.005, s=0.5, e=0.3)
-    assert fit.stderr["s"] < 0.025
-    assert (fit := fitted(data, SHARP, ids)).p_value < 1e-6
-    assert "--measurement-noise" in fit.summary()
+def test_the_error_of_tracks_is_learned_with_the_option_and_named_without():
+    passes(fit := fitted(data := beads(), BLURRED), k=0.02, s=0.5, e=0.3)
+    assert fit.stderr["s"] < 0.012
+    assert (fit := fitted(data, SHARP)).p_value < 1e-6
+    assert hinted(fit, "--measurement-noise")
 
 
-def test_particles_that_return_after_a_missed_detection_are_not_taken_for_an_error():
-    """Taken for newcomers, they make the error 0.2 in this crowd."""
-    fit = fitted(film(lambda x: -0.03 * x, 0.5, cloud(60, 2, 2), 60, 1, 0, 0.2, 2), BLURRED, ids=False)
-    assert fit.params["e"] < 0.12
+def test_so_is_that_of_an_unlabelled_crowd_whose_missed_particles_return():
+    data = film(lambda x: -0.01 * x, 0.5, cloud(60, 2, 3.5), 70, 1, 0.3, 0.15, 2)
+    passes(fit := fitted(data, BLURRED, ids=False), k=0.01, s=0.5, e=0.3)
+    assert fit.params["s"] == pytest.approx(0.5, rel=0.06)  # Taken for newcomers, they make it 12% too small.
+    assert (fit := fitted(data, SHARP, ids=False)).p_value < 1e-6
+    assert hinted(fit, "--measurement-noise")
 
 
 def test_predictions_start_from_the_true_positions():
@@ -130,7 +134,7 @@ def test_one_particle_in_ten_thousand_frames():
 
 def test_auto_keeps_a_short_film_with_an_error_from_moments():
     data = film(lambda x: -0.02 * x, 0.5, cloud(300, 1, 2.5), 10, 1, 0.4, steps=2)
-    assert "--measurement-noise" in fitted(data, SDE()).summary()
+    assert hinted(fitted(data, SDE()), "--measurement-noise")
 
 
 def test_velocities_behind_blurred_positions():
@@ -140,7 +144,7 @@ def test_velocities_behind_blurred_positions():
     data = film(drift, np.array([0, 1]), cloud(30, 2, 0.7), 40, 0.2, 0.05, 0.1, columns=1)
     sde = SDE("v; -k*sin(2*x) - g*v", "0; s", measurement_noise="e", hidden="v")
     passes(fitted(data, sde), k=2, g=0.5, s=1, e=0.05)
-    assert "--hidden" in fitted(data, SDE("-k*x", "s")).summary()
+    assert hinted(fitted(data, SDE("-k*x", "s")), "--hidden")
 
 
 @pytest.mark.parametrize(("drift", "width"), [(0, 1.2), (4e-4, 8), (0.7, 8), (-1.5, 8), (-0.3, 4)])
@@ -160,11 +164,13 @@ def test_the_reflected_law_is_that_of_the_fokker_planck_equation(drift, width):
     np.testing.assert_allclose(frame.outward(mean.T)[:, 0], chances @ y, atol=3e-4)
     np.testing.assert_allclose(variance.ravel() * unit**2, chances @ y**2 - (chances @ y) ** 2, atol=5e-4)
     if width > 2:
-        density = walls.log_density(frame.domain, z[20], free[0][20], free[1][0, 0].sqrt(), z).exp() / unit
+        density = walls.log_density(frame.domain, z[20:21], free[0][20:21], free[1][0].sqrt(), z).exp() / unit
         np.testing.assert_allclose(density.ravel(), chances[20] * n / width, atol=1e-3)
 
 
-@pytest.mark.parametrize(("n", "gap", "error", "ids"), [(60, 0.3, 0, True), (60, 0.2, 0.05, True), (4, 0.05, 0, False)])
+@pytest.mark.parametrize(
+    ("n", "gap", "error", "ids"), [(60, 0.3, 0, True), (60, 0.2, 0.05, True), (4, 0.015, 0, False)]
+)
 def test_a_box_with_a_drift(n, gap, error, ids):
     data = film(lambda x: -0.3, 0.25, even(n, 1, 1), 1800 // n, gap, error, 0, 50, lambda x: 1 - abs(x % 2 - 1))
     noise = {"e": error} if error else {}
@@ -175,7 +181,7 @@ def test_a_box_with_a_drift(n, gap, error, ids):
         **noise,
     )
     if not error:
-        assert "--walls x=" in fitted(data, SDE("v", "s"), ids).summary()
+        assert hinted(fitted(data, SDE("v", "s"), ids), "--walls x=")
 
 
 @pytest.mark.parametrize(("n", "error", "ids"), [(30, 0, True), (30, 0.08, True), (8, 0, False), (8, 0.04, False)])
@@ -187,7 +193,7 @@ def test_an_angle_that_wraps_round(n, error, ids):
     passes(fit := fitted(data, sde, ids), w=1, a=0.5, s=0.2, **noise)
     assert ids or fit.findings.linked > 0.995
     if not error:
-        assert "--periodic x=" in fitted(data, SDE("w - a*sin(x)", "s"), ids).summary()
+        assert hinted(fitted(data, SDE("w - a*sin(x)", "s"), ids), "--periodic x=")
 
 
 @pytest.mark.parametrize(("ids", "error"), [(True, 0.05), (False, 0)])
@@ -220,7 +226,7 @@ def test_a_linear_drift_has_each_condition_s_own_noise():
     [
         (SDE("linear", noise="levy:1.5"), {}, "Only pairings takes tracks with gaps, and pairings cannot model jumps"),
         (SDE("neural", measurement_noise="e"), {}, "it can beside --drift gp"),
-        (SDE("linear", window="x < 9"), {"method": "pairings"}, "leave out --id"),
+        (SDE("-k*(x - mean(x)); 0"), {"method": "pairings"}, "leave out --id"),
         (BLURRED, {"method": "assignment"}, "Use pairings"),
     ],
 )

@@ -180,7 +180,7 @@ class Likelihood(Estimator):
 
         def fitted(density: TransitionDensity, x: Tensor, prior: WeightPrior | None) -> Maximisation:
             some = Known(density.prepared(x, pairing.transitions).thinned(OPENING_TRANSITIONS))
-            fit = Maximisation(some, density, self.space, Monitor(OPENING_STEPS), x, prior)
+            fit = Maximisation(some, density, self.space, Monitor(OPENING_STEPS), x, prior, wary=True)
             fit.ascend(slack=ROUGH)
             return fit
 

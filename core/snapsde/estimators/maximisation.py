@@ -22,6 +22,8 @@ STRIDE = 0.1
 """The longest step, as the divergence that it makes in one coordinate of one transition."""
 FAR = 0.02
 """Likewise: after this the links, the sub-steps and the metric are chosen again."""
+STRAINED = 0.25
+"""So they are after this share of a parameter's linear range, where that counts."""
 ROUND = 30
 """So they are after this many steps."""
 NEGLIGIBLE = 1e-3
@@ -37,7 +39,8 @@ MOST_TESTED = 2**14
 class Maximisation:
     """x is θ and then the turnover. `settled` says that the last ascent ended at a maximum, with sub-steps to suit.
 
-    With a `prior`, the maximum is the posterior's.
+    With a `prior`, the maximum is the posterior's. If it is `wary`, no round takes a parameter beyond the range in
+    which the fields are linear in it. From far off, a longer step can pass a pole, as of V/(K + x).
     """
 
     pairing: Known
@@ -46,6 +49,7 @@ class Maximisation:
     monitor: Monitor
     x: Tensor
     prior: WeightPrior | None = None
+    wary: bool = False
     value: float = -math.inf
     settled: bool = False
 
@@ -68,28 +72,36 @@ class Maximisation:
         """With `slack`, every tolerance is that many times looser."""
         n, size, tolerance = len(self.pairing.transitions), self.pairing.transitions.z.numel(), slack * STEP_TOLERANCE
 
+        def strain(x: Tensor) -> float:
+            return max(((x - self.x)[: len(curvatures)] * curvatures).abs().tolist(), default=0)
+
         def surprise(x: Tensor) -> tuple[float, Tensor]:
+            if strain(x) > 1:
+                return math.nan, x * math.nan
             value, slope = self.pairing(self.density, x)
             belief, pull = self.prior(x) if self.prior else (0, 0)
             return -value - belief, -slope - pull
 
         def far(now: Reached) -> bool:
-            return now.distance**2 > 2 * FAR * size
+            return now.distance**2 > 2 * FAR * size or strain(now.theta) > STRAINED
 
         while True:
             resolved, before = self.prepare(tolerance), self.monitor.steps
-            basis = self.directions(not self.prior)
+            basis, curvatures = (
+                self.directions(not self.prior),
+                self.space.curvatures(self.x) if self.wary else self.x[:0],
+            )
             unknowns = basis.shape[1] + turnover + (self.prior.determined if self.prior else 0)
             if self.prior:
                 basis = torch.block_diag(basis, self.prior.update(self.density, self.pairing.transitions, self.x))
             basis = torch.block_diag(basis, self.x.new_full((1, int(turnover)), (8 * n) ** -0.5))
             optimizer = BFGS((2 * STRIDE * size) ** 0.5, slack * NEGLIGIBLE * (5 + unknowns))
             end = self.monitor.run(optimizer, Smooth(surprise, basis, self.pairing.noise, n), self.x, ROUND, far)
-            self.x, self.value, self.settled = end.theta, -end.loss * n, False
+            left, self.x, self.value, self.settled = far(end), end.theta, -end.loss * n, False
             self.value -= self.prior(self.x)[0] if self.prior else 0
             if self.monitor.exhausted:
                 return
-            at_maximum = self.monitor.steps < before + ROUND and not far(end)
+            at_maximum = self.monitor.steps < before + ROUND and not left
             if (
                 at_maximum
                 and self.density.resolved(self.x, self.pairing.transitions, tolerance)[0].grid == self.density.grid
