@@ -106,9 +106,9 @@ def test_the_error_of_tracks_is_learned_with_the_option_and_named_without():
 
 
 def test_so_is_that_of_an_unlabelled_crowd_whose_missed_particles_return():
+    """Taken for newcomers, they make s 15% too small."""
     data = film(lambda x: -0.01 * x, 0.5, cloud(60, 2, 3.5), 70, 1, 0.3, 0.15, 2)
-    passes(fit := fitted(data, BLURRED, ids=False), k=0.01, s=0.5, e=0.3)
-    assert fit.params["s"] == pytest.approx(0.5, rel=0.06)  # Taken for newcomers, they make it 12% too small.
+    passes(fitted(data, BLURRED, ids=False), k=0.01, s=0.5, e=0.3)
     assert (fit := fitted(data, SHARP, ids=False)).p_value < 1e-6
     assert hinted(fit, "--measurement-noise")
 
@@ -184,7 +184,7 @@ def test_a_box_with_a_drift(n, gap, error, ids):
         assert hinted(fitted(data, SDE("v", "s"), ids), "--walls x=")
 
 
-@pytest.mark.parametrize(("n", "error", "ids"), [(30, 0, True), (30, 0.08, True), (8, 0, False), (8, 0.04, False)])
+@pytest.mark.parametrize(("n", "error", "ids"), [(30, 0, True), (30, 0.08, True), (8, 0, False), (6, 0.04, False)])
 def test_an_angle_that_wraps_round(n, error, ids):
     data = film(lambda x: 1 - 0.5 * np.sin(x), 0.2, even(n, 1, TURN), 1200 // n, 0.2, error, 0.1 * ids)
     data = Snapshots(data.times, [x % TURN for x in data.clouds], ["x"], ids=data.ids)

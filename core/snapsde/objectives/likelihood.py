@@ -29,8 +29,8 @@ MISSED = 0.01
 """A point with less chance than this of having been missed is not awaited."""
 RETURN_TOLERANCE = 0.03
 """In the chance that one returns. So small an error moves no estimate."""
-LAGS = 2
-"""The moves that are recalled of a particle with no label. If its error is as large as one, older ones weigh 5%."""
+LAGS = 3
+"""The moves that are recalled of a particle with no label. If its error is as large as one, older ones weigh 2%."""
 
 
 @dataclass(frozen=True, eq=False)
