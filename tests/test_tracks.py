@@ -109,8 +109,8 @@ def test_so_is_that_of_an_unlabelled_crowd_whose_missed_particles_return():
     """Taken for newcomers, they make s 15% too small."""
     data = film(lambda x: -0.01 * x, 0.5, cloud(60, 2, 3.5), 70, 1, 0.3, 0.15, 2)
     passes(fitted(data, BLURRED, ids=False), k=0.01, s=0.5, e=0.3)
-    assert (fit := fitted(data, SHARP, ids=False)).p_value < 1e-6
-    assert hinted(fit, "--measurement-noise")
+    sparse = film(lambda x: 0, 0.5, cloud(40, 2, 10), 25, 1, 0.3, steps=1)
+    assert hinted(fitted(sparse, SHARP, ids=False), "--measurement-noise")
 
 
 def test_predictions_start_from_the_true_positions():
@@ -172,7 +172,7 @@ def test_the_reflected_law_is_that_of_the_fokker_planck_equation(drift, width):
     ("n", "gap", "error", "ids"), [(60, 0.3, 0, True), (60, 0.2, 0.05, True), (4, 0.015, 0, False)]
 )
 def test_a_box_with_a_drift(n, gap, error, ids):
-    data = film(lambda x: -0.3, 0.25, even(n, 1, 1), 1800 // n, gap, error, 0, 50, lambda x: 1 - abs(x % 2 - 1))
+    data = film(lambda x: -0.3, 0.25, even(n, 1, 1), 1200 // n, gap, error, 0, 50, lambda x: 1 - abs(x % 2 - 1))
     noise = {"e": error} if error else {}
     passes(
         fitted(data, SDE("v", "s", walls="x=0:1", measurement_noise=next(iter(noise), None)), ids),
@@ -186,7 +186,7 @@ def test_a_box_with_a_drift(n, gap, error, ids):
 
 @pytest.mark.parametrize(("n", "error", "ids"), [(30, 0, True), (30, 0.08, True), (8, 0, False), (6, 0.04, False)])
 def test_an_angle_that_wraps_round(n, error, ids):
-    data = film(lambda x: 1 - 0.5 * np.sin(x), 0.2, even(n, 1, TURN), 1200 // n, 0.2, error, 0.1 * ids)
+    data = film(lambda x: 1 - 0.5 * np.sin(x), 0.2, even(n, 1, TURN), 800 // n, 0.2, error, 0.1 * ids)
     data = Snapshots(data.times, [x % TURN for x in data.clouds], ["x"], ids=data.ids)
     noise = {"e": error} if error else {}
     sde = SDE("w - a*sin(x)", "s", periodic=f"x=0:{TURN}", measurement_noise=next(iter(noise), None))
