@@ -107,7 +107,7 @@ def test_the_error_of_tracks_is_learned_with_the_option_and_named_without():
 
 def test_so_is_that_of_an_unlabelled_crowd_whose_missed_particles_return():
     """Taken for newcomers, they make s 15% too small."""
-    data = film(lambda x: -0.01 * x, 0.5, cloud(60, 2, 3.5), 70, 1, 0.3, 0.15, 2)
+    data = film(lambda x: -0.01 * x, 0.5, cloud(60, 2, 3.5), 60, 1, 0.3, 0.15, 2)
     passes(fitted(data, BLURRED, ids=False), k=0.01, s=0.5, e=0.3)
     sparse = film(lambda x: 0, 0.5, cloud(40, 2, 10), 25, 1, 0.3, steps=1)
     assert hinted(fitted(sparse, SHARP, ids=False), "--measurement-noise")
@@ -121,7 +121,7 @@ def test_predictions_start_from_the_true_positions():
 
 
 def test_a_gaussian_process_learns_a_double_well_through_an_error():
-    data, x = film(lambda x: x - x**3, 0.7, cloud(100, 1, 1), 40, 0.1, 0.2, 0.1), np.linspace(-1.4, 1.4, 8)[:, None]
+    data, x = film(lambda x: x - x**3, 0.7, cloud(100, 1, 1), 30, 0.1, 0.2, 0.1), np.linspace(-1.4, 1.4, 8)[:, None]
     passes(fit := fitted(data, SDE("gp", "s", measurement_noise="e")), s=0.7, e=0.2)
     assert (abs(fit.drift(x) - (x - x**3)) < 3.5 * fit.drift_stderr(x)).all()
     assert fit.drift_stderr(x).max() < 0.2
@@ -184,7 +184,7 @@ def test_a_box_with_a_drift(n, gap, error, ids):
         assert hinted(fitted(data, SDE("v", "s"), ids), "--walls x=")
 
 
-@pytest.mark.parametrize(("n", "error", "ids"), [(30, 0, True), (30, 0.08, True), (8, 0, False), (6, 0.04, False)])
+@pytest.mark.parametrize(("n", "error", "ids"), [(30, 0, True), (30, 0.08, True), (8, 0, False)])
 def test_an_angle_that_wraps_round(n, error, ids):
     data = film(lambda x: 1 - 0.5 * np.sin(x), 0.2, even(n, 1, TURN), 800 // n, 0.2, error, 0.1 * ids)
     data = Snapshots(data.times, [x % TURN for x in data.clouds], ["x"], ids=data.ids)

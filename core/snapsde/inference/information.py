@@ -63,6 +63,8 @@ class Information:
         width = q + 1 + _probes(pairing.transitions[:1], earlier[:1], end).shape[2]
         complete, missing, noise, products = torch.zeros(4, width, width, dtype=torch.float64)
         score, bias = torch.zeros(2, width, dtype=torch.float64)
+        # Beside a wall the law is far from Gaussian, so only simulation gives the variance of known pairs' score.
+        reflected = density.domain.walled and isinstance(pairing, Unknown)
 
         def chunks(transitions: Transitions, ahead: Gaussians, earlier: Tensor) -> Iterator[tuple[slice, Tensor]]:
             """Some transitions with their slopes, after adding what needs no links."""
@@ -74,9 +76,12 @@ class Information:
                 complete.add_(weighted.T @ slopes.flatten(0, 1))
                 score.add_(ahead[rows].expected_features(part).flatten() @ weighted)
                 if not density.exact:
-                    each = map(ahead[rows].whitened, islice(density.simulated(x, part, rng), PAIRS))
-                    expected = sum((features(u).mean(0) for u in each), x.new_zeros(())) / PAIRS
-                    bias.add_(expected.nan_to_num(0, 0, 0).flatten() @ weighted)
+                    for ends in islice(density.simulated(x, part, rng), PAIRS):
+                        phi = features(ahead[rows].whitened(ends)).nan_to_num(0, 0, 0)
+                        bias.add_(phi.mean(0).flatten() @ weighted / PAIRS)
+                        if reflected:
+                            each = (phi[0, :, None] @ slopes)[:, 0]
+                            products.add_(each.T * part.weight @ each / PAIRS)
                 yield rows, slopes
 
         if not isinstance(pairing, Unknown):
@@ -97,13 +102,13 @@ class Information:
                 turnover * (slope[block.gap_of] * block.present)[links.rows],
                 complete[q, q] + information,
             )
-            score[q] += turnover * gain
+            score[q], products[q, q] = score[q] + turnover * gain, complete[q, q]
             if block.drawn is None:
                 missing += covariance(links, chances[unsure], scores)
             else:
                 missing += (spread := _drawn(block, unsure, scores))
                 noise += spread * DRAWS_PER_FRESH / len(block.drawn)
-        return cls(complete, complete - missing, complete - missing + noise, score, bias)
+        return cls(complete, complete - missing, (products if reflected else complete) - missing + noise, score, bias)
 
     def newton(self, held: Tensor) -> tuple[Tensor, float]:
         """The best step along the turnover and what is not `held`, and its square in standard errors."""
