@@ -121,7 +121,7 @@ def test_predictions_start_from_the_true_positions():
 
 
 def test_a_gaussian_process_learns_a_double_well_through_an_error():
-    data, x = film(lambda x: x - x**3, 0.7, cloud(100, 1, 1), 30, 0.1, 0.2, 0.1), np.linspace(-1.4, 1.4, 8)[:, None]
+    data, x = film(lambda x: x - x**3, 0.7, cloud(100, 1, 1), 40, 0.1, 0.2, 0.1), np.linspace(-1.4, 1.4, 8)[:, None]
     passes(fit := fitted(data, SDE("gp", "s", measurement_noise="e")), s=0.7, e=0.2)
     assert (abs(fit.drift(x) - (x - x**3)) < 3.5 * fit.drift_stderr(x)).all()
     assert fit.drift_stderr(x).max() < 0.2
