@@ -157,7 +157,7 @@ def _method(fields: Mapping[str, Any], data: _Data, sde: SDE, budget: str, earli
     model = sde.outline(data.columns, data.times, data.conditions)
     unseen_start = earlier or not model.size
     if name == "auto":
-        name = auto.first(sde, model, particles != "fresh", unseen_start)[0]
+        name = auto.first(sde, model, particles != "fresh", unseen_start, particles == "labelled")[0]
     method = snapsde.preset(name, not sde.networks, budget, data.own["n"], data.own["dim"])
     # On their own problems, Yang et al.'s methods keep their learned start.
     afresh = particles == "same" and (method.start == "first" or "table" in data.own)
