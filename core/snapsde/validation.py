@@ -123,8 +123,8 @@ def validate(
     unit = spread if data.preparation.standardize else np.full_like(spread, spread.max())
 
     periods = np.zeros(data.dim)
-    for name, low, high in sde.framed(Frame.identity(data.columns, torch.device("cpu"))).periodic:
-        periods += (np.array(data.columns) == name) * ((high or 0) - (low or 0)) / unit
+    for angle, low, high in sde.framed(Frame.identity(data.columns, torch.device("cpu"))).periodic:
+        periods += (np.array(data.columns) == angle) * ((high or 0) - (low or 0)) / unit
 
     def scaled(cloud: Cloud) -> Cloud:
         return on_scale(cloud[0], centre, unit), cloud[1]
