@@ -1,7 +1,10 @@
 """The commands that fit a user's data, and use the fit."""
 
 import sys
+import warnings
+from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +21,7 @@ Modules = Annotated[
 ]
 
 
+@app.command("compare", help="Weigh several models of one data set. Repeat --drift, --diffusion or --noise.")
 @app.command("validate", help="Leave out each inner time or condition in turn, and see how well the rest predict it.")
 @app.command("fit", help="Fit an equation to snapshots.")
 def fit(
@@ -30,19 +34,24 @@ def fit(
         ),
     ],
     drift: Annotated[
-        str,
+        list[str] | None,
         typer.Option(
             help="gp (a Gaussian process), gp-potential, formulas split by ';', linear, cubic, poly:K, "
-            "potential:FORMULA, neural, neural-time, neural-potential, or your own module:Class."
+            "potential:FORMULA, neural, neural-time, neural-potential, or your own module:Class.",
+            show_default="gp",
         ),
-    ] = "gp",
+    ] = None,
     diffusion: Annotated[
-        str,
+        list[str] | None,
         typer.Option(
             help="Formulas split by ';', a matrix of them, scalar, diagonal, bidiagonal, full, neural, or "
-            "reactions for the noise of the drift's terms."
+            "reactions for the noise of the drift's terms.",
+            show_default="diagonal",
         ),
-    ] = "diagonal",
+    ] = None,
+    sparse: Annotated[
+        bool, typer.Option("--sparse", help="Of linear, cubic or poly:K, keep only the terms that the data need.")
+    ] = False,
     growth: Annotated[
         str | None,
         typer.Option(
@@ -118,7 +127,10 @@ def fit(
     snapshot_weights: Annotated[
         str | None, typer.Option(help="One for each time, as 1,1,2, for sinkhorn, wasserstein and flow.")
     ] = None,
-    noise: Annotated[str, typer.Option(help="brownian, or levy:ALPHA for symmetric stable jumps.")] = "brownian",
+    noise: Annotated[
+        list[str] | None,
+        typer.Option(help="brownian, or levy:ALPHA for symmetric stable jumps.", show_default="brownian"),
+    ] = None,
     measurement_noise: Annotated[
         str | None,
         typer.Option(
@@ -139,6 +151,9 @@ def fit(
     ] = None,
     init: Annotated[str | None, typer.Option(help="Starting values, as a=1,b=2.")] = None,
     bounds: Annotated[str | None, typer.Option(help="Limits on parameters, as a=0:10,b=0:.")] = None,
+    bootstrap: Annotated[
+        int, typer.Option(help="Take the error bars from so many refits to resampled data.", metavar="N")
+    ] = 0,
     budget: Annotated[str, typer.Option(help="quick, standard or paper.")] = "standard",
     steps: Annotated[
         float | None, typer.Option(help="The optimiser's steps, in place of the budget's.", metavar="N")
@@ -158,13 +173,21 @@ def fit(
     from snapsde.results.folders import check_free
 
     _prepare(modules)
-    validating = context.info_name == "validate"
+    kind = {"validate": "validation", "compare": "comparison"}.get(str(context.info_name), "fit")
     stem = data[0].resolve().stem if len(data) == 1 else "snapshots"
-    check_free(folder := out.expanduser() if out else _unused(Path(f"{stem}-{'validation' if validating else 'fit'}")))
-    if hold_out and not validating:
+    check_free(folder := out.expanduser() if out else _unused(Path(f"{stem}-{kind}")))
+    if hold_out and kind != "validation":
         raise snapsde.InputError("--hold-out is an option of validate.")
     design = vary, hidden, walls, periodic, pair_potential, counts
-    sde = snapsde.SDE(drift, diffusion, noise, measurement_noise, window, observation, growth, *design)
+    choices = [*product(drift or ["gp"], diffusion or ["diagonal"], noise or ["brownian"])]
+    choices = choices if kind == "comparison" else choices[-1:]
+    polynomial = [own[0].startswith(("linear", "cubic", "poly:")) for own in choices]
+    models = [
+        snapsde.SDE(
+            *own, measurement_noise, window, observation, growth, *design, sparse and (can or not any(polynomial))
+        )
+        for own, can in zip(choices, polynomial, strict=True)
+    ]
     first, within = assignments(items(init or "")), limits(items(bounds or ""))
     snapshots = snapsde.read(
         data if data[1:] else data[0],
@@ -187,12 +210,15 @@ def fit(
         task = bar.add_task("Fitting", total=None)
 
         def announce(what: float | str) -> None:
-            bar.reset(task, description=escape(f"Leaving out {what if isinstance(what, str) else f't = {what:g}'}"))
+            doing = "Fitting" if kind == "comparison" else "Leaving out"
+            bar.reset(task, description=escape(f"{doing} {what if isinstance(what, str) else f't = {what:g}'}"))
 
-        validate = partial(snapsde.validate, announce=announce, hold_out=hold_out or "time")
-        result = (validate if validating else snapsde.fit)(
-            snapshots,
-            sde,
+        commands: dict[str, Callable[..., snapsde.Fit | snapsde.Validation | snapsde.Comparison]] = {
+            "fit": partial(snapsde.fit, snapshots, models[0]),
+            "validation": partial(snapsde.validate, snapshots, models[0], announce, hold_out or "time"),
+            "comparison": partial(snapsde.compare, snapshots, models, announce),
+        }
+        result = commands[kind](
             method=method,
             budget=budget,
             steps=None if steps is None else whole("--steps", steps, 1),
@@ -204,12 +230,13 @@ def fit(
             t0=t0,
             init=first,
             bounds=within,
+            bootstrap=bootstrap,
             progress=lambda state: bar.update(task, completed=state.step, total=state.steps),
         )
     try:
         result.save(folder)
     finally:  # Neither a closed pipe nor a full disk may lose both.
-        heading = [f"{snapshots}", *snapshots.preparation.notes, ""] * validating
+        heading = [f"{snapshots}", *snapshots.preparation.notes, ""] * (kind != "fit")
         print(*heading, result, "", sep="\n")
     print(f"Saved in {folder}")
     if isinstance(result, snapsde.Fit) and (not result.converged or result.findings.undetermined):
@@ -245,13 +272,11 @@ def predict(
     )
     if result.findings.refusal:
         raise typer.Exit(NO_ANSWER)
-    unit = result.preparation.time_unit
-    when = [number(t, "times such as 2,5" + f", in {unit}" * bool(unit)) for t in items(times)]
-    asked, design = (
-        {name.strip(): value for name, _, value in (pair.partition("=") for pair in items(condition or ""))},
-        result.findings.conditions,
-    )
-    table = result.predict(when, whole("--n", n, 1), seed, asked)
+    when, asked, design = _times(times, result.preparation.time_unit), _condition(condition), result.findings.conditions
+    with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
+        table = result.predict(when, whole("--n", n, 1), seed, asked)
+    for message in dict.fromkeys(str(each.message) for each in caught):
+        print(f"{message}\n")
     factors = [*table.columns[1 : 1 + len(design.names)]]
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as draft:
@@ -264,10 +289,13 @@ def predict(
     with pd.option_context("display.float_format", "{:.5g}".format):
         moments = table.drop(columns="draw").groupby([*factors, "time"], sort=False).agg(["mean", "std"])
         print(pd.DataFrame(moments if factors else moments.T.unstack()).to_string(max_rows=20, max_cols=12), "\n")
+        bands = result.bands(when, seed, asked).dropna(axis=1, how="all")
+        print("The population's mean, its 95% band, and the share that lies outside the data:")
+        print(bands.to_string(max_rows=20, index=False, formatters={"outside": "{:.0%}".format}), "\n")
     if draws := table["draw"].max():
         print(f"The rows follow {draws + 1} draws of the parameters from their error bars: see the column draw.")
     else:
-        print("This fit has no error bars, so the rows show only the particles' own scatter.")
+        print("This fit has no error bars, so the rows show only the particles' own scatter. Fit with --bootstrap.")
     if max(when) > (last := max(result.findings.times)):
         print(f"The snapshots end at t = {last:g}. Later times trust that the same equation goes on holding.")
     for name, value in (design.checked(asked) if asked else {}).items():
@@ -281,6 +309,45 @@ def predict(
     print(f"Saved in {out}")
     if not result.converged or result.findings.undetermined:
         raise typer.Exit(NO_ANSWER)
+
+
+@app.command()
+def design(
+    folder: Annotated[Path, typer.Argument(help="A fit's folder.")],
+    times: Annotated[str, typer.Option(help="Those to choose among, as 0.5,1,2,4, in the fit's unit of time.")],
+    condition: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="One to choose among, as dose=3. Repeat it for more. By default, each one that was measured."
+        ),
+    ] = None,
+    n: Annotated[float, typer.Option(help="Particles in the new snapshot.", metavar="N")] = 1000,
+    seed: int = 0,
+    modules: Modules = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write. By default, a new one beside the fit's.")
+    ] = None,
+) -> None:
+    """Say which snapshot to measure next, and the errors to expect."""
+    import snapsde
+    from snapsde.errors import whole
+    from snapsde.results.folders import check_free
+
+    _prepare(modules)
+    fitted, place = snapsde.load(folder), folder.expanduser().resolve()
+    check_free(out := out.expanduser() if out else _unused(place.with_name(f"{place.name}-design")))
+    when, asked = _times(times, fitted.preparation.time_unit), [*map(_condition, condition or ())]
+    print(result := snapsde.design(fitted, when, whole("--n", n, 1), asked, seed), "", sep="\n")
+    result.save(out)
+    print(f"Saved in {out}")
+
+
+def _times(text: str, unit: str | None) -> list[float]:
+    return [number(t, "times such as 2,5" + f", in {unit}" * bool(unit)) for t in items(text)]
+
+
+def _condition(text: str | None) -> dict[str, str]:
+    return {name.strip(): value for name, _, value in (pair.partition("=") for pair in items(text or ""))}
 
 
 def _prepare(modules: list[Path] | None) -> None:

@@ -1,5 +1,6 @@
 """Learn a stochastic differential equation from snapshots of a population."""
 
+from snapsde.comparison import Comparison, compare
 from snapsde.data.particles import Particles
 from snapsde.data.readers import read
 from snapsde.data.snapshots import Snapshots
@@ -11,12 +12,15 @@ from snapsde.losses.loss import Loss
 from snapsde.model.observation import Observation
 from snapsde.model.sde import SDE
 from snapsde.model.term import Term
+from snapsde.planning import Design, design
 from snapsde.results.fit import Fit, load
 from snapsde.validation import Validation, validate
 
 __version__ = "0.1.0"
 __all__ = [
     "SDE",
+    "Comparison",
+    "Design",
     "Fit",
     "InputError",
     "Loss",
@@ -27,6 +31,8 @@ __all__ = [
     "Snapshots",
     "Term",
     "Validation",
+    "compare",
+    "design",
     "fit",
     "load",
     "preset",

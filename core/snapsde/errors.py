@@ -7,9 +7,25 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import cache
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
+Value = TypeVar("Value")
 MOST_LISTED = 60
+
+
+class ReadOnly(dict[str, Value]):
+    """A result's numbers by name. Setting one could change nothing in the result, so it is refused."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "A fit's values cannot be set. To hold a parameter, write its number in the formula and fit again. "
+            "For a copy to change, use dict(...)."
+        )
+
+    __setitem__ = __ior__ = update = setdefault = _refuse
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)
 
 
 class InputError(ValueError):

@@ -13,6 +13,7 @@ from snapsde.data.snapshots import Snapshots, numbers
 from snapsde.errors import InputError, unknown, whole
 from snapsde.estimators import auto
 from snapsde.estimators.assembly import MIN_POINTS, Options, assembled
+from snapsde.estimators.bootstrap import FEWEST, MOST, bootstrapped
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.method import METHODS, SETTINGS, Method
 from snapsde.model import window
@@ -54,6 +55,7 @@ def fit(
     t0: float | None = None,
     init: Mapping[str, float] | None = None,
     bounds: Limits | None = None,
+    bootstrap: int = 0,
     settings: Mapping[str, Any] | None = None,
     progress: Callable[[Progress], None] | None = None,
     checkpoint: Checkpoint | None = None,
@@ -64,6 +66,7 @@ def fit(
     a learned initial law, and `init` has starting values for named parameters, as `bounds` has (lowest, highest), with
     None for no limit. With `same_particles`, every snapshot shows the same particles, unlabelled.
     A fit that runs out of `steps` returns with `converged` false. One by Adam goes on from its `checkpoint`.
+    With `bootstrap`, the error bars come from so many refits to resampled data.
     """
     data, sde = data if isinstance(data, Snapshots) else read(data), sde or SDE()
     began, monitor = time.perf_counter(), Monitor(checkpoint=checkpoint)
@@ -81,9 +84,10 @@ def fit(
     settings = {**(settings or {}), **{name: value for name, value in asked.items() if value is not None}}
     for name in settings.keys() - {*SETTINGS}:
         raise unknown("setting", name, SETTINGS)
-    data, notes = _usable(data if same_particles else data.with_one_start(), sde)
+    data, notes = usable(data if same_particles else data.with_one_start(), sde)
     _check_names(model := sde.outline(data.columns, data.times, data.conditions), data)
     unseen_start = t0 < data.times[0] or not model.size
+    refits = whole("bootstrap", bootstrap, FEWEST, MOST) if bootstrap else 0
     seed, where = whole("seed", seed, 0), find_device(device)
     options = Options(budget, settings, seed, where, same_particles, t0, unseen_start, init or {}, bounds or {})
 
@@ -100,6 +104,7 @@ def fit(
         estimator, found, why = auto.chosen(data, sde, options, assemble)
     else:
         found, why = (estimator := assemble(method)).estimate(), ""
+    found = bootstrapped(estimator, found, refits) if refits else found
     result = Fit.of(found.warned(*notes), estimator, sde, data, options, why, time.perf_counter() - began)
 
     def refit(rival: SDE) -> Fit:
@@ -140,7 +145,7 @@ def find_device(name: str) -> torch.device:
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def _usable(data: Snapshots, sde: SDE) -> tuple[Snapshots, list[str]]:
+def usable(data: Snapshots, sde: SDE) -> tuple[Snapshots, list[str]]:
     """The points inside any window, and what the user should know of them."""
     if data.conditions.names and sde.window and len(window.conditions(sde.window)) > 1:
         raise InputError("With conditions, all snapshots have one window. It may depend on t.")

@@ -30,6 +30,7 @@ class Stream(IntEnum):
     VARIANCES = 16
     POSTERIOR = 17
     SYSTEMS = 18
+    BOOTSTRAP = 19
 
 
 def generator(seed: int, device: torch.device) -> torch.Generator:
@@ -52,3 +53,13 @@ class Seed:
     def on(self, device: torch.device) -> torch.Generator:
         """A generator at the stream's beginning."""
         return generator(int(self), device)
+
+
+def even_normals(count: int, dim: int, seed: Seed) -> torch.Tensor:
+    """(count, dim), in opposite pairs from a scrambled Sobol sequence, so that even a few have the right quantiles."""
+    uniform = torch.quasirandom.SobolEngine(max(dim, 1), True, int(seed)).draw((count + 1) // 2, dtype=torch.float64)
+    half = (
+        torch.special.ndtri(uniform[:, :dim].clamp(1e-6, 1 - 1e-6) / 2)
+        * (-1) ** torch.rand(len(uniform), dim, generator=seed.on(torch.device("cpu"))).round()
+    )
+    return torch.stack([half, -half], 1).flatten(0, 1)[:count]

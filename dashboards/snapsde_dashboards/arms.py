@@ -22,6 +22,10 @@ HEADINGS = {
     "growth_correlation": "Growth: correlation with the truth",
     "committed": "Share of the first cells called committed",
     "interval_coverage": "Share of the 95% intervals that cover",
+    "prediction_coverage": "Share of the 95% prediction bands that cover",
+    "exact_terms": "Share with just the true terms",
+    "average_precision": "Average precision of the links",
+    "rejected": "Share rejected at 5%",
     "parameters_rel_max": "Worst parameter's relative error",
     "p_value": "The test's p-value",
 }
@@ -33,6 +37,8 @@ MARKS = {
     "prediction_bias": (0, None),
     "band_coverage": (0.95, None),
     "interval_coverage": (0.95, None),
+    "prediction_coverage": (0.95, None),
+    "rejected": (0.05, None),
     "noise_ratio": (1, None),
 }
 LINEAR = (
@@ -45,6 +51,10 @@ LINEAR = (
     "growth_correlation",
     "committed",
     "interval_coverage",
+    "prediction_coverage",
+    "rejected",
+    "exact_terms",
+    "average_precision",
     "p_value",
 )
 FACTORS = {"n": "particles, N", "snapshots": "snapshots, K", "gap": "gap", "speed": "speed", "missing": "share missed"}

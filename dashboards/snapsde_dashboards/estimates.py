@@ -17,7 +17,7 @@ SURPRISE = 6
 def intervals(findings: Findings) -> Iterator[tuple[str, Figure]]:
     """Each on its own scale, since their units differ."""
     every = findings.estimates
-    rows = [(name, p.value or 0.0, ends) for name, p in every.items() if (ends := findings.interval(name))]
+    rows = [(name, p.value, ends) for name, p in every.items() if p.value and (ends := findings.interval(name))]
     if not (shown := rows[:MOST_ROWS]):
         return
     figure = Figure(figsize=(7, 0.9 + 0.3 * len(shown)), layout="constrained")
@@ -26,11 +26,11 @@ def intervals(findings: Findings) -> Iterator[tuple[str, Figure]]:
     )
     plot.axvline(0, color=GREY)
     for row, (_, value, ends) in enumerate(shown):
-        unit = max(map(abs, ends)) or 1
-        plot.plot(np.divide(ends, unit), [row, row], "|-", value / unit, row, ".", color=COLOURS[0])
+        unit = max(abs(end) if np.isfinite(end) else 2 * abs(value) for end in ends) or 1
+        plot.plot(np.divide(ends, unit).clip(-2, 2), [row, row], "|-", value / unit, row, ".", color=COLOURS[0])
     plot.set_yticks(range(len(shown)), [literal(name) for name, _, _ in shown])
     plot.secondary_yaxis("right").set_yticks(
-        range(len(shown)), [f"{value:.4g} ± {(high - low) / 2:.2g}" for _, value, (low, high) in shown]
+        range(len(shown)), [f"{value:.4g} ({low:.4g} to {high:.4g})" for _, value, (low, high) in shown]
     )
     yield "Estimates, with 95% intervals" + f" (the first {MOST_ROWS})" * (len(rows) > MOST_ROWS), figure
 

@@ -16,11 +16,12 @@ import snapsde
 from snapsde import Fit, Snapshots
 from snapsde.optimize.monitor import Checkpoint
 from snapsde.problems import Problem, densities, problem
+from snapsde.problems.calibration import Forecast
 from snapsde.problems.experiments import Designed
 from snapsde.problems.formless import Formless
 from snapsde.problems.matrices import links_found
 from snapsde.problems.problem import followed
-from snapsde.problems.scores import final_scores, interval_scores, pooled, scores
+from snapsde.problems.scores import final_scores, interval_scores, pooled, prediction_scores, scores, selection_scores
 from snapsde.results.equation import Equation
 from snapsde_sweeps import holdout
 from snapsde_sweeps.cache import cached
@@ -78,6 +79,7 @@ class Trial:
     periodic: str | None = None
     pair_potential: str | None = None
     counts: str | None = None
+    sparse: bool = False
 
     @property
     def truth(self) -> Problem | None:
@@ -99,7 +101,18 @@ class Trial:
     @cached_property
     def config(self) -> dict[str, object]:
         """Every field as text or a number, with the method's settings spelled out."""
-        optional = "observation", "growth", "sizes", "vary", "hidden", "walls", "periodic", "pair_potential", "counts"
+        optional: tuple[str, ...] = (
+            "observation",
+            "growth",
+            "sizes",
+            "vary",
+            "hidden",
+            "walls",
+            "periodic",
+            "pair_potential",
+            "counts",
+        )
+        optional += ("sparse",)
         apart = "table", "modules", "auto", *optional
         own = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in apart}
         settings = dict(vars(self.method))
@@ -232,6 +245,8 @@ def run(trial: Trial, bench: Bench | None = None) -> Outcome:
         raise FloatingPointError(f"The fit diverged: at step {step:,}, its {lost[0]} is not finite.")
     final |= {HELD_OUT: holdout.observed(fit, held)} if held and (sde.distorted or sde.hidden) else forecast(fit)
     final |= {} if truth else interval_scores(fit, true)
+    final |= selection_scores(fit, true) if true and fit.inclusion and not truth else {}
+    final |= prediction_scores(fit, own) if isinstance(own := trial.truth, Forecast) else {}
     if known and same and fit.tracks is not None:
         final["links_found"] = links_found(fit, known)
     with tempfile.TemporaryDirectory() as folder:

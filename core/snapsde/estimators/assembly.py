@@ -20,6 +20,7 @@ from snapsde.estimators.method import CARRIED, Method
 from snapsde.estimators.moments import Moments
 from snapsde.estimators.presets import preset
 from snapsde.estimators.regression import EnsembleRegression
+from snapsde.estimators.sparse import SparseLikelihood, SparseMoments
 from snapsde.inference.estimate import Estimate
 from snapsde.model.basis import Basis
 from snapsde.model.dynamics import Dynamics
@@ -71,6 +72,8 @@ def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options,
     same = options.same or method.pairs or (method.start == "previous" and not either)
     sde = method.model(sde, same, bool(data.sizes or data.growth_prior))
     _check_design(data, sde, method, same, options.t0)
+    if sde.sparse and options.bounds:
+        raise InputError("--sparse chooses among terms that may take any value. Leave out --bounds.")
     _check(data, sde, method, same, options.t0)
 
     where = torch.device("cpu") if method.likelihood else options.device  # Searches for neighbours run there.
@@ -83,9 +86,7 @@ def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options,
             ),
         )
     frame = framed(data, sde, frame)
-    windows = regions(sde.window, data.columns, data.times)
-    tapers = [region.taper(cloud, frame.visible) for region, cloud in zip(windows, data.clouds, strict=False)]
-    series = Series.of(data, frame.visible, options.seed, same, method.pairs, tapers)
+    series = series_of(data, sde, frame, options.seed, same, method.pairs)
     for t, cloud in zip(data.times, series.clouds, strict=True):
         if data.weights and (worth := cloud.effective_count) < MIN_POINTS - 1e-6:
             raise InputError(f"At t = {t:g}, the weights leave {worth:.1f} points of the {MIN_POINTS} needed.")
@@ -101,7 +102,15 @@ def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options,
     parts = method, space, monitor, Seed(options.seed), frame.time(options.t0), options.init, pilot
     if bayes:
         return Bayes(*parts, optional=sde.grows == "auto" and not (data.sizes or data.growth_prior))
+    if sde.sparse:
+        return (SparseLikelihood if method.likelihood else SparseMoments)(*parts)
     return (Likelihood if method.likelihood else EnsembleRegression if method.optimiser == "adam" else Moments)(*parts)
+
+
+def series_of(data: Snapshots, sde: SDE, frame: Frame, seed: int, same: bool, pairs: bool) -> Series:
+    windows = regions(sde.window, data.columns, data.times)
+    tapers = [region.taper(cloud, frame.visible) for region, cloud in zip(windows, data.clouds, strict=False)]
+    return Series.of(data, frame.visible, seed, same, pairs, tapers)
 
 
 def _piloted(data: Snapshots, sde: SDE, options: Options) -> Estimate:

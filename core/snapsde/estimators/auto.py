@@ -31,6 +31,11 @@ TRIED_MOVES = 3000
 MISFIT = 0.05
 """χ² beyond chance, for each point of a snapshot. With less, a network is close, however surely it is rejected."""
 
+REJECTED = (
+    "moments was tried first, and rejected this model ({}): no one equation leads from the first snapshot to all the "
+    "rest. transport only carries each snapshot to the next."
+)
+
 Choice = tuple[Estimator, Estimate, str]
 """With the reason for it."""
 
@@ -67,8 +72,8 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
         choice = estimator, found, _ = run(name, why)
         network = sde.neural and not sde.jumps and sde.grows == "none" and estimator.method.start == "first"
         if network and (test := found.test) and test.rejected and test.chi2 - test.dof > MISFIT * np.mean(data.counts):
-            why = f"moments found no one equation that leads from the first snapshot to all the rest: {test}"
-            return run("transport", why)
+            estimator, other, why = run("transport", "moments found no one equation for all the snapshots")
+            return estimator, other.warned(REJECTED.format(test)), why
         return choice
 
     counts, learned = data.counts, sde.distorted or sde.hidden
@@ -93,7 +98,8 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
     if not (either and failed) or (not data.labelled and stationary(series).all()):
         return pairings, found, why
     if not found.refusal:
-        return run("moments", "the gaps are too long for the Gaussian transition of pairings")
+        rejected = f", whose test rejected the model: {found.test}" * bool(found.test and found.test.rejected)
+        return run("moments", f"the gaps are too long for the Gaussian transition of pairings{rejected}")
     why = "the gaps are too long to pair so dense a population. That its particles are the same is taken on trust"
     return run("moments", why)
 

@@ -197,6 +197,7 @@ class Bayes(Estimator):
         found = Estimate.at(replace(experiment, dynamics=dynamics), _resized(best.theta, best.dynamics, dynamics))
         test = bands.goodness(best.objective, best.theta)
         found = replace(found, converged=best.settled, step=step, test=test, growth_evidence=odds)
+        found = replace(found, complexity=best.objective.complexity(best.theta))
         return bands.with_draws(found, replace(self.space, dynamics=dynamics), torch.cat(each)[:, : dynamics.size])
 
     def explained(self, found: Estimate) -> Estimate:

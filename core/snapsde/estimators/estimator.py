@@ -64,6 +64,11 @@ class Estimator(ABC):
     def estimate(self) -> Estimate:
         dynamics, series = self.space.dynamics, self.space.series
         found = self.explained(self.within_bounds(self.attempt(self.starts)))
+        if found.uncertainty and dynamics.names:
+            named = found.uncertainty.complexity(
+                self.space.metric(found.theta), float(self.space.fields(found.theta).norm())
+            )
+            found = replace(found, complexity=(found.complexity or 0) + named)
         if dynamics.interacts and found.test and dynamics.priors:
             found = found.warned(INDEPENDENT)
         if not dynamics.drift.circulates or series.same or found.undetermined or found.draws is not None:

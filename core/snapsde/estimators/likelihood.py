@@ -19,6 +19,7 @@ from snapsde.inference.bands import likelihood_draws
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import GoodnessOfFit
 from snapsde.inference.information import Information, lost_at_edges
+from snapsde.inference.profile import profiled
 from snapsde.losses.pairings import bethe
 from snapsde.objectives.block import UnpairableError, lost, turnover_for
 from snapsde.objectives.filtering import Filter
@@ -242,15 +243,14 @@ class Likelihood(Estimator):
         found = Estimate.at(self._experiment(fit), fit.x, fit.settled and trained, density.grid.longest)
         redundant = frozenset(compress(dynamics.names, basis.redundant))
         found = replace(found, undetermined=redundant, tracks=tracks).warned(*warnings)
-        if not summed:
-            return found
-        if (
-            dynamics.networks and not fit.prior
-        ):  # The probes stand in for the weights, whose own error hides a small bias.
-            information = Information.of(
-                Known(pairing.transitions), density, fit.x, basis.directions[:, :0], False, self.seed
-            )
-            return replace(found, biased=information.bias_size(len(information.bias)) > BIASED + len(information.bias))
+        if not math.isfinite(fit.value):
+            return found.without("the goodness of fit, because the likelihood is not finite")
+        if not summed or (dynamics.networks and not fit.prior):  # These moves are tested as if they were known.
+            along, moves = basis.directions[:, : 0 if dynamics.networks else None], Known(pairing.transitions)
+            information = Information.of(moves, density, fit.x, along, False, self.seed)
+            # The probes stand in for a network's weights, whose own error hides a small bias.
+            biased = summed and information.bias_size(len(information.bias)) > BIASED + len(information.bias)
+            return replace(found, test=information.test(along.shape[1], n), biased=biased)
         information = information or Information.of(pairing, density, fit.x, directions, turnover, self.seed)
         test, hints = self._tested(fit, information, q := directions.shape[1])
         biased = information.bias_size(q) > BIASED
@@ -259,7 +259,9 @@ class Likelihood(Estimator):
         undetermined = found.undetermined | {*compress(dynamics.names, ~determined)}
         draws = likelihood_draws(fit.prior, found.theta, uncertainty.known, self.seed) if fit.prior else None
         found = replace(found, errors=errors, test=test, hints=hints, undetermined=undetermined, biased=biased)
-        return replace(found, uncertainty=uncertainty, draws=draws)
+        found = replace(found, uncertainty=uncertainty, draws=draws, deviance=-2 * fit.value)
+        found = replace(found, complexity=fit.prior.complexity(fit.x) if fit.prior else None)
+        return found if fit.prior else profiled(found, self.space, self.seed)
 
     def _tested(self, fit: Maximisation, information: Information, q: int) -> tuple[GoodnessOfFit, tuple[str, ...]]:
         """The score test, unless one of a known fault is decisive. With the hints that go with it."""

@@ -84,6 +84,19 @@ class Matching:
             if self.monitor.steps < (1 - KEPT) * self.monitor.budget:
                 yield self.search(guess)
 
+    def linearised(self, theta: Tensor, misfit: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Near a rough minimum: directions of θ, the Jacobian along them, and the residual, in units of its scatter."""
+        stepped = self.experiment.resolved(theta)
+        paths = max(_afforded(stepped, FEWEST_PATHS // 4), self.paths * self.space.series.clouds[0].count)
+        ensemble = Ensemble.of(stepped, self.loss, paths, self.seed.of(Stream.FORECAST))
+        ahead = ensemble.forecast(theta, misfit if misfit > WRONG else None)
+        finer = stepped.on(stepped.grid.halved()) if stepped.grid.longest > FINE else stepped
+        slopes = LowFidelity(finer, self.loss, self.space, theta, JACOBIAN_PATHS[0], self.seed).slopes(theta)
+        jacobian, residual = ahead.white @ slopes.halves.mean(0), ahead.white @ (ahead.means - self.loss.target)
+        reach = torch.linalg.qr(jacobian).Q
+        left = (residual @ residual - (residual @ reach).square().sum()) / max(len(residual) - reach.shape[1], 1)
+        return slopes.basis.directions, jacobian / left.clamp(min=1).sqrt(), residual / left.clamp(min=1).sqrt()
+
     def refine(self, theta: Tensor, misfit: float, precision: Tensor | None = None) -> Minimum:
         """From a rough minimum θ, whose χ² per feature is `misfit`. A prior's `precision` rules out error bars."""
         loss, p, first = self.loss, len(theta), self.space.series.clouds[0]

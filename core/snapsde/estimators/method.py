@@ -179,6 +179,8 @@ class Method:
                 f"The model's particles interact, and the transition {self.transition} moves each one alone. "
                 + (BY_MOMENTS if self.likelihood else "Use moments, or the transition platen.")
             )
+        if sde.sparse and (self.optimiser == "adam" or self.loss == "assignment"):
+            raise InputError(f"--sparse needs error bars, which {self.name} lacks. Use moments or pairings.")
         if self.optimiser != "adam" and sde.networks:
             name = "BFGS" if self.likelihood else "Gauss-Newton"
             raise InputError(f"A network has too many weights for {name}. Use optimiser=adam.")

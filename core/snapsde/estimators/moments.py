@@ -102,7 +102,7 @@ class Moments(Estimator):
             and looks_fresh(minimum)
         ):
             return replace(found, converged=False, refusal=FRESH)
-        return profiled(minimum, found)
+        return profiled(found, self.space, self.seed, minimum)
 
     def explained(self, found: Estimate) -> Estimate:
         found = self._at_a_brisk_pace(found)

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from snapsde._accel.threads import whole_jobs
 from snapsde.errors import own_class
+from snapsde.estimators.checking import checked, feature_test
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.method import LOSSES
 from snapsde.estimators.mixtures import mixtures
 from snapsde.estimators.refinement import last_layer_refined
 from snapsde.inference.estimate import Estimate
-from snapsde.inference.goodness import GoodnessOfFit, located, tested
 from snapsde.losses.loss import Loss
-from snapsde.objectives import regression, replicates
+from snapsde.objectives import regression
 from snapsde.objectives.ensemble import Ensemble, feature_loss
 from snapsde.objectives.regression import STAGES, FeatureRegression, Regression
 from snapsde.objectives.score_matching import ScoreMatching
@@ -70,8 +70,16 @@ class EnsembleRegression(Estimator):
                 experiment, theta, self._settled(run, directions.shape[1]), objective.stepped.grid.longest
             )
             if isinstance(objective, FeatureRegression):
-                found = replace(found, test=self._test(objective, theta, run))
+                stepped, seed = experiment.on(objective.stepped.grid), self.seed.of(Stream.FORECAST)
+                ensemble = Ensemble.of(stepped, objective.features, regression.TEST_PATHS, seed)
+                found = replace(
+                    found, test=feature_test(ensemble, self, theta, objective.misfit(run.losses[: run.end]))
+                )
         return self._with_caveats(last_layer_refined(self, found))
+
+    def explained(self, found: Estimate) -> Estimate:
+        found = super().explained(found)
+        return found if found.test or found.refusal else checked(self, found)
 
     def _experiment(self) -> Experiment:
         method, series, frame = self.method, self.space.series, self.space.dynamics.frame
@@ -96,22 +104,6 @@ class EnsembleRegression(Estimator):
             return run.end < run.adam.count or levelled(run.losses, NETWORK_SLACK)
         trail = torch.stack(run.trail)[:, :named]
         return levelled(run.losses, 1) and not (creeping(trail) or (not run.adam.one_cycle and swinging(trail)))
-
-    def _test(self, objective: FeatureRegression, theta: Tensor, run: Run) -> GoodnessOfFit:
-        loss, series, stepped = objective.features, self.space.series, objective.experiment.on(objective.stepped.grid)
-        ensemble = Ensemble.of(stepped, loss, regression.TEST_PATHS, self.seed.of(Stream.FORECAST))
-        ahead = ensemble.forecast(theta, objective.misfit(run.losses[: run.end]))
-        white, deviations = ahead.white, replicates.of_residual(ensemble, series, theta)
-        test = tested(ahead.chi2(loss), len(white), None if deviations is None else deviations @ white.T)
-        return located(
-            test,
-            loss.features,
-            white,
-            ahead.means - loss.target,
-            deviations,
-            stepped.matched(series),
-            len(series.clouds[0].x),
-        )
 
     def _with_caveats(self, found: Estimate) -> Estimate:
         """Where carrying each snapshot to the next is known to mislead."""

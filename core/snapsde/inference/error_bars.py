@@ -81,6 +81,8 @@ def with_errors(minimum: Minimum) -> Estimate:
     if not raised.equal(theta):
         errors, determined = standard_errors(model, raised, white)
     (uncertainty, effects, rank), rewhiten = linearised(model, raised, white), robust @ colouring(white)
+    step = -uncertainty.known @ torch.linalg.pinv(effects) @ white @ residual
+    uncertainty = replace(uncertainty, centre=(raised, step))
     deviations = replicates.of_residual(replace(minimum.ensemble, experiment=model.experiment), space.series, theta)
     left = None
     if deviations is not None:

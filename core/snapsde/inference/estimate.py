@@ -17,7 +17,8 @@ class Estimate:
 
     `errors` are the named parameters' standard errors, in the data's units. A `refusal` says why there is no answer,
     and `skipped` which checks were not made. `biased` says that the gaps are too long for a Gaussian transition.
-    `draws` (R, size) are from a posterior. The rest are as in `Findings`.
+    `draws` (R, size) are from a posterior, and `intervals` (p, 2) from the profile likelihood. A bootstrap
+    has `refits`. The rest are as in `Findings`.
     """
 
     experiment: Experiment
@@ -38,6 +39,12 @@ class Estimate:
     biased: bool = False
     tracks: Tracks | None = None
     draws: Tensor | None = None
+    intervals: Tensor | None = None
+    refits: int = 0
+    inclusion: tuple[tuple[str, float], ...] = ()
+    dropped: frozenset[str] = frozenset()
+    deviance: float | None = None
+    complexity: float | None = None
     growth_evidence: float | None = None
     steps: int = 0
     losses: tuple[tuple[int, float], ...] = ()

@@ -1,68 +1,164 @@
-"""The profile likelihood of a weakly held parameter, where the curvature at one place says nothing of the rest."""
+"""Profile intervals and posterior draws for named parameters, where a Gaussian about the estimate would be wrong."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
+from torch import Tensor
 
 from snapsde.inference.error_bars import Minimum, Z
 from snapsde.inference.estimate import Estimate
-from snapsde.optimize.gauss_newton import GaussNewton
-from snapsde.optimize.monitor import Monitor
+from snapsde.inference.surrogate import ABOVE_ZERO, MOST_NAMES, Surrogate
+from snapsde.inference.traces import Trace, traced
+from snapsde.objectives.space import ParameterSpace
+from snapsde.rng import Seed, Stream, even_normals
 
-WEAK = 0.1
-"""A standard error that changes the fields by this share is worth a profile."""
-WALKS = ((0.75, 12), (1.33, 5))
-"""The factor of each stride, and the most strides."""
-STEEP = 12.0
-"""A rise of χ² that ends a walk."""
-FAR = 5.0
-"""In standard errors."""
-STEPS = 10
-MOST_NAMES = 40
-"""Each stride is a fit of all the rest."""
+DRAWS = 100
+GAUSSIAN = 0.15
+"""In standard errors: the most that the surrogate may depart from a Gaussian, at the ends of its intervals."""
+ROUNDS, PRECISION = 30, 0.01
+"""Of the search for an interval's end, and how near Z its root of χ² must come."""
+BY_CHANCE = 3.0
+"""Along a vague direction, much of χ²'s curvature is chance. Its error is taken to be so many times wider."""
+FLAT = 1.0
+"""If the root of χ² rises by less on the way to infinity, the estimate itself means nothing."""
+WRONG = 2.0
+"""Above this misfit, the rise of a simulated χ² comes from the model's own error."""
 
 
-def profiled(minimum: Minimum, found: Estimate) -> Estimate:
-    """Moves the weakest parameter far down and up, refitting the rest.
+@dataclass(frozen=True, eq=False)
+class Ends:
+    """Of each profile, downwards and then upwards: the `values` (2p, p), the `roots`, and whether it is `infinite`.
 
-    Error bars widen to what χ² allows along the way. If it never rises, whatever has changed gets no number.
+    They passed through the points in `visited` (n, 2p, p).
     """
-    model, space, white, test = minimum.model, minimum.model.space, minimum.forecast.white, found.test
-    dynamics, size = space.dynamics, space.dynamics.size
-    if not (found.uncertainty and test and found.errors is not None and found.converged) or space.pinned:
+
+    values: Tensor
+    roots: Tensor
+    infinite: Tensor
+    visited: Tensor
+
+
+def profiled(found: Estimate, space: ParameterSpace, seed: Seed, minimum: Minimum | None = None) -> Estimate:
+    """With a `minimum` of simulated moments, the weakest directions are traced by simulation."""
+    dynamics, uncertainty, p = space.dynamics, found.uncertainty, len(space.dynamics.names)
+    if not (uncertainty and found.test and found.errors is not None and found.converged and p) or space.pinned:
         return found
-    errors, metric = torch.cat([found.uncertainty.known, found.uncertainty.vague], 1), space.metric(minimum.theta)
-    squares, axes = torch.linalg.eigh(errors.T @ metric @ errors)
-    if not len(squares) or squares[-1] < (WEAK * space.fields(minimum.theta).norm()) ** 2:
+    errors, theta = torch.cat([uncertainty.known, BY_CHANCE * uncertainty.vague], 1), found.theta
+    if not (errors.any() and errors.isfinite().all()):
         return found
-    obstacles = {
-        f"there are over {MOST_NAMES} parameters": size > MOST_NAMES,
-        "the model does not fit": test.misfit > 2,
-        "there are replicates": test.between,
-    }
-    for reason in compress(obstacles, obstacles.values()):
-        return found.without(f"the profile likelihood of the weakest parameter, because {reason}")
-    values, to_reported = dynamics.report(minimum.theta), dynamics.report_jacobian(minimum.theta)
-    inverse = torch.linalg.inv_ex(to_reported).inverse
-    weakest = int(((to_reported @ errors @ axes[:, -1]).square() * (inverse.T @ metric @ inverse).diagonal()).argmax())
-    along = errors @ (to_reported[weakest] @ errors) / (to_reported[weakest] @ errors).square().sum()
-    least = float((white @ minimum.residual).square().sum())
-    rest = model.within(replace(space, pinned=(weakest,))).least_squares(minimum.target, white, minimum.theta)
-    wider, lost = found.errors, torch.zeros_like(values, dtype=torch.bool)
-    for factor, strides in WALKS:
-        theta, rise, moved = minimum.theta, 0.0, torch.zeros_like(values)
-        stride = torch.nn.functional.pad(along * (factor - 1) * values[weakest], (0, len(theta) - size))
-        for _ in range(strides):
-            if space.bounds and space.bounds.outside(theta + stride).any():
-                break
-            end = Monitor(STEPS).run(GaussNewton(lambda chi2: 0.1), rest, theta + stride)
-            theta, stride = end.theta, (end.theta - theta) * factor
-            if not (rise := end.loss - least) < STEEP:
-                break
-            moved = (dynamics.report(theta).abs() - values.abs()).abs()
-            wider = wider.maximum(moved / max(rise, Z**2) ** 0.5)
-        if rise < Z**2 and (moved > FAR * found.errors).any():
-            lost |= (moved > Z * found.errors) | ((moved > found.errors) & (found.errors > values.abs() / 4))
-            lost[weakest] = True
-    return replace(found, errors=wider, undetermined=found.undetermined | {*compress(dynamics.names, lost)})
+    anchor, step = uncertainty.centre or (theta, theta.new_zeros(p))
+    surrogate, values = Surrogate.of(space, anchor, errors, theta, step), dynamics.report(theta)
+    traces: list[Trace] = []
+    if minimum and p <= MOST_NAMES and found.test.misfit < WRONG:
+        surrogate, traces = traced(replace(minimum, theta=torch.cat([theta, minimum.theta[p:]])), surrogate, values)
+    if not surrogate.bends and _gaussian(surrogate, values):
+        return found
+    if p > MOST_NAMES:
+        formulas = any(not term.scaled for term in dynamics.named)
+        return (
+            found.without(f"the profile likelihood, because there are over {MOST_NAMES} parameters")
+            if formulas
+            else found
+        )
+    ends = _ends(surrogate, values)
+    intervals, lost, beyond = _intervals(surrogate, values, ends, traces)
+    pool = torch.cat([ends.visited.flatten(0, 1), beyond, *(node.values[None] for t in traces for node in t.nodes)])
+    targets = even_normals(DRAWS, len(surrogate.sizes), seed.of(Stream.POSTERIOR)).to(theta)
+    distances = torch.cdist(surrogate.padded(targets), surrogate(pool).nan_to_num(1e9, 1e9, -1e9))
+    draws = surrogate.theta(surrogate.nearest(pool[distances.argmin(1)], targets))
+    reach = (intervals - values[:, None]).abs().nan_to_num(0, 0, 0).amax(1)
+    undetermined = found.undetermined | {*compress(dynamics.names, lost)}
+    return replace(
+        found, intervals=intervals, draws=draws, errors=found.errors.maximum(reach / Z), undetermined=undetermined
+    )
+
+
+def _gaussian(surrogate: Surrogate, values: Tensor) -> bool:
+    """Whether straight lines from the estimate reach the χ² that its errors promise, within any bounds."""
+    errors, bounds = surrogate.to_values @ surrogate.errors, surrogate.bounds
+    ways = torch.cat([torch.nn.functional.normalize(errors, dim=1, eps=1e-300), torch.eye(errors.shape[1]).to(errors)])
+    ends = values + (w := Z * torch.cat([ways, -ways])) @ errors.T
+    here, there = surrogate(torch.cat([values[None], ends])).tensor_split([1])
+    inside = ((bounds.low <= ends) & (ends <= bounds.high)).all()
+    return bool(inside and ((there - here - surrogate.padded(w)).norm(dim=1) < GAUSSIAN * Z).all() and here.norm() < 1)
+
+
+def _ends(surrogate: Surrogate, values: Tensor) -> Ends:
+    """Each parameter is held further and further out, with the rest refitted, until χ² has risen by Z².
+
+    A stride changes it by a few times at most, so that it passes no region that the data exclude.
+    """
+    p, solver, bounds = len(values), surrogate.solver, surrogate.bounds
+    own, sides = torch.eye(p, dtype=torch.bool, device=values.device).repeat(2, 1), values.new_ones(2 * p)
+    sides[:p], least = -1, surrogate(values[None]).square().sum()
+    small = 3 / solver.jacobian(surrogate.values[None])[0].norm(dim=0).clamp(min=1e-100).repeat(2)
+    error = (surrogate.to_values @ surrogate.errors).norm(dim=1).repeat(2)
+    x, roots, start = values.repeat(2 * p, 1), 0 * sides, values.repeat(2)
+    limit, outer, high = torch.cat([bounds.low, bounds.high]), sides * torch.inf, roots + torch.inf
+    infinite, stride, visited, before = sides == 0, Z * error, [x.clone()], x.clone()
+    active = (error > 0) & (start != limit)
+    for turn in range(ROUNDS):
+        if not active.any():
+            break
+        inner = x[own]
+        longest = torch.where(sides * inner < 0, 0.6, 1.5) * inner.abs() + small
+        share = ((Z - roots) / (high - roots)).clamp(0.1, 0.9) if turn % 4 < 3 else 0 * roots + 0.5
+        trial = (inner + sides * stride.minimum(longest)).where(outer.isinf(), inner + share * (outer - inner))
+        trial = trial.minimum(limit).where(sides > 0, trial.maximum(limit))[:, None]
+        ends = (trial.where(own, end)[active] for end in (bounds.low, bounds.high))
+        new, root = x.clone(), roots.clone()
+        new[active], costs = solver.solve(x[active], surrogate.padded(x[active, :0]), *ends)
+        root[active] = (costs - least).clamp(min=0).sqrt()
+        passed = active & (root > Z + PRECISION)
+        outer, high, kept = (
+            trial[:, 0].where(passed, outer),
+            root.clamp(max=3 * Z).where(passed, high),
+            active & ~passed,
+        )
+        moved, rise = (new[own] - inner).abs(), root - roots
+        stride = (moved * (Z - root) / rise.clamp(min=1e-9)).where(kept, stride)
+        before[kept], x[kept], roots[kept] = x[kept], new[kept], root[kept]
+        visited.append(x.clone())
+        # On the way to infinity, each tenfold stride moves the fields less than the last.
+        still = (surrogate(x) - surrogate(before)).norm(dim=1) < 2 * PRECISION
+        infinite |= kept & still & (sides * x[own] > 10 * (start.abs() + small)) & outer.isinf()
+        narrow = (outer - x[own]).abs() < 1e-3 * (x[own] - start).abs().minimum(x[own].abs() + small)
+        active &= ~(infinite | narrow | (x[own] == limit) | (roots > Z - PRECISION))
+    return Ends(x, roots, infinite | (active & outer.isinf()), torch.stack(visited))
+
+
+def _intervals(surrogate: Surrogate, values: Tensor, ends: Ends, traces: list[Trace]) -> tuple[Tensor, Tensor, Tensor]:
+    """(p, 2); which estimates mean nothing; and some values (n, p) on the far side of infinity.
+
+    A ratio passes through infinity as its denominator passes zero (Fieller, 1954). If that is as good as the estimate,
+    even its sign is open.
+    """
+    p, bounds = len(values), surrogate.bounds
+    limits = torch.stack([bounds.low, bounds.high])
+    found, infinite = ends.values.view(2, p, p).diagonal(dim1=1, dim2=2), ends.infinite.view(2, p)
+    runaway = ((ends.values / values).abs().log().abs() > 2) & ends.infinite[:, None]
+    flips = 1 - 2 * runaway.to(values)
+    mirrored, through = (ends.values * flips).clamp(*limits), ends.infinite.clone()
+    if through.any():  # The rest make up for the change of sign.
+        own, start = torch.eye(p).to(through).repeat(2, 1)[through], mirrored[through]
+        nothing, held = surrogate.padded(start[:, :0]), (start.where(own, limit) for limit in limits)
+        mirrored[ends.infinite], costs = surrogate.solver.solve(start, nothing, *held)
+        opposite = (start * ends.values[through])[own] < 0
+        through[ends.infinite] = opposite & (costs < surrogate(ends.values[through]).square().sum(1) + FLAT)
+    flat = ends.infinite & (ends.roots < FLAT)
+    infinite, lost = infinite | (flat & through).view(2, p).any(0), flat.view(2, p).any(0)
+    for trace in (trace for trace in traces if trace.open and trace.nodes[-1].root < Z):
+        before, last = (node.values for node in trace.nodes[-2:])
+        growing = (last.abs() > 1.5 * values.abs()) & (last.abs() > 1.1 * before.abs())
+        growing &= (last - values).abs() > _conditional_errors(surrogate, trace) * Z
+        infinite = infinite | torch.stack([growing & (last < 0), growing & (last > 0)])
+        lost = lost | (growing & (trace.nodes[-1].root < FLAT))
+    found = limits.where(infinite, found)
+    return found.where(found != ABOVE_ZERO * surrogate.values, 0).T, lost, mirrored[through]
+
+
+def _conditional_errors(surrogate: Surrogate, trace: Trace) -> Tensor:
+    """Each parameter's, apart from the axis that was traced."""
+    errors = surrogate.to_values @ surrogate.errors
+    return errors.index_fill(1, errors.new_tensor(trace.axis, dtype=torch.long), 0).norm(dim=1)

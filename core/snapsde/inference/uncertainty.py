@@ -1,6 +1,6 @@
 """Error bars from the Jacobian of the whitened residual, and which parameters deserve one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,18 +13,28 @@ LAW_REACH = 1.0
 
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
-    """Independent errors of the named part of θ: (p, r) along directions that are `known`, and the `vague` rest."""
+    """Independent errors of the named part of θ: (p, r) along directions that are `known`, and the `vague` rest.
+
+    A `centre` has the θ at which they were taken, and the step that Gauss-Newton would still take from the estimate.
+    """
 
     known: Tensor
     vague: Tensor
+    centre: tuple[Tensor, Tensor] | None = None
 
     def of(self, slopes: Tensor) -> tuple[Tensor, Tensor]:
         """The standard errors of quantities with these slopes (m, p), and whether each is determined."""
         known, vague = ((slopes @ part).norm(dim=1) for part in (self.known, self.vague))
         return known.hypot(vague), vague <= known
 
+    def complexity(self, metric: Tensor, size: float) -> float:
+        """Twice the logarithm of Occam's factor, if each direction could have changed the fields by their `size`."""
+        errors = torch.cat([self.known, self.vague], 1)
+        squares = torch.linalg.eigvalsh(errors.T @ metric @ errors)
+        return float((max(size, 1) ** 2 / squares[squares > 1e-12 * squares[-1:]]).log1p().sum())
+
     def widened(self, factor: float) -> "Uncertainty":
-        return Uncertainty(self.known * factor, self.vague * factor)
+        return replace(self, known=self.known * factor, vague=self.vague * factor)
 
 
 def signal_to_noise(halves: Tensor, vague: float) -> tuple[Tensor, Tensor]:

@@ -42,8 +42,12 @@ class _Monomials(ScaledTerm):
         return self.frame.scale.new_tensor([[[entry(a, b) for b in row] for a in row] for row in self.rows])
 
     def text(self, values: Sequence[str]) -> list[str]:
+        """A term whose value is empty is left out."""
         value, columns = iter(values), [*map(written, self.frame.columns)]
-        return [plus([next(value) + (f"*{_name(m, columns)}" if m else "") for m in row]) for row in self.rows]
+        return [
+            plus([own + (f"*{_name(m, columns)}" if m else "") for m in row if (own := next(value))])
+            for row in self.rows
+        ]
 
 
 class Cubic(_Monomials):

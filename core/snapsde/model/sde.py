@@ -84,6 +84,8 @@ class SDE:
     Before those two, particles pass through any `observation` of your own. That, and a `Term` of your own, is given
     as its class, or as "module:Class".
 
+    With `sparse`, a polynomial drift keeps only the terms that the data need.
+
     docs/experiments.md describes the rest, each of which is as on the command line, or a mapping or a list.
 
     >>> SDE(drift="a*x - b*x^3", diffusion="s").parametric
@@ -103,6 +105,7 @@ class SDE:
     periodic: Any = ()
     pair_potential: str | None = None
     counts: Any = "auto"
+    sparse: bool = False
 
     def __post_init__(self) -> None:
         _alpha(self.noise)
@@ -139,6 +142,12 @@ class SDE:
         }
         for name, value in lists.items():
             object.__setattr__(self, name, value)
+        if self.sparse not in (True, False, None):
+            raise InputError(f"sparse must be true or false, not {self.sparse!r}.")
+        object.__setattr__(self, "sparse", bool(self.sparse))
+        polynomial = not self.neural and (self.drift in ("linear", "cubic") or _degree(self.drift))
+        if self.sparse and not (polynomial and self.parametric):
+            raise InputError("--sparse needs --drift linear, cubic or poly:K, with no network and no gp beside it.")
         if self.hidden and not (self.written or self.classes or (self.flexible and self.drift not in _PROCESSES)):
             raise InputError(
                 "Only a formula can say what a hidden coordinate does. Give one for each coordinate, as in --drift "

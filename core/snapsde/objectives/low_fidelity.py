@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snapsde.losses.features import FeatureLoss
+from snapsde.objectives.coefficients import Coefficients
 from snapsde.objectives.ensemble import Ensemble
 from snapsde.objectives.finite_differences import perturbed_means
 from snapsde.objectives.space import Basis, ParameterSpace
@@ -29,8 +30,12 @@ LONGEST_DIFFERENCE, LARGEST_FIELD = 0.02, 5.0
 
 @dataclass(frozen=True, eq=False)
 class Slopes:
-    """Derivatives (2, K, q) of the feature means along `basis`, from each half of the starts, taken at `fields`."""
+    """Derivatives (2, K, q) of the feature means along `basis`, from each half of the starts, taken at `fields`.
 
+    The basis holds at `theta`, which is near.
+    """
+
+    theta: Tensor
     fields: Tensor
     basis: Basis
     halves: Tensor
@@ -48,6 +53,7 @@ class LowFidelity:
             Ensemble(self.experiment, loss, starts, paths // 2, seed.of(Stream.LOW_FIDELITY, i))
             for i, starts in enumerate(experiment.pool(paths).halves())
         ]
+        self.formulas = Coefficients.of_formulas(space)
         self._slopes: Slopes | None = None
         self._last: tuple[Tensor, Tensor] | None = None
 
@@ -62,15 +68,19 @@ class LowFidelity:
         if self._slopes is None or (fields - self._slopes.fields).norm() > STILL_LINEAR:
             basis = self.space.basis(theta, within_curvature=True)
             basis = replace(basis, directions=torch.block_diag(basis.directions, torch.ones_like(law).diag()))
-            along = basis.directions.T
-            changes = [-self.reach * along, self.reach * along] if self.reach else [0 * theta[None], DIFFERENCE * along]
-            means = [
-                perturbed_means(half, self.space.sparsity, theta, torch.cat(changes), self.together)
-                for half in self.halves
-            ]
-            before, after = torch.stack(means).tensor_split([len(changes[0])], 1)
-            self._slopes = Slopes(fields, basis, (after - before).nan_to_num().mT / (2 * self.reach or DIFFERENCE))
-        return self._slopes
+            eye = torch.eye(basis.directions.shape[1]).to(theta)
+            steps = (
+                [-self.reach * eye, self.reach * eye] if self.reach else [eye.new_zeros(1, len(eye)), DIFFERENCE * eye]
+            )
+            changes = self.formulas.straight(theta, basis.directions, torch.cat(steps))
+            means = [perturbed_means(half, self.space.sparsity, theta, changes, self.together) for half in self.halves]
+            before, after = torch.stack(means).tensor_split([len(steps[0])], 1)
+            self._slopes = Slopes(
+                theta, fields, basis, (after - before).nan_to_num().mT / (2 * self.reach or DIFFERENCE)
+            )
+        taken = self._slopes
+        directions = self.formulas.transported(taken.basis.directions, taken.theta, theta)
+        return replace(taken, theta=theta, basis=replace(taken.basis, directions=directions))
 
     def smooth_if_rough(self, theta: Tensor, white: Tensor) -> None:
         """Near a separatrix, a few paths have enormous slopes. Differences over about a standard error tame those."""
@@ -97,7 +107,11 @@ class LowFidelity:
         def jacobian(theta: Tensor) -> DenseJacobian:
             directions = (slopes := self.slopes(theta)).basis.directions
             matrix = torch.cat([white @ slopes.halves.mean(0), prior @ directions])
-            return DenseJacobian(directions, matrix, bounds.room(theta) if bounds else None)
+
+            def path(step: Tensor) -> Tensor:
+                return self.space.clipped(theta + self.formulas.straight(theta, directions, step[None])[0]) - theta
+
+            return DenseJacobian(directions, matrix, bounds.room(theta) if bounds else None, path)
 
         return LeastSquares(
             lambda theta: torch.cat([white @ (self(theta) - target), prior @ (theta - centre)]), jacobian

@@ -267,6 +267,14 @@ class FeaturePosterior:
         grown = self._laplace(model.at(self.posterior.variances), theta, self._residual(theta, self.shooting))
         return grown - prior.surprise(prior.vector(self.eta)) - (none - prior.surprise(prior.vector(eta)))
 
+    def complexity(self, theta: Tensor) -> float:
+        """Twice the logarithm of Occam's factor: what the evidence lacks of the best likelihood."""
+        posterior, prior = self.posterior, self.unknowns.hyperprior
+        volume = posterior.root.diagonal().log().sum() - posterior.partial_root(ERRORS).diagonal().log().sum()
+        return float(2 * volume + self.unknowns.penalty(theta, posterior.variances)) + 2 * prior.surprise(
+            prior.vector(self.eta)
+        )
+
     def _residual(self, theta: Tensor, shooting: Shooting) -> Tensor:
         """With no tilt."""
         last = replace(self.last, shooting=shooting, noise=replace(self.last.noise, tilt=0))

@@ -54,7 +54,7 @@ class ParameterSpace:
         return Sparsity.of(self.dynamics)
 
     @cached_property
-    def _probes(self) -> tuple[Tensor, Tensor, Tensor]:
+    def probes(self) -> tuple[Tensor, Tensor, Tensor]:
         """Points (points, d, 1), their times, and their snapshots' numbers."""
         series, count = self.series, len(self.series.times)
         chosen = range(0, count, 1 + count // (PROBE_POINTS + 1))
@@ -73,7 +73,7 @@ class ParameterSpace:
     def _runs(self) -> list[tuple[Dynamics, slice]]:
         """The probes of each condition."""
         found, first = [], 0
-        for condition, run in groupby(self.series.conditions[k] for k in self._probes[2].tolist()):
+        for condition, run in groupby(self.series.conditions[k] for k in self.probes[2].tolist()):
             found.append((self.dynamics.under(condition), slice(first, first := first + len([*run]))))
         return found
 
@@ -84,11 +84,11 @@ class ParameterSpace:
 
     def points(self, term: Term) -> Tensor:
         """The probes. One is enough for a constant matrix, which has many entries."""
-        return self._probes[0][: 1 if term.constant and term.matrix and not self._runs[1:] else None]
+        return self.probes[0][: 1 if term.constant and term.matrix and not self._runs[1:] else None]
 
     def field(self, term: Term, own: Tensor, z: Tensor | None = None) -> Tensor:
         """The term's entries at each probe, (points, entries). Its `own` parameters are (size,), or a row for each."""
-        z, (_, t, k), parts = self.points(term) if z is None else z, self._probes, []
+        z, (_, t, k), parts = self.points(term) if z is None else z, self.probes, []
         own, t = own.expand(len(z), -1), t[: len(z)]
         for model, rows in self._runs:
             points = torch.cat([z[rows], self._populations[k[: len(z)][rows]]], 2) if term.interacts else z[rows]
@@ -97,7 +97,7 @@ class ParameterSpace:
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         """Values (points, ...) of each term that has names, end to end. Their norm is a root mean square."""
-        return torch.cat([self._probes[0].new_zeros(0), *(part.flatten() / len(part) ** 0.5 for part in parts)])
+        return torch.cat([self.probes[0].new_zeros(0), *(part.flatten() / len(part) ** 0.5 for part in parts)])
 
     def fields(self, theta: Tensor) -> Tensor:
         return self.joined([self.field(term, theta[slots]) for term, slots in self.dynamics.named.items()])
@@ -175,7 +175,7 @@ class ParameterSpace:
 
         none = [theta.new_zeros(fields(term, theta.new_zeros(())).numel(), len(dynamics.names)) for term in fixed]
         return symmetries(
-            dynamics, named + fixed, self._probes[0], fields, torch.cat([*map(blocks.__getitem__, named), *none])
+            dynamics, named + fixed, self.probes[0], fields, torch.cat([*map(blocks.__getitem__, named), *none])
         )
 
     def basis(self, theta: Tensor, within_curvature: bool = False) -> Basis:

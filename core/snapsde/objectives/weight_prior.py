@@ -32,6 +32,10 @@ class WeightPrior:
         pull = x[self.slots] / self.variances
         return -float(pull @ x[self.slots]) / 2, torch.zeros_like(x).index_copy(0, self.slots, -pull)
 
+    def complexity(self, x: Tensor) -> float:
+        """Twice the logarithm of Occam's factor."""
+        return 2 * (float(self.posterior.root.diagonal().log().sum()) - self(x)[0] + self.hyperprior.surprise(self.eta))
+
     def update(self, density: TransitionDensity, transitions: Transitions, x: Tensor) -> Tensor:
         """Chooses the variances for the likelihood as it is near x. Returns directions of one standard error each.
 

@@ -19,6 +19,10 @@ class Jacobian(ABC):
 
     directions: Tensor
 
+    def change(self, step: Tensor) -> Tensor:
+        """Of θ."""
+        return self.directions @ step
+
     @abstractmethod
     def __matmul__(self, step: Tensor) -> Tensor:
         """(q,) -> the change of the residual."""
@@ -49,7 +53,7 @@ class GaussNewton(Optimizer[LeastSquares, Point]):
             promised = loss - float((r + jacobian @ step).square().sum())
             if not promised > self.negligible(loss):
                 return
-            trial = theta + jacobian.directions @ step
+            trial = theta + jacobian.change(step)
             tried = objective.residual(trial)
             kept = (loss - float(tried @ tried)) / promised
             if kept > 0:
@@ -62,11 +66,18 @@ class GaussNewton(Optimizer[LeastSquares, Point]):
 
 @dataclass(frozen=True, eq=False)
 class DenseJacobian(Jacobian):
-    """Its `matrix` is (K, q). With `limits` A and b, θ's first entries may change by c only if A c <= b."""
+    """Its `matrix` is (K, q). With `limits` A and b, θ's first entries may change by c only if A c <= b.
+
+    A `path` gives the change of θ for a step, where that is not a straight line.
+    """
 
     directions: Tensor
     matrix: Tensor
     limits: tuple[Tensor, Tensor] | None = None
+    path: Callable[[Tensor], Tensor] | None = None
+
+    def change(self, step: Tensor) -> Tensor:
+        return self.path(step) if self.path else super().change(step)
 
     def __matmul__(self, step: Tensor) -> Tensor:
         return self.matrix @ step

@@ -5,6 +5,7 @@ from typing import Any
 
 from snapsde.errors import InputError, own_class, unknown, whole
 from snapsde.problems.beyond import Oscillator, SquareRoot, ToggleSwitch
+from snapsde.problems.calibration import CALIBRATION
 from snapsde.problems.double_well import CoupledWells, DoubleWell, LevyWell
 from snapsde.problems.experiments import EXPERIMENTS
 from snapsde.problems.followed import CirculatingOU, Followed, RoughWells
@@ -20,6 +21,7 @@ from snapsde.problems.formless import (
 )
 from snapsde.problems.humps import TwoHumps
 from snapsde.problems.linear import DriftingBrownian, StationaryOU
+from snapsde.problems.polynomials import POLYNOMIALS
 from snapsde.problems.potential import NoisyPotential, Potential, TruncatedPotential
 from snapsde.problems.problem import Problem
 
@@ -49,6 +51,8 @@ PROBLEMS: dict[str, type[Problem]] = {
     "switch": Switch,
     "selected-switch": SelectedSwitch,
     **EXPERIMENTS,
+    **CALIBRATION,
+    **POLYNOMIALS,
 }
 OPTIONS = ("snapshots", "gap", "speed")
 

@@ -49,7 +49,7 @@ class Designed(Problem):
             raise InputError("This problem's particles are fresh in each snapshot.")
         rng = np.random.default_rng([seed, n])
         clouds = [self.snapshot(n, k, rng) for k in range(len(self.times))]
-        return Snapshots(self.times, clouds, self.names, conditions=self.conditions or None)
+        return Snapshots(self.times, clouds, self.columns, conditions=self.conditions or None)
 
 
 class Relaxing(Designed):

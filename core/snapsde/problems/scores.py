@@ -6,6 +6,7 @@ import numpy as np
 from torch.quasirandom import SobolEngine
 
 from snapsde.data.snapshots import Array, Snapshots
+from snapsde.problems.calibration import Forecast
 from snapsde.problems.followed import Followed
 from snapsde.problems.formless import Formless, Switch, committed
 from snapsde.problems.matrices import matrix_scores
@@ -46,6 +47,10 @@ OCCASIONAL = (
     "committed",
     "interval_coverage",
     "parameters_rel_max",
+    "prediction_coverage",
+    "rejected",
+    "exact_terms",
+    "average_precision",
     "held_out_energy",
     "stopped_at",
 )
@@ -104,16 +109,37 @@ def final_scores(fit: Fit, truth: Problem, points: Array) -> dict[str, float]:
 
 def interval_scores(fit: Fit, true: dict[str, float]) -> dict[str, float]:
     """A parameter that gets no interval is not covered."""
-    ends = {name: fit.findings.interval(name) for name in true}
+    ends = fit.intervals
     covered = {
-        f"covered/{name}": float(own is not None and own[0] <= true[name] <= own[1]) for name, own in ends.items()
+        f"covered/{name}": float((own := ends.get(name)) is not None and own[0] <= value <= own[1])
+        for name, value in true.items()
     }
-    errors = [abs(fit.values[name] / value - 1) for name, value in true.items() if name in fit.values]
+    errors = [abs(fit.values[name] / value - 1) for name, value in true.items() if name in fit.values and value]
     return (
         covered | {"interval_coverage": float(np.mean([*covered.values()])), "parameters_rel_max": max(errors)}
         if true
         else {}
     )
+
+
+def selection_scores(fit: Fit, true: dict[str, float]) -> dict[str, float]:
+    """Whether a sparse fit has just the true terms, and the average precision of its ranking of those between columns."""
+    kept = {*fit.inclusion} - {*fit.findings.dropped}
+    own = {f"f_{column}[{term}]" for column in fit.columns for term in ("1", column)}
+    links = sorted({*fit.inclusion} - own, key=lambda name: (-fit.inclusion[name], name in true))
+    right = np.isin(links, [*true])
+    precision = (right.cumsum() / (1 + np.arange(len(links))))[right].mean()
+    return {"exact_terms": float(kept == {*true} & {*fit.inclusion}), "average_precision": float(precision)}
+
+
+def prediction_scores(fit: Fit, truth: Forecast) -> dict[str, float]:
+    """Whether the band of each coordinate's mean holds the true one, at each horizon. And the test's verdict."""
+    if fit.findings.refusal:
+        return {}
+    bands, true = fit.bands(truth.horizons), truth.true_means().ravel()
+    covered = ((bands.low <= true) & (true <= bands.high)).astype(float)
+    each = {f"predicted/{t:g}": float(own.mean()) for t, own in covered.groupby(bands.time)}
+    return each | {"prediction_coverage": float(covered.mean()), "rejected": float((fit.p_value or 0) < 0.05)}
 
 
 def _formless_scores(fit: Fit, truth: Formless, x: Array) -> dict[str, float]:

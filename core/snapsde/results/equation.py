@@ -15,7 +15,7 @@ from torch import Tensor
 
 from snapsde.data.particles import Particles
 from snapsde.data.snapshots import Array, numbers
-from snapsde.errors import InputError, whole
+from snapsde.errors import InputError, ReadOnly, whole
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.term import Field, as_matrix
 from snapsde.rng import generator
@@ -66,7 +66,7 @@ class Equation:
     @cached_property
     def values(self) -> dict[str, float]:
         """Every named parameter as the optimiser holds it, whether or not the data determine it."""
-        return dict(zip(self.dynamics.names, self.dynamics.report(self.theta).tolist(), strict=True))
+        return ReadOnly(zip(self.dynamics.names, self.dynamics.report(self.theta).tolist(), strict=True))
 
     def under(self, condition: Condition) -> Self:
         """The same, in one condition, which then need not be given again."""
@@ -138,6 +138,21 @@ class Equation:
         inner = [t for t in self.dynamics.breaks if times[0] < t < times[-1] and min(abs(t - s) for s in times) > 1e-9]
         return sorted([*times, *inner])
 
+    def experiment(self, z: Tensor, times: list[float]) -> tuple[Experiment, bool]:
+        """From points z (d, n) in the frame, through `times`; and whether its steps are short enough."""
+        start, grid = Empirical(times[0], Particles(z)), Grid.over(self._with_breaks(times), LONGEST_STEP)
+        if grid.steps > MAX_STEPS:
+            raise InputError(
+                f"These times need {grid.steps:,} steps and the limit is {MAX_STEPS:,}. Are they in the data's units?"
+            )
+        experiment = Experiment(self.dynamics, start, grid, observed=False)
+        if self.dynamics.counted.all():  # Events are simulated one by one. A step only holds the time still.
+            return experiment.on(grid.halved()), True
+        some = torch.linspace(0, z.shape[1] - 1, PILOT_PATHS, dtype=torch.float64, device=z.device).long()
+        pilot = start.cloud[torch.cat([some, z.argmin(1), z.argmax(1)])]  # Extremes are the first to need a short step.
+        grid, resolved = experiment.step_control(self.theta, [pilot], TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
+        return experiment.on(grid), resolved
+
     @torch.no_grad()
     def _carry(
         self,
@@ -152,29 +167,9 @@ class Equation:
 
         Equal shares of them follow each row of `draws`, in place of θ. If they are `observed`, some may be missed.
         """
-        start, grid, n = (
-            Empirical(times[0], Particles(z)),
-            Grid.over(self._with_breaks(times), LONGEST_STEP),
-            z.shape[1],
-        )
-        if grid.steps > MAX_STEPS:
-            raise InputError(
-                f"These times need {grid.steps:,} steps and the limit is {MAX_STEPS:,}. Are they in the data's units?"
-            )
-        experiment = Experiment(self.dynamics, start, grid, observed=observed)
-        some = torch.linspace(0, n - 1, PILOT_PATHS, dtype=torch.float64, device=z.device).long()
-        pilot = start.cloud[
-            torch.cat([some, z.argmin(1), z.argmax(1)])
-        ]  # The extremes are the first to need a short step.
-        if self.dynamics.counted.all():  # Events are simulated one by one. A step only holds the time still.
-            grid, resolved = grid.halved(), True
-        else:
-            grid, resolved = experiment.step_control(self.theta, [pilot], TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
-        later = (
-            replace(experiment, grid=grid, propagator=paths)
-            .exactly()
-            .carry(self.theta[None] if draws is None else draws, start.cloud, rng)
-        )
+        (experiment, resolved), n = self.experiment(z, times), z.shape[1]
+        grid, experiment = experiment.grid, replace(experiment, propagator=paths, observed=observed).exactly()
+        later = experiment.carry(self.theta[None] if draws is None else draws, Particles(z), rng)
         clouds = [cloud for cloud, t in zip(later, grid.times[1:], strict=True) if t in times]
         if clouds and (lost := int((~clouds[-1].x.isfinite().all(0)).sum())):
             warnings.warn(f"{lost:,} of {n:,} paths escaped to infinity, and are NaN.", RuntimeWarning, stacklevel=5)

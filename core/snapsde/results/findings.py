@@ -7,6 +7,8 @@ from snapsde.data.conditions import Conditions
 from snapsde.estimators.method import Method
 from snapsde.inference.goodness import JOINT, GoodnessOfFit
 
+UNSURE, MOST_NAMED = 0.2, 6
+"""A term whose probability is further than this from 0 and 1 is named, if it is among the first so many."""
 WIDE = 0.7
 """A drift whose standard error is this share of its size could, within its 95% band, be nothing or its opposite."""
 
@@ -75,6 +77,18 @@ class Findings:
     """What may have made the test reject the model."""
     nuisances: tuple[str, ...] = ()
     """Parameters that were not asked for. It is no fault if the data leave them open."""
+    profiles: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    """The intervals that are no Gaussian's. None is an infinite end."""
+    bootstrap: int = 0
+    """How many refits gave the error bars."""
+    inclusion: dict[str, float] = field(default_factory=dict)
+    """In a sparse fit, the probability that each term belongs."""
+    dropped: tuple[str, ...] = ()
+    """The terms that it has left out."""
+    deviance: float | None = None
+    """Twice a likelihood's negative logarithm."""
+    complexity: float | None = None
+    """Twice the logarithm of Occam's factor: what the unknowns cost when models are compared."""
 
     @property
     def estimates(self) -> dict[str, Parameter]:
@@ -86,13 +100,21 @@ class Findings:
         return f"t = {self.times[k]:.10g}" + (f" with {design.title(design.members[k])}" if design.names else "")
 
     def interval(self, name: str) -> tuple[float, float] | None:
-        """A parameter's or a combination's 95% interval, within its bounds."""
+        """A parameter's or a combination's 95% interval, within its bounds. None if the method gives no error bar.
+
+        One that the data cannot determine has at most one finite end.
+        """
         p, (low, high) = self.estimates[name], self.bounds.get(name, (None, None))
         low = max(low or 0, 0) if name in self.levels else low
-        if p.value is None or p.stderr is None:
-            return None
-        ends = p.value - 1.96 * p.stderr, p.value + 1.96 * p.stderr
-        return ends[0] if low is None else max(low, ends[0]), ends[1] if high is None else min(high, ends[1])
+        ends = self.profiles.get(name, (None, None))
+        if p.value is None:
+            ends = ends if None in ends else (None, None)
+        elif name not in self.profiles:
+            if p.stderr is None:
+                return None
+            ends = p.value - 1.96 * p.stderr, p.value + 1.96 * p.stderr
+        lows, highs = ([end for end in each if end is not None] for each in zip(ends, (low, high), strict=True))
+        return max(lows, default=-math.inf), min(highs, default=math.inf)
 
     @property
     def misfits(self) -> list[tuple[float, str | None, float]]:
@@ -156,6 +178,14 @@ class Findings:
             known = f"They do determine {', '.join(self.combinations)}." * bool(self.combinations)
             lost = f"These data cannot determine {', '.join(self.undetermined)}."
             found.append(" ".join(filter(None, [lost, known, *self.advice])))
+        if unbounded := [
+            name for name, ends in self.profiles.items() if None in ends and self.parameters[name].identified
+        ]:
+            found.append(f"These data bound {', '.join(unbounded)} on one side only. Quote the interval.")
+        if unsure := [name for name, chance in self.inclusion.items() if UNSURE < chance < 1 - UNSURE]:
+            more = f", and {len(unsure) - MOST_NAMED} more" * (len(unsure) > MOST_NAMED)
+            listed = ", ".join(f"{name} ({self.inclusion[name]:.0%})" for name in unsure[:MOST_NAMED])
+            found.append(f"The data leave open whether these terms belong: {listed}{more}.")
         if self.bands and self.one_gap:
             found.append(
                 "Two snapshots cannot determine a drift with no formula: many fields, each with its own noise, carry "

@@ -1,9 +1,9 @@
 """What a fit returns."""
 
 import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +13,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from snapsde.data.particles import Particles
 from snapsde.data.readers import prepared
 from snapsde.data.series import orders
 from snapsde.data.snapshots import Array, Snapshots, numbers
-from snapsde.errors import MOST_LISTED, InputError, whole
+from snapsde.errors import MOST_LISTED, InputError, ReadOnly, whole
 from snapsde.estimators.assembly import Options
 from snapsde.estimators.estimator import Estimator
 from snapsde.inference.estimate import Estimate
@@ -28,7 +29,8 @@ from snapsde.objectives.bounds import Bounds
 from snapsde.results import folders, report, storage, tracks
 from snapsde.results.equation import Condition, Equation
 from snapsde.results.findings import Findings, Parameter
-from snapsde.rng import generator
+from snapsde.results.prediction import LEFT, Support, band
+from snapsde.rng import Seed, Stream, even_normals, generator
 from snapsde.simulation.flow import ProbabilityFlow
 from snapsde.simulation.initial import Empirical, Several, together
 from snapsde.simulation.paths import Paths
@@ -40,6 +42,8 @@ SHOWN_VALUES = 10**6
 """Of each snapshot and of them all, for the report."""
 MOST_LOSSES = 500
 DRAWS = 100
+BAND_PATHS, CENTRE_PATHS = 512, (2**13, 2**17)
+"""Of each draw; and the fewest and most pairs of the estimate."""
 DIFFERENCE = 1e-4
 """As a share of a standard error."""
 LEVEL_POINTS = 1000
@@ -48,6 +52,7 @@ BAND_POINTS, BAND_TIMES = 600, 12
 """At which the summary measures the bands."""
 ONE_GAP = 10.0
 """In spreads. Two snapshots show neither the way between them nor its speed, so all counts as this far beyond them."""
+LEAVES = "{:.0%} of the prediction at t = {:g} lies outside the data, where the equation was never measured."
 MAX_PREDICTED = 10**9
 """Times × points × coordinates."""
 
@@ -74,6 +79,7 @@ class Fit(storage.Stored):
         values = Equation(experiment.dynamics, estimate.theta).values
         errors = [None] * len(values) if estimate.errors is None else [*map(_finite, estimate.errors.tolist())]
         parameters = {name: Parameter(values[name], error) for name, error in zip(values, errors, strict=True)}
+        parameters |= dict.fromkeys(estimate.dropped, Parameter(0.0, None))
         undetermined = values if estimate.refusal else estimate.undetermined
         findings = Findings(
             method=by.method,
@@ -108,6 +114,12 @@ class Fit(storage.Stored):
             differences={} if estimate.refusal else dict(_differences(estimate, values)),
             hints=estimate.hints,
             nuisances=experiment.dynamics.nuisances,
+            profiles={} if estimate.refusal else dict(_profiles(estimate)),
+            bootstrap=estimate.refits,
+            inclusion=dict(estimate.inclusion),
+            dropped=tuple(name for name in values if name in estimate.dropped),
+            deviance=_finite(estimate.deviance),
+            complexity=_finite(estimate.complexity),
         )
         on_cpu = replace(frame, centre=frame.centre.cpu(), scale=frame.scale.cpu())
         sde = sde if experiment.dynamics.growth or sde.grows == "none" else replace(sde, growth="none")
@@ -119,8 +131,10 @@ class Fit(storage.Stored):
         shown = min(SHOWN_POINTS, 1 + SHOWN_VALUES // (data.dim * len(data.times)))
         seen = tuple(z[:, :: 1 + (z.shape[1] - 1) // shown].cpu().clone() for z in series.points)
         score = flow.score.cpu() if isinstance(flow := experiment.propagator, ProbabilityFlow) else None
-        known = estimate.uncertainty.known.cpu() if estimate.uncertainty and estimate.draws is None else None
-        draws = None if estimate.draws is None else estimate.draws.float().cpu()
+        known = estimate.uncertainty.known.cpu() if estimate.uncertainty and not _weights_drawn(estimate) else None
+        draws = (
+            None if estimate.draws is None else estimate.draws.to("cpu", torch.float32 if dynamics.networks else None)
+        )
         theta = estimate.theta.cpu()
         fit = cls(dynamics, theta, sde, initial, findings, data.preparation, seen, found, score, known, draws)
         return replace(fit, findings=fit._with_bands()) if draws is not None and sde.flexible else fit
@@ -157,12 +171,22 @@ class Fit(storage.Stored):
     @property
     def params(self) -> dict[str, float | None]:
         """The named parameters. One that the data cannot determine is None."""
-        return {name: parameter.value for name, parameter in self.findings.parameters.items()}
+        return ReadOnly({name: parameter.value for name, parameter in self.findings.parameters.items()})
 
     @property
     def stderr(self) -> dict[str, float | None]:
         """Their standard errors: None where the method has none."""
-        return {name: parameter.stderr for name, parameter in self.findings.parameters.items()}
+        return ReadOnly({name: parameter.stderr for name, parameter in self.findings.parameters.items()})
+
+    @property
+    def intervals(self) -> dict[str, tuple[float, float] | None]:
+        """Their 95% intervals, which may be lopsided or infinite: None where the method has no error bars."""
+        return ReadOnly({name: self.findings.interval(name) for name in self.findings.estimates})
+
+    @property
+    def inclusion(self) -> dict[str, float]:
+        """For each term of a sparse fit, the probability that it belongs."""
+        return ReadOnly(self.findings.inclusion)
 
     @property
     def converged(self) -> bool:
@@ -194,7 +218,7 @@ class Fit(storage.Stored):
     def _nearby(self, term: Term | None) -> Tensor:
         """θ, and then each of some independent errors of it, shrunk to a `DIFFERENCE`."""
         theta = self.theta
-        if self.draws is not None:
+        if self.draws is not None and self.errors is None:
             changes = (self.draws - theta) / len(self.draws) ** 0.5
         elif self.errors is not None and not self.findings.undetermined:
             changes = self.errors.T
@@ -203,7 +227,9 @@ class Fit(storage.Stored):
         return theta + torch.nn.functional.pad(DIFFERENCE * changes, (0, 0, 1, 0))
 
     def _stderr(self, role: str, x: ArrayLike, t: float | None) -> Array:
-        """To first order."""
+        """To first order, or else the scatter of refits, whose weights have nothing in common."""
+        if self.draws is not None and self.findings.bootstrap:
+            return self._rates(role, x, t, self.draws.double(), lambda values: values.std(0))
         theta, rows = self.theta, self._nearby(term := getattr(self.dynamics, role))
         errors = self._rates(role, x, t, rows, lambda values: (values[1:] - values[0]).norm(dim=0) / DIFFERENCE)
         if term not in self.dynamics.processes:
@@ -245,9 +271,7 @@ class Fit(storage.Stored):
         return self.summary()
 
     def _repr_html_(self, figures: bool = True, template: str = "fit.html") -> str:
-        """The kernel draws nothing itself. Installed packages offer figures, as PNG images by caption."""
-        offers = entry_points(group="snapsde.figures") if figures and not self.findings.refusal else ()
-        images = {caption: png for offer in offers for caption, png in offer.load()(self).items()}
+        images = report.figures(self) if figures and not self.findings.refusal else {}
         return report.html(template, self.dynamics, self.findings, self._facts, images)
 
     def sample(self, t: float, n: int, seed: int = 0, condition: Condition = None) -> Array:
@@ -258,21 +282,38 @@ class Fit(storage.Stored):
         self, times: list[float], n: int, seed: int, draws: Tensor | None = None, observed: bool = False
     ) -> list[Array]:
         """n particles from the initial law, at each of some rising times."""
-        frame, rng, law = self.dynamics.frame, generator(whole("seed", seed, 0), self.theta.device), self.initial
-        law = (
-            law.parts[frame.conditions.origin(self.under(None).dynamics.covariates)]
-            if isinstance(law, Several)
-            else law
-        )
-        begin = law.time
-        if frame.time(times[0]) < begin - 1e-6:
-            raise InputError(f"t = {times[0]:g} is before this fit's initial law, at t = {frame.date(begin):g}.")
+        rng = generator(whole("seed", seed, 0), self.theta.device)
+        clouds = self._carry(*self.setting_out(times, n, rng), rng, Paths(branching=True), draws, observed)
+        return [self._outward(cloud.thinned(rng)) for cloud in clouds]
+
+    def setting_out(self, times: list[float], n: int, rng: torch.Generator) -> tuple[Tensor, list[float]]:
+        """n points (d, n) of the initial law; and its time and then those, in the frame."""
+        frame, law = self.dynamics.frame, self.initial
+        if isinstance(law, Several):
+            law = law.parts[frame.conditions.origin(self.under(None).dynamics.covariates)]
+        if frame.time(times[0]) < law.time - 1e-6:
+            raise InputError(f"t = {times[0]:g} is before this fit's initial law, at t = {frame.date(law.time):g}.")
         if (size := len(times) * n * frame.dim) > MAX_PREDICTED:
             raise InputError(f"That would be {size:,} values and the limit is {MAX_PREDICTED:,}.")
-        ends = [max(begin, frame.time(t)) for t in times]
-        z = law.sample(n, rng)[0].x.double()
-        clouds = self._carry(z, [begin, *ends], rng, Paths(branching=True), draws, observed)
-        return [self._outward(cloud.thinned(rng)) for cloud in clouds]
+        return law.sample(n, rng)[0].x.double(), [law.time, *(max(law.time, frame.time(t)) for t in times)]
+
+    def _asked(self, times: ArrayLike, condition: Condition) -> tuple[list[float], list[Self]]:
+        """The times in order; and the fit in that condition, or in each one that was measured."""
+        when, design = np.unique(numbers(times, "The times")).tolist(), self.dynamics.frame.conditions
+        if not when or self.findings.refusal:
+            raise InputError(self.findings.refusal or "Give at least one time.")
+        every = design.names and not (condition or self.dynamics.chosen)
+        return when, [self.under(own) for own in (map(design.covariates, design.followed) if every else [condition])]
+
+    def _unprepared(self, points: Array) -> Array:
+        """In the data's own units, or in their principal components."""
+        how, measured = self.preparation, self.dynamics.frame.measured
+        return points if how.axes is not None else np.hstack([how.undo(points[:, :measured]), points[:, measured:]])
+
+    def _with_conditions(self, table: pd.DataFrame) -> pd.DataFrame:
+        for place, (name, value) in enumerate(self.dynamics.covariates.items(), 1):
+            table.insert(place, _apart(name, "condition", table.columns), value)
+        return table
 
     def predict(self, times: ArrayLike, n: int = 10_000, seed: int = 0, condition: Condition = None) -> pd.DataFrame:
         """n particles at each time, as a long table in the data's own units, or in their principal components.
@@ -280,36 +321,65 @@ class Fit(storage.Stored):
         Each follows one `draw` of the parameters from their error bars. A fit with no error bars has one draw.
         With no `condition`, each one that was measured has its own rows.
         """
-        when, n = np.unique(numbers(times, "The times")).tolist(), whole("n", n, 1)
-        if not when or self.findings.refusal:
-            raise InputError(self.findings.refusal or "Give at least one time.")
-        draws, how, design = self._draws(min(n, DRAWS), seed), self.preparation, self.dynamics.frame.conditions
-        if design.names and not (condition or self.dynamics.chosen):
-            each = [self.predict(when, n, seed, design.covariates(c)) for c in design.followed]
-            return pd.concat(each, ignore_index=True)
-        own, measured = self.under(condition), self.dynamics.frame.measured
-        points = np.concatenate(own.population(when, n, seed, draws))
-        points[:, :measured] = how.undo(points[:, :measured]) if how.axes is None else points[:, :measured]
-
-        def named(name: str, kind: str) -> str:
-            return f"{name} ({kind})" if name.casefold() in ("time", "draw") else name
-
-        table = pd.DataFrame(points, columns=[named(name, "coordinate") for name in self.columns])
-        table.insert(0, "time", np.repeat(when, n))
-        for place, (name, value) in enumerate(own.dynamics.covariates.items(), 1):
-            table.insert(place, named(name, "condition"), value)
+        (when, each), n, tables, left = self._asked(times, condition), whole("n", n, 1), [], []
+        draws, support = self.drawn(min(n, DRAWS), seed), Support.of(self.seen)
         which = np.arange(len(draws)).repeat([*map(len, np.array_split(np.arange(n), len(draws)))])
-        return table.assign(draw=np.tile(which, len(when)))
+        for own in each:
+            clouds = own.population(when, n, seed, draws)
+            left += [(support.outside(self.dynamics.frame.inward(x)), t) for x, t in zip(clouds, when, strict=True)]
+            names = [_apart(name, "coordinate", ("time", "draw")) for name in self.columns]
+            table = pd.DataFrame(self._unprepared(np.concatenate(clouds)), columns=names)
+            table.insert(0, "time", np.repeat(when, n))
+            tables.append(own._with_conditions(table.assign(draw=np.tile(which, len(when)))))
+        if (worst := max(left))[0] > LEFT:
+            warnings.warn(LEAVES.format(*worst), RuntimeWarning, stacklevel=2)
+        return pd.concat(tables, ignore_index=True)
 
-    def _draws(self, count: int, seed: int) -> Tensor:
+    def bands(self, times: ArrayLike, seed: int = 0, condition: Condition = None) -> pd.DataFrame:
+        """For each time and `column`: the population's `mean`, and the `low` and `high` ends of its 95% band.
+
+        Those are NaN if the fit has no error bars. `outside` is the share of the population that has left the data.
+        """
+        when, each = self._asked(times, condition)
+        tables = [own._with_conditions(own._bands(when, seed)) for own in each]
+        return pd.concat(tables, ignore_index=True)
+
+    @torch.no_grad()
+    def _bands(self, when: list[float], seed: int) -> pd.DataFrame:
+        rng, points = generator(whole("seed", seed, 0), self.theta.device), self.findings.counts[self.snapshots[0]]
+        z, times = self.setting_out(when, min(max(8 * points, CENTRE_PATHS[0]), CENTRE_PATHS[1]), rng)
+        experiment, draws, support = self.experiment(z, times)[0], self.drawn(DRAWS, seed), Support.of(self.seen)
+        both = experiment.carry(self.theta[None], Particles(z.tile(2)), rng)
+        some = experiment.simulate(torch.cat([self.theta[None], draws]), Particles(z[:, :BAND_PATHS]), rng)
+
+        def weighed(cloud: Particles) -> Array:
+            """(..., d, n) -> (..., n, d), whose plain mean is the population's."""
+            x = self._unprepared(self._outward(cloud.x.movedim(-2, 0).flatten(1))).reshape(*cloud.x.mT.shape)
+            share = (cloud.weight / cloud.weight.mean(-1, keepdim=True)).numpy()[..., None]
+            mean = np.nanmean(share * x, -2, keepdims=True)
+            return np.asarray(mean + share * (x - mean))
+
+        rows = []
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of paths that have all escaped.
+            stops = [(a, b) for a, b, t in zip(both, some, experiment.times, strict=True) if t in times]
+            for t, (pairs, drawn) in zip(when, stops, strict=True):
+                ends = band(weighed(pairs).reshape(2, z.shape[1], -1), np.nanmean(weighed(drawn), 1), points)
+                ends[1:] *= 1 if len(draws) > 1 else np.nan
+                left = support.outside(self.dynamics.frame.domain.wrapped(drawn.x.permute(1, 2, 0).flatten(1)))
+                rows += [(t, name, *own, left) for name, own in zip(self.columns, ends.T, strict=True)]
+        return pd.DataFrame(rows, columns=["time", "column", "mean", "low", "high", "outside"])
+
+    def drawn(self, count: int, seed: int) -> Tensor:
         """Opposite pairs, so that their mean is the estimate, less any that lie out of bounds."""
         rng = generator(whole("seed", seed, 0) + 1, self.theta.device)
         if self.draws is not None:
             return self.draws[torch.randperm(len(self.draws), generator=rng)[:count]].double()
         if self.errors is None:
             return self.theta[None]
-        half = torch.randn(5 * count, self.errors.shape[1], generator=rng, dtype=torch.float64) @ self.errors.T
-        draws = self.theta + torch.stack([half, -half], 1).flatten(0, 1)
+        normals = even_normals(
+            count * (10 if self.findings.bounds else 1), self.errors.shape[1], Seed(seed).of(Stream.POSTERIOR)
+        )
+        draws = self.theta + normals @ self.errors.T
         if self.findings.bounds:
             bounds, values = (
                 Bounds.of(self.dynamics, self.findings.bounds),
@@ -358,7 +428,7 @@ def _differences(estimate: Estimate, values: dict[str, float]) -> Iterator[tuple
     for first, *others in (dynamics.copies[name] for name in dynamics.frame.vary):
         for other in others:
             slope, error = slopes[other] - slopes[first], None
-            if estimate.draws is not None:
+            if estimate.draws is not None and _weights_drawn(estimate):
                 error = float(((estimate.draws - estimate.theta)[:, : len(slope)] @ slope).square().mean().sqrt())
             elif estimate.uncertainty:
                 error = _finite(float(estimate.uncertainty.of(slope[None])[0]))
@@ -367,6 +437,22 @@ def _differences(estimate: Estimate, values: dict[str, float]) -> Iterator[tuple
                 f"{other} - {first}",
                 Parameter(values[other] - values[first], error) if known else Parameter(None, None),
             )
+
+
+def _weights_drawn(estimate: Estimate) -> bool:
+    """Whether its draws are its only errors. A formula's lie on a curve, so a field's error is not taken from them."""
+    return estimate.draws is not None and bool(estimate.refits or estimate.experiment.dynamics.networks)
+
+
+def _profiles(estimate: Estimate) -> Iterator[tuple[str, tuple[float | None, float | None]]]:
+    ends = [] if estimate.intervals is None else estimate.intervals.tolist()
+    for name, (low, high) in zip(estimate.experiment.dynamics.names, ends, strict=False):
+        yield name, (_finite(low), _finite(high))
+
+
+def _apart(name: str, kind: str, taken: Iterable[str]) -> str:
+    """A column's name in a table that has those too."""
+    return f"{name} ({kind})" if name.casefold() in taken else name
 
 
 def _finite(end: float | None) -> float | None:

@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from importlib.metadata import entry_points
 from typing import Any
 
 from snapsde.data.preparation import Preparation
@@ -16,27 +17,35 @@ from snapsde.model.observation import PoissonCounts
 from snapsde.model.reactions import Reactions
 from snapsde.model.symbolic import latex
 from snapsde.model.term import plus
-from snapsde.results.findings import WIDE, Findings
+from snapsde.results.findings import MOST_NAMED, WIDE, Findings
 from snapsde.simulation.initial import Learned, Mixture, Several, Start
 
 WIDTH = 100
 SURE = 0.02
-"""Within this of 0 or 1, the probability of growth is a finding."""
+"""Within this of 0 or 1, a probability is a finding."""
 DEVIATES = 0.1
-MOST_NAMED = 6
 
 
 def summary(dynamics: Dynamics, findings: Findings, facts: list[str]) -> str:
-    blocks = [[_wrap(verdict)] for verdict in findings.verdicts]
-    if not findings.refusal:
-        rows = _table(findings)
-        widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]) if rows else 0)]
-        blocks += [
-            [*map(_wrap, equation(dynamics, findings))],
-            ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows],
-        ]
-    text = "\n\n".join("\n".join(block) for block in [*blocks, [*map(_wrap, facts)]] if block)
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)  # A name must not steer a terminal.
+    answer = [] if findings.refusal else [[*map(_wrap, equation(dynamics, findings))], aligned(_table(findings))]
+    return text(findings.verdicts, answer, facts)
+
+
+def text(verdicts: list[str], blocks: list[list[str]], facts: list[str]) -> str:
+    blocks = [*([_wrap(verdict)] for verdict in verdicts), *blocks, [*map(_wrap, facts)]]
+    joined = "\n\n".join("\n".join(block) for block in blocks if block)
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", joined)  # A name must not steer a terminal.
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]) if rows else 0)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def figures(result: object) -> dict[str, bytes]:
+    """The kernel draws nothing itself. Installed packages offer figures, as PNG images by caption."""
+    offers = entry_points(group="snapsde.figures")
+    return {caption: png for offer in offers for caption, png in offer.load()(result).items()}
 
 
 def facts_of(
@@ -59,6 +68,7 @@ def facts_of(
         f"Goodness of fit: {test}" if test else "Goodness of fit: not tested",
         f"Growth: {_growth(dynamics, findings)}",
         *(_bands(findings) if findings.bands else ()),
+        *_error_bars(findings),
         *(f"Not checked: {check}" for check in findings.skipped),
     ]
     if isinstance(initial, Several) and initial.learned:
@@ -76,11 +86,12 @@ def facts_of(
         facts.insert(1, f"Window: {window}")
     if dynamics.frame.jumps:
         facts.insert(1, f"Noise: L is a symmetric {dynamics.frame.alpha:g}-stable process")
-    if dynamics.networks and not findings.bands and (dynamics.drift in dynamics.networks or not dynamics.priors):
+    unbanded = dynamics.networks and not (findings.bands or findings.bootstrap)
+    if unbanded and (dynamics.drift in dynamics.networks or not dynamics.priors):
         what = f"Fitted by {method.name}, a Gaussian process" if dynamics.drift in dynamics.processes else "A network"
         sound = any(parameter.stderr for parameter in findings.parameters.values())
         facts.append(
-            f"{what} has no error bars, and means nothing away from the data. "
+            f"{what} has no error bars without --bootstrap, and means nothing away from the data. "
             + (
                 "Its noise is that of a Gaussian process fitted first, since a network's drift would imitate it."
                 if sound
@@ -116,6 +127,20 @@ def _design(dynamics: Dynamics, findings: Findings) -> Iterator[str]:
         yield f"Never negative: {_some(floors)}, whose noise vanishes at zero"
     if dynamics.interacts and not dynamics.priors and findings.test and not dynamics.networks:
         yield "Interactions: each snapshot is taken as one whole population, whose particles fluctuate together"
+
+
+def _error_bars(findings: Findings) -> Iterator[str]:
+    if total := len(findings.inclusion):
+        yield (
+            f"Sparse: {total - len(findings.dropped)} of {total} terms are kept. Any that is not listed has a "
+            f"probability under {SURE}. The error bars take these terms as given"
+        )
+    if findings.bootstrap:
+        yield f"Error bars: from {findings.bootstrap} refits to resampled data. They omit any bias of the method"
+    elif findings.profiles:
+        yield "Intervals: from the profile likelihood, so they may be lopsided"
+    elif not (findings.refusal or findings.bands or any(p.stderr for p in findings.parameters.values())):
+        yield "Error bars: none. For those of refits to resampled data, give --bootstrap 20 (in Python, bootstrap=)"
 
 
 def _some(names: Sequence[str]) -> str:
@@ -174,6 +199,7 @@ def _sides(dynamics: Dynamics, findings: Findings, lost: str) -> list[list[str]]
     shown = {
         name: lost if p.value is None else _rounded(p.value, p.stderr, 4) for name, p in findings.parameters.items()
     }
+    shown |= dict.fromkeys(findings.dropped, "")
     texts = {term: term.text([shown[name] for name in term.names]) for term in dynamics.terms}
     drifts, kicks = texts[dynamics.drift], texts[dynamics.diffusion]
     if dynamics.mean:
@@ -216,18 +242,28 @@ def typeset(dynamics: Dynamics, findings: Findings) -> str:
 
 def _rounded(value: float, error: float | None, digits: int) -> str:
     """With more digits where the error needs them, as beside a large offset."""
-    needed = math.ceil(math.log10(abs(value) / error)) + 1 if value and error else 0
+    needed = math.ceil(math.log10(abs(value) / error)) + 1 if value and error and math.isfinite(value) else 0
     return f"{value:.{min(max(digits, needed), 15)}g}"
 
 
 def _table(findings: Findings) -> list[list[str]]:
     parameters = findings.estimates
     bars = any(p.stderr is not None for p in parameters.values())
-    rows = [["parameter", "estimate", *["std. error", "95% interval"] * bars]]
+    rows = [
+        ["parameter", "estimate", *["std. error", "95% interval"] * bars, *["probability"] * bool(findings.inclusion)]
+    ]
     for name, p in parameters.items():
+        if name in findings.dropped:
+            rows += [[name, "0", *["", ""] * bars, f"{findings.inclusion[name]:.2f}"]] * (
+                findings.inclusion[name] > SURE
+            )
+            continue
         rows.append([name, "not determined" if p.value is None else _rounded(p.value, p.stderr, 5)])
-        if ends := findings.interval(name):
-            rows[-1] += [f"{p.stderr:.2g}", " to ".join(_rounded(end, p.stderr, 5) for end in ends)]
+        if bars and (ends := findings.interval(name)) and any(map(math.isfinite, ends)):
+            error = "" if p.stderr is None else f"{p.stderr:.2g}"
+            rows[-1] += [error, " to ".join(_rounded(end, p.stderr, 5) for end in ends)]
+        if name in findings.inclusion:
+            rows[-1] += [""] * (len(rows[0]) - 1 - len(rows[-1])) + [f"{findings.inclusion[name]:.2f}"]
     return rows if parameters else []
 
 

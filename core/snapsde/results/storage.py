@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,6 +44,7 @@ _OBSERVED = (
     "periodic",
     "pair_potential",
     "counts",
+    "sparse",
 )
 _APART = ("method", "parameters", "combinations", "test", "warnings", "columns", "conditions", "differences")
 _PLAIN = [field.name for field in fields(Findings) if field.name not in _APART]
@@ -66,7 +68,7 @@ class Stored(Equation):
     errors: Tensor | None = None
     """Independent errors (p, r) of the named part of θ, along the directions that the data determine."""
     draws: Tensor | None = None
-    """Of θ from a posterior, (R, size), in single precision."""
+    """Of θ from a posterior, (R, size). Those with weights are in single precision."""
 
 
 def encode(fit: Stored) -> dict[str, bytes]:
@@ -92,7 +94,10 @@ def encode(fit: Stored) -> dict[str, bytes]:
     result = {
         "format": FORMAT,
         "method": findings.method.name,
-        "parameters": {name: {**asdict(p), "identified": p.identified} for name, p in findings.parameters.items()},
+        "parameters": {
+            name: {**asdict(p), "identified": p.identified, "interval": _ends(findings.interval(name))}
+            for name, p in findings.parameters.items()
+        },
         "combinations": {name: asdict(p) for name, p in findings.combinations.items()},
         "differences": {name: asdict(p) for name, p in findings.differences.items()},
         "conditions": asdict(frame.conditions) if frame.conditions.names else None,
@@ -123,6 +128,10 @@ def encode(fit: Stored) -> dict[str, bytes]:
     }
     files = {} if tracks is None else {TRACKS: tracks.rename(columns=inert).to_csv(index=False).encode()}
     return files | {TENSORS: blob, RESULT: json.dumps(result, indent=2, allow_nan=False).encode() + b"\n"}
+
+
+def _ends(interval: tuple[float, float] | None) -> list[float | None] | None:
+    return None if interval is None else [end if math.isfinite(end) else None for end in interval]
 
 
 def _modules(dynamics: Dynamics) -> dict[str, torch.nn.Module]:
@@ -206,6 +215,7 @@ def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module
     theta, errors = torch.cat([theta[order], theta[len(names) :]]), None if errors is None else errors[order]
     findings = replace(findings, parameters={name: findings.parameters[name] for name in dynamics.names})
     score, draws = tensors.get("score"), tensors.get("draws")
+    draws = None if draws is None else torch.cat([draws[:, order], draws[:, len(names) :]], 1)
     return Stored(dynamics, theta, sde, together(laws), findings, preparation, seen, tracks, score, errors, draws)
 
 
