@@ -56,6 +56,7 @@ bench: $(READY)
 
 evidence: $(READY)
 	$(BIN)/python benchmarks/intervals.py
+	$(BIN)/python benchmarks/choices.py
 	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/pairings.py

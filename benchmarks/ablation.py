@@ -235,7 +235,7 @@ LAYERS = {
         LowFidelity, "smooth_if_rough", lambda *given: None, lambda _, self, *given: self.reach
     ),
     "the profile likelihood": Layer(
-        moments, "profiled", lambda real, minimum, found: found, lambda new, minimum, found: new is not found
+        moments, "profiled", lambda real, found, *rest: found, lambda new, found, *rest: new is not found
     ),
     "faint noise raised": Layer(
         error_bars,

@@ -61,6 +61,9 @@ GAUSS_NEWTON = {
     "counts": ("birth-death", {"diffusion": "reactions"}, "moments", "fresh"),
     "a Gaussian process of an angle": ("rotor", {"drift": "gp", "growth": "none"}, "moments", "fresh"),
     "a pair potential": ("mean-field", {"drift": "-k*x", "pair_potential": "c*r^2/2"}, "moments", "fresh"),
+    "a profile": ("slow-relaxation", {}, "moments", "fresh"),
+    "sparse terms": ("spiral", {"drift": "linear", "sparse": True}, "moments", "fresh"),
+    "an affine drift": ("gene-ring", {"drift": "linear", "growth": "none"}, "moments", "fresh"),
     "large snapshots": ("double-well", {}, "moments", "fresh"),
 }
 STEPS = 100

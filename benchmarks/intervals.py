@@ -37,10 +37,10 @@ def one_fit(
     )
     fit = snapsde.fit(data, sde, method=options.method, seed=seed, device="cpu", same_particles=same)
     values, aliases = truth.relabel(fit.values), truth.aliases(fit.values)
-    bars = {name: fit.stderr[aliases.get(name, name)] for name in values}
+    ends = {name: fit.intervals[aliases.get(name, name)] or (0, 0) for name in values}
     errors = {name: values[name] - true for name, true in truth.parameters(sde).items()}
     return {
-        "covered": np.mean([abs(error) <= 1.96 * (bars[name] or 0) for name, error in errors.items()]),
+        "covered": np.mean([ends[name][0] <= true <= ends[name][1] for name, true in truth.parameters(sde).items()]),
         "ise": n * scores(fit, truth, pooled(data))["drift_rel_ise"],
         "rejected": (fit.p_value or 0) < 0.05,
         "converged": fit.converged,

@@ -54,7 +54,7 @@ def stored(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3), (3, 4), (4, 5)])
+@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3), (3, 4), (4, 5), (5, 3)])
 def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp_path_factory, tmp_path, monkeypatch):
     shutil.unpack_archive(RELEASED / f"format-{version}.tar.xz", stored := tmp_path_factory.mktemp("fits"))
     monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
@@ -82,6 +82,8 @@ def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp
             quartiles = np.nanquantile(points, [0.25, 0.5, 0.75], axis=0)
             assert (abs(quartiles - then[kind]) < 0.04 * np.ptp(quartiles, axis=0)).all(), (name, kind)
         again = json.loads((tmp_path / "result.json").read_text())
+        for each in again["parameters"].values() if version < 5 else ():
+            del each["interval"]
         for key in written.keys() - {"format", "equation", "model", "goodness_of_fit", "warnings"}:
             assert again[key] == written[key], (name, key)
 
@@ -100,6 +102,14 @@ def test_a_stored_validation_of_conditions_is_known_as_ours(tmp_path):
     then = json.loads((tmp_path / "validation" / "validation.json").read_text())
     assert (then["format"], folders.own_files(tmp_path / "validation")) == (2, {"validation.json"})
     assert then["held_out"][0].keys() == HeldOut.__dataclass_fields__.keys()
+
+
+def test_a_stored_comparison_and_design_are_known_as_ours(tmp_path):
+    shutil.unpack_archive(RELEASED / "format-5.tar.xz", tmp_path)
+    for kind in ("comparison", "design"):
+        assert folders.own_files(tmp_path / kind) == {f"{kind}.json", "report.html"}
+    for model in json.loads((tmp_path / "comparison" / "comparison.json").read_text())["models"]:
+        assert snapsde.load(tmp_path / "comparison" / model["folder"]).params == model["parameters"]
 
 
 def test_a_stored_sweep_is_reported_reused_and_given_what_its_outbox_held(stored, monkeypatch):

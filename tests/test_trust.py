@@ -89,7 +89,7 @@ def test_the_profile_likelihood_withholds_what_the_curvature_alone_would_give(mo
 
     monkeypatch.setattr("snapsde.estimators.moments.helpful_snapshot", lambda *given: None)  # For speed.
     with monkeypatch.context() as patched:
-        patched.setattr("snapsde.estimators.moments.profiled", lambda minimum, found: found)
+        patched.setattr("snapsde.estimators.moments.profiled", lambda found, *rest: found)
         misleading = [seed for seed in range(40) if fit(seed).params["k"] is not None]
     assert sum(fit(seed).params["k"] is None for seed in misleading) >= len(misleading) / 2 > 0
 

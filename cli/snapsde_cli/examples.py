@@ -53,6 +53,7 @@ def example(
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
     plain = SDE().options
     model = [f"--{name.replace('_', '-')}={spec}" for name, spec in truth.model.options.items() if spec != plain[name]]
+    model = [option.removesuffix("=True") for option in model] + ["--replicate=replicate"] * bool(data.replicates)
     model += ["--id=id"] if data.labelled else ["--same-particles"] * same_particles
     model += [f"--condition={name}" for name in data.conditions.names]
     print(f"{data}\nSaved in {out}. Try: {shlex.join(['snapsde', 'fit', str(out), *model])}")

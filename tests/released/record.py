@@ -1,6 +1,6 @@
 """Writes fixtures: in `tests`, with a release on the path, `python -m released.record KIND`.
 
-The kinds are `results`, `folders`, `second`, `third` and `fourth`.
+The kinds are `results`, `folders`, `second`, `third`, `fourth` and `fifth`.
 The first two ran at commit bac3f4b, and `second` needs docs/examples on the path too.
 An archive must never be written again: a new format gets a new one.
 """
@@ -141,6 +141,24 @@ def fourth_format(root):
     shutil.make_archive(HERE / "format-4", "xztar", root)
 
 
+def fifth_format(root):
+    """What it adds: profile intervals with their draws, the bootstrap and sparse fits. And a comparison and a design."""
+    from snapsde.problems import problem
+
+    slow, wells = problem("slow-relaxation"), problem("bistable").observe(300, 0)
+    fits = {
+        "a profile": snapsde.fit(slow.observe(300, 0), slow.model),
+        "a bootstrap": snapsde.fit(wells, snapsde.SDE("a*x - x^3", "s"), bootstrap=5),
+        "sparse": snapsde.fit(wells, snapsde.SDE("poly:3", sparse=True)),
+    }
+    store(fits, root)
+    snapsde.compare(wells, ["a*x", "a*x - x^3"]).save(root / "comparison")
+    snapsde.design(fits["a profile"], [6]).save(root / "design")
+    for page in root.rglob("report.html"):
+        page.write_text("")
+    shutil.make_archive(HERE / "format-5", "xztar", root)
+
+
 def folders(root):
     from snapsde.reading import to_table
 
@@ -159,9 +177,8 @@ def folders(root):
 
 
 if __name__ == "__main__":
-    if write := {"folders": folders, "second": second_format, "third": third_format, "fourth": fourth_format}.get(
-        sys.argv[1]
-    ):
+    later = {"second": second_format, "third": third_format, "fourth": fourth_format, "fifth": fifth_format}
+    if write := {"folders": folders, **later}.get(sys.argv[1]):
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder))
     else:

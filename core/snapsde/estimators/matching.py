@@ -15,6 +15,7 @@ from torch import Tensor
 from snapsde.inference.error_bars import WRONG, Minimum, needs_more_paths
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import GoodnessOfFit
+from snapsde.inference.uncertainty import calibrated
 from snapsde.losses.features import FeatureLoss
 from snapsde.objectives.ensemble import Ensemble
 from snapsde.objectives.low_fidelity import MOST_SMOOTHED, TOGETHER, LowFidelity
@@ -28,6 +29,8 @@ SEARCH_PATHS = 2**13
 SLOW_SHARE = 1 / 8
 """Of each number of paths here, the least that a slow model gets."""
 SEARCH_STEPS = 40
+GOOD = 0.7
+"""Of a search, whose regularised weights give the true model less than this."""
 SCREEN_PATHS = 2**10
 RESTARTS = 5
 KEPT = 0.25
@@ -46,7 +49,10 @@ UNRESOLVED = "The shortest time step tried still changes the answer: the equatio
 
 @dataclass(frozen=True, eq=False)
 class Matching:
-    """The last forecast has so many `paths` for each point of the first snapshot."""
+    """The last forecast has so many `paths` for each point of the first snapshot.
+
+    Where each snapshot shows the whole state, the `gaps` are an experiment that sets out afresh from each.
+    """
 
     experiment: Experiment
     loss: FeatureLoss
@@ -54,9 +60,21 @@ class Matching:
     monitor: Monitor
     seed: Seed
     paths: int
+    gaps: Experiment | None = None
 
     def search(self, theta: Tensor) -> tuple[float, Tensor]:
-        """A rough minimum near θ, after its χ² per feature. The search is repeated if the step must shrink."""
+        """A rough minimum near θ, after its χ² per feature.
+
+        One gap is far more linear in θ than all are together, so it tries those first (multiple shooting).
+        """
+        if self.gaps:
+            misfit, theta = found = replace(self, experiment=self.gaps)._search(theta)
+            if misfit < GOOD:
+                return found
+        return self._search(theta)
+
+    def _search(self, theta: Tensor) -> tuple[float, Tensor]:
+        """It is repeated if the step must shrink."""
         loss, steps = self.loss, 0
         while True:
             paths = _afforded(stepped := self.experiment.resolved(theta), SEARCH_PATHS)
@@ -92,7 +110,7 @@ class Matching:
         ahead = ensemble.forecast(theta, misfit if misfit > WRONG else None)
         finer = stepped.on(stepped.grid.halved()) if stepped.grid.longest > FINE else stepped
         slopes = LowFidelity(finer, self.loss, self.space, theta, JACOBIAN_PATHS[0], self.seed).slopes(theta)
-        jacobian, residual = ahead.white @ slopes.halves.mean(0), ahead.white @ (ahead.means - self.loss.target)
+        jacobian, residual = calibrated(ahead.white @ slopes.halves), ahead.white @ (ahead.means - self.loss.target)
         reach = torch.linalg.qr(jacobian).Q
         left = (residual @ residual - (residual @ reach).square().sum()) / max(len(residual) - reach.shape[1], 1)
         return slopes.basis.directions, jacobian / left.clamp(min=1).sqrt(), residual / left.clamp(min=1).sqrt()
@@ -144,7 +162,12 @@ class Matching:
             self.experiment, theta, settled and resolved and not self.monitor.exhausted, ahead.correction.grid.longest
         )
         found = replace(found, test=GoodnessOfFit(chi2, len(white)), warnings=() if resolved else (UNRESOLVED,))
-        if p > MOST_SMOOTHED and precision is None and not self.experiment.start.learned:
+        if (
+            p > MOST_SMOOTHED
+            and not self.space.dynamics.drift.affine
+            and precision is None
+            and not self.experiment.start.learned
+        ):
             found = found.without(
                 f"whether the Jacobian needs smoothing, because there are over {MOST_SMOOTHED} parameters"
             )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snapsde.estimators import coarse
 from snapsde.estimators.estimator import Estimator
-from snapsde.estimators.matching import Matching
+from snapsde.estimators.matching import GOOD, Matching
 from snapsde.estimators.mixtures import mixtures
 from snapsde.estimators.starting import MOST_GUESSED, guesses
 from snapsde.inference.error_bars import WRONG, with_errors
@@ -22,8 +22,6 @@ from snapsde.simulation.experiment import Experiment
 
 POOR = 1e-3
 """Below this p-value, a minimum may be only a local one."""
-GOOD = 0.7
-"""Of a search, whose regularised weights give the true model less than this."""
 ALIKE, CONFIRMED = 0.05, 2
 """Restarts end once so many more have come within this share of the best misfit."""
 DOUBT = 1.2
@@ -55,7 +53,9 @@ class Moments(Estimator):
     def _solved(self, experiment: Experiment, first: Tensor, restart: bool = True) -> Estimate:
         """Searches from the `first`, and from many more starts if that fits poorly. Then it refines the best."""
         dynamics, loss = self.space.dynamics, feature_loss(experiment, self.space.series, self.method.order)
-        matching = Matching(experiment, loss, self.space, self.monitor, self.seed, self.method.paths)
+        whole = self.method.start == "first" and not (dynamics.frame.hidden or dynamics.growth)
+        gaps = replace(self, method=replace(self.method, start="previous")).experiment() if whole else None
+        matching = Matching(experiment, loss, self.space, self.monitor, self.seed, self.method.paths, gaps)
         begin = experiment.start.after(first)
         if dynamics.size > len(loss.target):
             reason = (

@@ -67,7 +67,7 @@ def profiled(found: Estimate, space: ParameterSpace, seed: Seed, minimum: Minimu
     targets = even_normals(DRAWS, len(surrogate.sizes), seed.of(Stream.POSTERIOR)).to(theta)
     distances = torch.cdist(surrogate.padded(targets), surrogate(pool).nan_to_num(1e9, 1e9, -1e9))
     draws = surrogate.theta(surrogate.nearest(pool[distances.argmin(1)], targets))
-    reach = (intervals - values[:, None]).abs().nan_to_num(0, 0, 0).amax(1)
+    reach = (intervals - values[:, None]).abs().nan_to_num(0, 0, 0).amax(1) * bool(surrogate.bends)
     undetermined = found.undetermined | {*compress(dynamics.names, lost)}
     return replace(
         found, intervals=intervals, draws=draws, errors=found.errors.maximum(reach / Z), undetermined=undetermined

@@ -50,6 +50,12 @@ def signal_to_noise(halves: Tensor, vague: float) -> tuple[Tensor, Tensor]:
     return ratio, unmix.T @ axes
 
 
+def calibrated(halves: Tensor) -> Tensor:
+    """Their mean, less the share of each direction that is chance (regression calibration)."""
+    ratio, directions = signal_to_noise(halves, 1 / LAW_REACH)
+    return halves.mean(0) @ (directions * (1 - 1 / ratio).clamp(min=0)) @ torch.linalg.inv(directions)
+
+
 def along_directions(halves: Tensor, vague: float) -> Uncertainty:
     ratio, directions = signal_to_noise(halves, vague)
     determined = ratio > SIGNAL_TO_NOISE

@@ -38,6 +38,8 @@ RIDGE = 0.03
 """Added to the features' variances, as a share of their mean. It mutes the tails, which mislead far from the answer."""
 COVARIANCE_POINTS = 200_000
 CHUNK = 2**14
+SLOPE_STEP = 3e-3
+"""For a central difference in single precision, in widths of the bounded map."""
 SIZE_ERROR = 0.05
 """Of each size of the population, as a share of it."""
 
@@ -153,6 +155,13 @@ class Features:
     def __call__(self, z: Tensor) -> Tensor:
         """(..., d, n) -> (..., size, n)."""
         return torch.cat([*self._parts(z), torch.ones_like(z[..., : int(self.counted), :])], -2)
+
+    def slopes(self, z: Tensor) -> Tensor:
+        """(d, n) -> (2, size, n): each one's derivative through its left factor, and through its right one."""
+        singles, step = self._singles(z), SLOPE_STEP / self.gain
+        rises = (self._singles(z + step) - self._singles(z - step)) / (2 * step).repeat(len(singles) // len(z), 1)
+        left = torch.cat([rises[self.kept], rises[self.left] * singles[self.right]])
+        return torch.stack([left, torch.cat([0 * rises[self.kept], singles[self.left] * rises[self.right]])])
 
     def _parts(self, z: Tensor) -> list[Tensor]:
         singles = self._singles(z)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snapsde.losses.features import FeatureLoss
+from snapsde.objectives import affine_slopes
 from snapsde.objectives.coefficients import Coefficients
 from snapsde.objectives.ensemble import Ensemble
 from snapsde.objectives.finite_differences import perturbed_means
@@ -49,6 +50,7 @@ class LowFidelity:
     ) -> None:
         self.experiment = replace(experiment, start=experiment.start.at(anchor[space.dynamics.size :], anchored=True))
         self.loss, self.space, self.together, self.reach = loss, space, min(TOGETHER, len(anchor) + 1), 0.0
+        self.together = 1 if affine_slopes.suits(experiment) else self.together
         self.halves = [
             Ensemble(self.experiment, loss, starts, paths // 2, seed.of(Stream.LOW_FIDELITY, i))
             for i, starts in enumerate(experiment.pool(paths).halves())
@@ -68,19 +70,20 @@ class LowFidelity:
         if self._slopes is None or (fields - self._slopes.fields).norm() > STILL_LINEAR:
             basis = self.space.basis(theta, within_curvature=True)
             basis = replace(basis, directions=torch.block_diag(basis.directions, torch.ones_like(law).diag()))
-            eye = torch.eye(basis.directions.shape[1]).to(theta)
-            steps = (
-                [-self.reach * eye, self.reach * eye] if self.reach else [eye.new_zeros(1, len(eye)), DIFFERENCE * eye]
-            )
-            changes = self.formulas.straight(theta, basis.directions, torch.cat(steps))
-            means = [perturbed_means(half, self.space.sparsity, theta, changes, self.together) for half in self.halves]
-            before, after = torch.stack(means).tensor_split([len(steps[0])], 1)
-            self._slopes = Slopes(
-                theta, fields, basis, (after - before).nan_to_num().mT / (2 * self.reach or DIFFERENCE)
-            )
+            self._slopes = Slopes(theta, fields, basis, self._halves(theta, basis.directions))
         taken = self._slopes
         directions = self.formulas.transported(taken.basis.directions, taken.theta, theta)
         return replace(taken, theta=theta, basis=replace(taken.basis, directions=directions))
+
+    def _halves(self, theta: Tensor, directions: Tensor) -> Tensor:
+        if affine_slopes.suits(self.experiment):
+            return affine_slopes.affine_slopes(self.halves, theta, directions)
+        eye = torch.eye(directions.shape[1]).to(theta)
+        steps = [-self.reach * eye, self.reach * eye] if self.reach else [eye.new_zeros(1, len(eye)), DIFFERENCE * eye]
+        changes = self.formulas.straight(theta, directions, torch.cat(steps))
+        means = [perturbed_means(half, self.space.sparsity, theta, changes, self.together) for half in self.halves]
+        before, after = torch.stack(means).tensor_split([len(steps[0])], 1)
+        return (after - before).nan_to_num().mT / (2 * self.reach or DIFFERENCE)
 
     def smooth_if_rough(self, theta: Tensor, white: Tensor) -> None:
         """Near a separatrix, a few paths have enormous slopes. Differences over about a standard error tame those."""

@@ -29,7 +29,7 @@ from snapsde.results.findings import Findings, Parameter
 from snapsde.results.folders import RESULT, TENSORS, TRACKS, inert, whole_fit
 from snapsde.simulation.initial import Empirical, Generative, Learned, Mixture, Several, together
 
-FORMAT = 4
+FORMAT = 5
 """Each format adds to the one before, so an earlier one is read with the defaults of what it lacks."""
 
 _OBSERVED = (
