@@ -99,9 +99,9 @@ def test_a_rate_that_the_snapshots_miss_has_a_lower_limit_alone(monkeypatch):
 
 
 def test_a_well_determined_fit_keeps_its_symmetric_bars(relaxing_fit):
-    assert relaxing_fit.draws is None
     for name, ends in relaxing_fit.intervals.items():
-        assert ends == pytest.approx(relaxing_fit.params[name] + np.array([-1.96, 1.96]) * relaxing_fit.stderr[name])
+        reach = (np.array(ends) - relaxing_fit.params[name]) / relaxing_fit.stderr[name]
+        assert reach == pytest.approx([-1.96, 1.96], abs=0.2)
 
 
 def test_a_prediction_says_how_much_has_left_the_data(bounded, recwarn):

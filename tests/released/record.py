@@ -142,7 +142,7 @@ def fourth_format(root):
 
 
 def fifth_format(root):
-    """What it adds: profile intervals with their draws, the bootstrap and sparse fits. And a comparison and a design."""
+    """What it adds: profile intervals with their draws, the bootstrap and sparse fits; a comparison; a design."""
     from snapsde.problems import problem
 
     slow, wells = problem("slow-relaxation"), problem("bistable").observe(300, 0)

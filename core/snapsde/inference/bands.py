@@ -73,7 +73,7 @@ def with_draws(found: Estimate, space: ParameterSpace, draws: Tensor) -> Estimat
     draws = draws * torch.where(theta == found.theta, 1, -1)
     changes, slopes = (draws - theta)[:, :count] / len(draws) ** 0.5, dynamics.report_jacobian(theta)
     basis, errors = space.basis(theta, within_curvature=True), (changes @ slopes.T).norm(dim=0)
-    vague = basis.redundant | (errors > VAGUE / 2 * (slopes @ basis.directions).norm(dim=1))
+    vague = basis.redundant | (errors > VAGUE / 2 * (slopes @ basis.shortened).norm(dim=1))
     undetermined = frozenset(compress(dynamics.names, vague))
     return replace(found, theta=theta, errors=errors, draws=draws, undetermined=undetermined)
 

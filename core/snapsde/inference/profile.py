@@ -53,7 +53,8 @@ def profiled(found: Estimate, space: ParameterSpace, seed: Seed, minimum: Minimu
     if minimum and p <= MOST_NAMES and found.test.misfit < WRONG:
         surrogate, traces = traced(replace(minimum, theta=torch.cat([theta, minimum.theta[p:]])), surrogate, values)
     if not surrogate.bends and _gaussian(surrogate, values):
-        return found
+        principal = replace(uncertainty, known=surrogate.errors)
+        return found if uncertainty.vague.any() else replace(found, uncertainty=principal)
     if p > MOST_NAMES:
         formulas = any(not term.scaled for term in dynamics.named)
         return (

@@ -64,7 +64,8 @@ class Surrogate:
         slopes = coefficients.slopes(anchor[:p], units.diag()) / units
         axes, sizes, turn = torch.linalg.svd(slopes @ errors, full_matrices=False)
         kept = sizes > 1e-9 * sizes[:1]
-        axes, sizes, errors = axes[:, kept], sizes[kept], errors @ turn.T[:, kept]
+        signs = (torch.arange(len(axes)).to(axes).square().cos() @ axes).sign()  # The same, however it is written.
+        axes, sizes, errors = (axes * signs)[:, kept], sizes[kept], errors @ (turn.T * signs)[:, kept]
         some = anchor[:p] * (1 + 0.3 * torch.arange(2 * BEYOND * p).to(anchor).square().sin().view(-1, p))
         curved = (coefficients(some) - coefficients(anchor[None, :p])).nan_to_num(0, 0, 0).T
         others, amounts, _ = torch.linalg.svd(curved - axes @ (axes.T @ curved), full_matrices=False)

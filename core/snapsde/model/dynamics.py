@@ -22,6 +22,8 @@ from snapsde.rng import generator
 
 MAX_PARAMETERS = 2000
 TRIAL_POINTS = 24
+TANGENT = 1e-4
+"""The share of a change of the parameters over which a field's slope is taken, in double precision."""
 ROUNDING = 1e-4
 """As a share of a field. In single precision, a product's rounding depends a little on the number of points."""
 
@@ -40,6 +42,8 @@ class Dynamics:
     """Whether counts are whole numbers. Otherwise they diffuse, which a fit can differentiate."""
     system = 0
     """If not 0, particles interact only within runs of so many."""
+    tangent: Tensor | None = None
+    """A θ about which formulas are taken to be linear in their parameters."""
     population: Particles | None = None
     """In which its fields are shown, if that is not the points that they are asked at."""
 
@@ -128,6 +132,9 @@ class Dynamics:
     def among(self, population: Particles) -> Self:
         return self._with(population=population)
 
+    def linear_about(self, theta: Tensor) -> Self:
+        return self._with(tangent=theta)
+
     def in_systems(self, size: int) -> Self:
         return self._with(system=size)
 
@@ -191,10 +198,7 @@ class Dynamics:
             if not domain.periodic or term.constant:
                 return plain
             return lambda z, t, population=None: plain(domain.wrapped(z), t, population)
-        frame, inner = (
-            self.frame.visible if isinstance(term, Observation) else self.frame,
-            term.bind(own, self.covariates),
-        )
+        frame, inner = self.frame.visible if isinstance(term, Observation) else self.frame, self._in_units(term, own)
 
         def outward(z: Tensor) -> Tensor:
             return frame.centre + frame.scale * domain.wrapped(z if z.shape[-2] == frame.dim else z[:, : frame.dim])
@@ -211,6 +215,13 @@ class Dynamics:
             return (value / (unit[..., None] if value.ndim == 4 else unit)).to(dtype)
 
         return field
+
+    def _in_units(self, term: Term, own: Tensor) -> Field:
+        if self.tangent is None or not term.names:
+            return term.bind(own, self.covariates)
+        about = self.tangent[self.terms[term]].expand_as(own)
+        here, near = (term.bind(each, self.covariates) for each in (about, about.lerp(own, TANGENT)))
+        return lambda x, t, population=None: here(x, t, population).lerp(near(x, t, population), 1 / TANGENT)
 
     def _within_systems(self, term: Term, own: Tensor, dtype: torch.dtype) -> Field:
         """For one θ. Each system is then a row."""

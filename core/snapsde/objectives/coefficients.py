@@ -68,6 +68,14 @@ class Coefficients:
         up, down = self(theta + TINY * torch.cat([directions.T, -directions.T])).tensor_split(2)
         return (up - down).nan_to_num(0, 0, 0).T / (2 * TINY)
 
+    def bend(self, theta: Tensor, before: Tensor, after: Tensor) -> bool:
+        """Whether the fields' differences between these changes of θ (B, size) stray from their slopes at θ."""
+        if not (self.terms and after.numel()):
+            return False
+        linear = self.slopes(theta, (after - before).T * 100).T / 100
+        missed = (self(theta + after) - self(theta + before) - linear).norm(dim=1)
+        return not (missed <= STRAIGHT * linear.norm(dim=1) + 1e-9).all()
+
     def straight(self, theta: Tensor, directions: Tensor, steps: Tensor) -> Tensor:
         """The changes of θ (B, size) that move the fields as `steps` (B, q) along the directions do to first order."""
         changes = steps @ directions.T
@@ -75,13 +83,12 @@ class Coefficients:
             return changes
         slopes, here = self.slopes(theta, directions), self(theta[None])
         goal, inverse = here + steps @ slopes.T, _inverse(slopes)
-        related = (steps != 0).to(theta) @ ((directions != 0).T.to(theta) @ (directions != 0).to(theta)) > 0
-        missed = (self(theta + changes) - goal) @ inverse.T * related
+        missed = (self(theta + changes) - goal) @ inverse.T
         for _ in range(CORRECTIONS):
             if not (bent := missed.norm(dim=1) > STRAIGHT * steps.norm(dim=1)).any():
                 break
             trial = changes - missed @ directions.T
-            left = (self(theta + trial) - goal) @ inverse.T * related
+            left = (self(theta + trial) - goal) @ inverse.T
             better = (bent & (left.norm(dim=1) < missed.norm(dim=1)))[:, None]
             changes, missed = trial.where(better, changes), left.where(better, 0)
         return changes

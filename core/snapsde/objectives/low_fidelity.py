@@ -69,7 +69,9 @@ class LowFidelity:
         fields = torch.cat([self.space.fields(theta), law])
         if self._slopes is None or (fields - self._slopes.fields).norm() > STILL_LINEAR:
             basis = self.space.basis(theta, within_curvature=True)
-            basis = replace(basis, directions=torch.block_diag(basis.directions, torch.ones_like(law).diag()))
+            ones = torch.ones_like(law)
+            directions, lengths = torch.block_diag(basis.directions, ones.diag()), torch.cat([basis.lengths, ones])
+            basis = replace(basis, directions=directions, lengths=lengths)
             self._slopes = Slopes(theta, fields, basis, self._halves(theta, basis.directions))
         taken = self._slopes
         directions = self.formulas.transported(taken.basis.directions, taken.theta, theta)
@@ -78,11 +80,15 @@ class LowFidelity:
     def _halves(self, theta: Tensor, directions: Tensor) -> Tensor:
         if affine_slopes.suits(self.experiment):
             return affine_slopes.affine_slopes(self.halves, theta, directions)
-        eye = torch.eye(directions.shape[1]).to(theta)
-        steps = [-self.reach * eye, self.reach * eye] if self.reach else [eye.new_zeros(1, len(eye)), DIFFERENCE * eye]
-        changes = self.formulas.straight(theta, directions, torch.cat(steps))
-        means = [perturbed_means(half, self.space.sparsity, theta, changes, self.together) for half in self.halves]
-        before, after = torch.stack(means).tensor_split([len(steps[0])], 1)
+        along, halves = directions.T, self.halves
+        changes = [-self.reach * along, self.reach * along] if self.reach else [0 * theta[None], DIFFERENCE * along]
+        if self.formulas.bend(theta, *changes):
+            straight = replace(self.experiment, dynamics=self.experiment.dynamics.linear_about(theta))
+            halves = [replace(half, experiment=straight) for half in halves]
+        means = [
+            perturbed_means(half, self.space.sparsity, theta, torch.cat(changes), self.together) for half in halves
+        ]
+        before, after = torch.stack(means).tensor_split([len(changes[0])], 1)
         return (after - before).nan_to_num().mT / (2 * self.reach or DIFFERENCE)
 
     def smooth_if_rough(self, theta: Tensor, white: Tensor) -> None:
@@ -108,8 +114,9 @@ class LowFidelity:
         prior, bounds = centre.new_zeros(0, len(centre)) if precision is None else precision.diag(), self.space.bounds
 
         def jacobian(theta: Tensor) -> DenseJacobian:
-            directions = (slopes := self.slopes(theta)).basis.directions
-            matrix = torch.cat([white @ slopes.halves.mean(0), prior @ directions])
+            basis = (slopes := self.slopes(theta)).basis
+            directions = basis.shortened
+            matrix = torch.cat([white @ slopes.halves.mean(0) * basis.lengths, prior @ directions])
 
             def path(step: Tensor) -> Tensor:
                 return self.space.clipped(theta + self.formulas.straight(theta, directions, step[None])[0]) - theta

@@ -63,7 +63,7 @@ class Unknowns:
 
     def directions(self, theta: Tensor) -> Tensor:
         """(len(θ), q). θ ends with the weights of any initial law."""
-        named, size = self.space.basis(theta, within_curvature=True).directions, self.space.dynamics.size
+        named, size = self.space.basis(theta, within_curvature=True).shortened, self.space.dynamics.size
         law = torch.eye(len(theta) - size).to(theta) / VAGUE
         return torch.block_diag(torch.nn.functional.pad(named, (0, 0, 0, size - len(named))), law)
 

@@ -32,12 +32,18 @@ REDUNDANT = 1e-13
 class Basis:
     """Directions (p, q) of the named parameters that each change the fields by 1, and which parameters are redundant.
 
-    The `null` directions change nothing that can be seen.
+    The `null` directions change nothing that can be seen. A threshold or an exponent stays within its linear range
+    over the `lengths` (q,) along them, which are at most 1.
     """
 
     directions: Tensor
     redundant: Tensor
     null: Tensor
+    lengths: Tensor
+
+    @property
+    def shortened(self) -> Tensor:
+        return self.directions * self.lengths
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,14 +187,14 @@ class ParameterSpace:
     def basis(self, theta: Tensor, within_curvature: bool = False) -> Basis:
         """Each direction keeps to a group of parameters that act on the same entries, so it reaches few coordinates.
 
-        `within_curvature` shortens those that would take a threshold or an exponent beyond its linear range.
+        Only `within_curvature` are their lengths sought.
         """
         metric = self.metric(theta)
         effect, eye = metric.diag().sqrt().clamp(min=1e-150), torch.eye(len(metric)).to(metric)
         curvatures = self.curvatures(theta) if within_curvature else torch.zeros_like(effect)
         held = self.dynamics.report_jacobian(theta)[list(self.pinned)] if self.pinned else eye[:0]
         groups = closure(metric.abs() + held.abs().T @ held.abs() + eye != 0)
-        found, unseen = [eye[:, :0]], [eye[:, :0]]
+        found, unseen, lengths = [eye[:, :0]], [eye[:, :0]], [effect[:0]]
         for own in groups[~groups.tril(-1).any(1)]:
             size = effect[own, None]
             squares, axes = torch.linalg.eigh(metric[own][:, own] / size / size.T)
@@ -196,17 +202,21 @@ class ParameterSpace:
             directions = axes[:, keep] / squares[keep].sqrt() / size
             if held[:, own].any():
                 directions = directions @ complement(held[:, own] @ directions)
+            strains = effect.new_zeros(directions.shape[1])
             if curvatures[own].any():
                 _, strains, turn = torch.linalg.svd(curvatures[own, None] * directions, full_matrices=False)
-                directions = directions @ turn.T / (1 + strains**2).sqrt()
+                directions = directions @ turn.T
+            lengths.append((1 + strains**2).rsqrt())
             found.append(eye[:, own] @ directions)
             unseen.append(eye[:, own] @ axes[:, ~keep])
         null, directions = torch.cat(unseen, 1), torch.cat(found, 1)
-        redundant = null.norm(dim=1) > 0.01
+        redundant, reach = null.norm(dim=1) > 0.01, torch.cat(lengths)
         if self.dynamics.frame.hidden and len(metric) and (ways := self.symmetries(theta).ways).any():
-            directions = directions @ complement(ways.T @ metric @ directions)
+            directions = directions * reach @ complement(ways.T @ metric @ (directions * reach))
+            squares, axes = torch.linalg.eigh(directions.T @ metric @ directions)
+            directions = directions @ axes / (reach := squares.clamp(min=1e-30).sqrt())
             null, redundant = torch.cat([null, ways * effect[:, None]], 1), redundant | ways.any(1)
-        return Basis(directions, redundant, null / effect[:, None])
+        return Basis(directions, redundant, null / effect[:, None], reach)
 
     def clipped(self, theta: Tensor) -> Tensor:
         return self.bounds.clipped(theta) if self.bounds else theta

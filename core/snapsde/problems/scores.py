@@ -123,7 +123,7 @@ def interval_scores(fit: Fit, true: dict[str, float]) -> dict[str, float]:
 
 
 def selection_scores(fit: Fit, true: dict[str, float]) -> dict[str, float]:
-    """Whether a sparse fit has just the true terms, and the average precision of its ranking of those between columns."""
+    """Whether a sparse fit has just the true terms, and how well it ranks those that link the columns."""
     kept = {*fit.inclusion} - {*fit.findings.dropped}
     own = {f"f_{column}[{term}]" for column in fit.columns for term in ("1", column)}
     links = sorted({*fit.inclusion} - own, key=lambda name: (-fit.inclusion[name], name in true))
