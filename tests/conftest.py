@@ -92,6 +92,7 @@ def few_paths(monkeypatch):
         "estimators.starting.GUESSES": 4,
         "inference.identifiability.PATHS": 256,
         "objectives.ensemble.LEVEL_PILOT": 256,
+        "objectives.ensemble.SHAPE_PILOT": 256,
         "objectives.ensemble.MOST_LEVELS": 1,
         "objectives.regression.TEST_PATHS": 256,
     }.items():

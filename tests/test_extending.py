@@ -56,7 +56,7 @@ CASES = {
 def test_an_example_works_in_fit_validate_predict_and_a_study(name, tmp_path, monkeypatch):
     (make, fields, truth), module = CASES[name], ["--module", f"{name}.py"]
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("snapsde.results.fit.entry_points", lambda group: ())
+    monkeypatch.setattr("snapsde.results.report.entry_points", lambda group: ())
     shutil.copy(EXAMPLES / f"{name}.py", tmp_path)
     to_table(data := make()).to_csv("x.csv", index=False)
     options = [*module, *(f"--{key}={value}" for key, value in fields.items()), "--out", "fit"]

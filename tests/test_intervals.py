@@ -63,7 +63,7 @@ def test_a_prediction_does_not_depend_on_how_the_model_is_written(bounded, unbou
 
 def test_a_band_is_that_of_the_closed_form(bounded):
     fit = bounded[1]
-    a, k, _ = np.array([fit.dynamics.report(theta).tolist() for theta in fit.drawn(100, 0)]).T
+    a, k, _ = np.array([fit.dynamics.report(theta).tolist() for theta in fit.drawn(256, 0)]).T
     start = SLOW.observe(1000, 0).clouds[0].mean()
     low, high = np.quantile(a / k + (start - a / k) * np.exp(-10 * k), [0.025, 0.975], method="hazen")
     (band,) = fit.bands([10]).itertuples()

@@ -24,6 +24,7 @@ def test_result_json_has_the_documented_fields(relaxing_fit, tmp_path):
     assert (result["format"], result["method"], result["converged"]) == (5, "moments", True)
     assert result["warnings"] == relaxing_fit.findings.verdicts
     k = {"value": relaxing_fit.params["k"], "stderr": relaxing_fit.stderr["k"], "identified": True}
+    k["interval"] = [*relaxing_fit.intervals["k"]]
     assert result["parameters"]["k"] == k
     assert result["goodness_of_fit"]["p_value"] == relaxing_fit.p_value
 

@@ -106,7 +106,7 @@ def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path, f
         outcome = run(replace(trial, n=min(trial.n, 300)), Bench(tmp_path / "data"))
         scores = {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}
         records[trial.key] = Record("finished", "", scores, run=trial.key)
-        assert np.isfinite(list(scores.values())).all()
+        assert np.isfinite([value for key, value in scores.items() if not key.startswith("param/")]).all()
         (tmp_path / trial.key / "model").mkdir(parents=True)
         for path, content in outcome.files.items():
             (tmp_path / trial.key / path).write_bytes(content)

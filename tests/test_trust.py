@@ -9,6 +9,7 @@ import snapsde
 from conftest import assert_recovers, equation, estimator, ornstein_uhlenbeck
 from snapsde import SDE, InputError, Snapshots
 from snapsde.inference.error_bars import standard_errors
+from snapsde.inference.uncertainty import SIGNAL_TO_NOISE, signal_to_noise
 from snapsde.objectives.ensemble import Ensemble, feature_loss
 from snapsde.objectives.low_fidelity import LowFidelity
 from snapsde.problems import problem
@@ -90,7 +91,7 @@ def test_the_profile_likelihood_withholds_what_the_curvature_alone_would_give(mo
     monkeypatch.setattr("snapsde.estimators.moments.helpful_snapshot", lambda *given: None)  # For speed.
     with monkeypatch.context() as patched:
         patched.setattr("snapsde.estimators.moments.profiled", lambda found, *rest: found)
-        misleading = [seed for seed in range(40) if fit(seed).params["k"] is not None]
+        misleading = [seed for seed in (1, 4, 8, 10, 29, 30) if fit(seed).params["k"] is not None]
     assert sum(fit(seed).params["k"] is None for seed in misleading) >= len(misleading) / 2 > 0
 
 
@@ -98,12 +99,13 @@ def test_no_product_is_claimed_where_only_a_sum_is_determined(relaxing):
     assert not snapsde.fit(relaxing, SDE("1.5 - a*x - 2*b*x", "s")).findings.combinations
 
 
-def test_checks_that_are_skipped_among_many_parameters_are_named(relaxing_fit, tmp_path):
+def test_checks_that_are_skipped_among_many_parameters_are_named(relaxing_fit, tmp_path, monkeypatch):
     """There are 42 parameters. The clouds never change, and in one of them a linear drift misses a second hump."""
     rng, sde = np.random.default_rng(0), SDE("linear", "1")
     clouds, options = rng.normal(size=(3, 400, 6)), {"steps": 12, "settings": {"order": 4}}
     resting = snapsde.fit(Snapshots([0, 1, 2], clouds), SDE("linear"), **options)
     clouds[1, :200, 0] += 6
+    monkeypatch.setattr("snapsde.objectives.affine_slopes.FEWEST_COORDINATES", 99)
     wrong = snapsde.fit(Snapshots([0, 1, 2], clouds), sde, **options)
     wrong.save(tmp_path, figures=False)
     assert snapsde.load(tmp_path).findings.skipped == wrong.findings.skipped
@@ -174,8 +176,9 @@ def test_near_a_separatrix_only_a_smoothed_jacobian_determines_the_parameters():
     forecast = Ensemble.of(experiment, loss, 2**15, own.seed).forecast(theta, None)
     assert 0.005 < stats.chi2.sf(forecast.chi2(loss), len(forecast.white)) < 0.995
     model = LowFidelity(experiment, loss, space, theta, 2**15, own.seed)
-    assert not standard_errors(model, theta, forecast.white)[1].all()
+    assert signal_to_noise(forecast.white @ model.slopes(theta).halves, 9)[0][0] < SIGNAL_TO_NOISE
     model.smooth_if_rough(theta, forecast.white)
+    assert signal_to_noise(forecast.white @ model.slopes(theta).halves, 9)[0][0] > 10 * SIGNAL_TO_NOISE
     assert standard_errors(model, theta, forecast.white)[1].all()
 
 

@@ -17,6 +17,7 @@ from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import GoodnessOfFit
 from snapsde.inference.uncertainty import calibrated
 from snapsde.losses.features import FeatureLoss
+from snapsde.objectives import affine_slopes
 from snapsde.objectives.ensemble import Ensemble
 from snapsde.objectives.low_fidelity import MOST_SMOOTHED, TOGETHER, LowFidelity
 from snapsde.objectives.space import ParameterSpace
@@ -164,7 +165,7 @@ class Matching:
         found = replace(found, test=GoodnessOfFit(chi2, len(white)), warnings=() if resolved else (UNRESOLVED,))
         if (
             p > MOST_SMOOTHED
-            and not self.space.dynamics.drift.affine
+            and not affine_slopes.suits(self.experiment)
             and precision is None
             and not self.experiment.start.learned
         ):

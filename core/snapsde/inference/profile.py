@@ -9,17 +9,19 @@ from torch import Tensor
 from snapsde.inference.error_bars import Minimum, Z
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.surrogate import ABOVE_ZERO, MOST_NAMES, Surrogate
-from snapsde.inference.traces import Trace, traced
+from snapsde.inference.traces import WEAK, Trace, traced
 from snapsde.objectives.space import ParameterSpace
 from snapsde.rng import Seed, Stream, even_normals
 
-DRAWS = 100
+DRAWS = 256
 GAUSSIAN = 0.15
 """In standard errors: the most that the surrogate may depart from a Gaussian, at the ends of its intervals."""
 ROUNDS, PRECISION = 30, 0.01
 """Of the search for an interval's end, and how near Z its root of χ² must come."""
 BY_CHANCE = 3.0
 """Along a vague direction, much of χ²'s curvature is chance. Its error is taken to be so many times wider."""
+FAR = 4.0
+"""In standard errors. If χ² has hardly risen so far out, they are widened to the intervals."""
 FLAT = 1.0
 """If the root of χ² rises by less on the way to infinity, the estimate itself means nothing."""
 WRONG = 2.0
@@ -50,7 +52,14 @@ def profiled(found: Estimate, space: ParameterSpace, seed: Seed, minimum: Minimu
     anchor, step = uncertainty.centre or (theta, theta.new_zeros(p))
     surrogate, values = Surrogate.of(space, anchor, errors, theta, step), dynamics.report(theta)
     traces: list[Trace] = []
-    if minimum and p <= MOST_NAMES and found.test.misfit < WRONG:
+    if (
+        minimum
+        and (p > MOST_NAMES or found.test.misfit > WRONG)
+        and surrogate.sizes[0] > WEAK * surrogate.centre.norm()
+    ):
+        reason = f"there are over {MOST_NAMES} parameters" if p > MOST_NAMES else "the model does not fit"
+        found = found.without(f"the profile likelihood by simulation, because {reason}")
+    elif minimum and p <= MOST_NAMES and found.test.misfit <= WRONG:
         surrogate, traces = traced(replace(minimum, theta=torch.cat([theta, minimum.theta[p:]])), surrogate, values)
     if not surrogate.bends and _gaussian(surrogate, values):
         principal = replace(uncertainty, known=surrogate.errors)
@@ -68,7 +77,9 @@ def profiled(found: Estimate, space: ParameterSpace, seed: Seed, minimum: Minimu
     targets = even_normals(DRAWS, len(surrogate.sizes), seed.of(Stream.POSTERIOR)).to(theta)
     distances = torch.cdist(surrogate.padded(targets), surrogate(pool).nan_to_num(1e9, 1e9, -1e9))
     draws = surrogate.theta(surrogate.nearest(pool[distances.argmin(1)], targets))
-    reach = (intervals - values[:, None]).abs().nan_to_num(0, 0, 0).amax(1) * bool(surrogate.bends)
+    reach = (intervals - values[:, None]).abs().nan_to_num(0, 0, 0).amax(1) * any(
+        node.root < Z and node.w[trace.axis].abs() > FAR for trace in traces for node in trace.nodes
+    )
     undetermined = found.undetermined | {*compress(dynamics.names, lost)}
     return replace(
         found, intervals=intervals, draws=draws, errors=found.errors.maximum(reach / Z), undetermined=undetermined
@@ -156,6 +167,7 @@ def _intervals(surrogate: Surrogate, values: Tensor, ends: Ends, traces: list[Tr
         infinite = infinite | torch.stack([growing & (last < 0), growing & (last > 0)])
         lost = lost | (growing & (trace.nodes[-1].root < FLAT))
     found = limits.where(infinite, found)
+    lost = lost | (found.isinf().any(0) & (found[0] < 0) & (found[1] > 0))
     return found.where(found != ABOVE_ZERO * surrogate.values, 0).T, lost, mirrored[through]
 
 

@@ -11,7 +11,8 @@ from snapsde.inference.error_bars import Minimum
 from snapsde.inference.surrogate import Bend, Surrogate
 
 WEAK = 0.05
-"""A standard error that changes the coefficients by this share is worth a trace."""
+"""A standard error that changes the coefficients by this share is worth a trace. So is the weakest, since
+small errors in a Jacobian can make a flat direction look well held."""
 MOST_TRACES, MOST_NODES, MOST_STEPS = 4, 8, 3
 NEAR, FAR = 0.3, 3.0
 """As a share of the coefficients: where the minimum's own Jacobian ends, and where a trace does."""
@@ -137,16 +138,10 @@ class Tracer:
         return Bend(axis, every[order], torch.stack([*changes, 0 * line])[order])
 
 
-def weak_axes(surrogate: Surrogate) -> range:
-    return range(int((surrogate.sizes > WEAK * surrogate.centre.norm()).sum()))
-
-
 def traced(minimum: Minimum, surrogate: Surrogate, values: Tensor) -> tuple[Surrogate, list[Trace]]:
     """With a bend for each weak axis along which χ² is not quadratic. The minimum has those `values`."""
-    if not (axes := weak_axes(surrogate)[:MOST_TRACES]):
-        return surrogate, []
     tracer, bends, traces = Tracer(minimum, surrogate, values), [], []
-    for axis in axes:
+    for axis in range(int((surrogate.sizes > WEAK * surrogate.centre.norm()).sum().clamp(1, MOST_TRACES))):
         down, up = both = [tracer.trace(axis, side) for side in (-1, 1)]
         if down.nodes[1:] or up.nodes[1:]:
             bends.append(tracer.bend(axis, down, up))

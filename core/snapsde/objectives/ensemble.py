@@ -27,6 +27,8 @@ LEVEL_NOISE = 0.02
 LEVEL_NEGLIGIBLE = 0.5
 """A correction's χ². All later ones sum to a third of its size, so they move no estimate by 0.25 standard errors."""
 MOST_LEVELS = 6
+SHAPE, SHAPE_PILOT = 0.003, 2**11
+"""The χ², for each point of a snapshot, by which halving the step may change the means; and the paths that show it."""
 SYSTEM, SYSTEMS, SYSTEM_REPEATS = 64, (512, 2048), 2
 """Particles that interact fluctuate together. That is measured on small populations: their size, the fewest and the
 most of them, and the runs from each one's start."""
@@ -203,23 +205,34 @@ class Ensemble:
         origins = torch.tensor(sources, device=covariance.device)[self.loss.snapshot]
         return covariance * covariance.new_tensor(start.variances(self.used))[origins] * (origins == origins[:, None])
 
+    def _both(self, grid: Grid, paths: int) -> list[Self]:
+        return [replace(self, experiment=self.experiment.on(each), paths=paths) for each in grid.coupled()]
+
+    def _coupled(self, theta: Tensor, grid: Grid, paths: int) -> Covariance:
+        """Of what halving the step does to each path's features."""
+        pilots = zip(*(each._clouds(theta) for each in self._both(grid, paths)), strict=True)
+        return Covariance(self.loss.values(fine) - self.loss.values(coarse) for coarse, fine in pilots)
+
     def _halving(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
         """What halving the step adds to the means, and that estimate's covariance.
 
         The two grids share their Brownian paths, so few paths suffice (multilevel Monte Carlo, after Giles 2008).
         """
 
-        def both(paths: int) -> list[Ensemble]:
-            return [replace(self, experiment=self.experiment.on(each), paths=paths) for each in grid.coupled()]
-
-        pilot = self.experiment.on(grid).afforded(LEVEL_PILOT, LEVEL_PILOT // 4)
-        pilots = zip(*(each._clouds(theta) for each in both(pilot)), strict=True)
-        change = Covariance(self.loss.values(fine) - self.loss.values(coarse) for coarse, fine in pilots)
+        change = self._coupled(theta, grid, pilot := self.experiment.on(grid).afforded(LEVEL_PILOT, LEVEL_PILOT // 4))
         needed = float((white @ change.value @ white.T).trace().nan_to_num()) / (LEVEL_NOISE * len(white))
         if needed <= pilot:
             return change.mean, change.value / pilot
-        coarse, fine = both(math.ceil(min(needed, self.paths / 8)))
+        coarse, fine = self._both(grid, math.ceil(min(needed, self.paths / 8)))
         return (fine.means(theta[None]) - coarse.means(theta[None]))[0], change.value / fine.paths
+
+    def _in_shape(self, theta: Tensor) -> Self:
+        """On steps that are short enough for the features' covariance, which no correction of the means mends."""
+        grid, white = self.experiment.grid, self.loss.white
+        change = replace(self, seed=self.seed.of(Stream.STEP_ERROR))._coupled(theta, grid, SHAPE_PILOT)
+        chance = (white @ change.value * white).sum() / change.count
+        coarse = (white @ change.mean).square().sum() - 2 * chance > SHAPE * self.loss.unit
+        return replace(self, experiment=self.experiment.on(grid.halved())) if coarse and not grid.fixed else self
 
     def correction(self, theta: Tensor, white: Tensor) -> Correction:
         """Halves the step until that changes nothing that `white` could detect."""
@@ -246,14 +259,16 @@ class Ensemble:
         Without it, the model gives the data's covariance: better than the data do, and independently of their means.
         With it, the data's own is used, and less precision is needed.
         """
-        exact = replace(self, experiment=self.experiment.exactly())
-        modelled, own, found = exact.covariances(theta)
-        found = exact.means(theta[None])[0] if found is None else found
+        counted = bool(self.experiment.dynamics.counted.all())  # Events are simulated one by one, with no step.
+        base = self if misfit or counted else self._in_shape(theta)
+        modelled, own, found = replace(base, experiment=base.experiment.exactly()).covariances(theta)
+        if found is None:
+            base, found = self, replace(self, experiment=self.experiment.exactly()).means(theta[None])[0]
         omega = own if misfit else modelled
-        if self.experiment.dynamics.counted.all():  # Events are simulated one by one, with no step to correct for.
+        if counted:
             finer = Correction(0 * found, 0 * omega, self.experiment.grid, True)
         else:
-            finer = self.correction(theta, whitener(omega) / (misfit or 1) ** 0.5)
+            finer = base.correction(theta, whitener(omega) / (misfit or 1) ** 0.5)
         white = whitener(omega + finer.covariance)
         robust = white if misfit or self.loss.same else whitener(omega.lerp(own, ROBUST) + finer.covariance)
         return Forecast(found + finer.change, white, robust, finer)

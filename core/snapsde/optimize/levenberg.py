@@ -10,10 +10,10 @@ DIFFERENCE = 1e-5
 """Of a variable's unit, for a central difference in double precision."""
 STEPS = 30
 NEGLIGIBLE = 1e-3
-DAMPINGS = (1e-9, 1e-3, 0.1, 10.0, 1e3, 1e5)
-"""Each step tries them all. One is the cost of changing a variable by its own size."""
-CHORDS = 2
-"""Corrections with the same Jacobian, which bring a step back into a curved valley."""
+TRIALS = ((1e-9, 1), (1e-9, 0.4), (1e-9, 0.12), (1e-9, 0.03), (1e-2, 1), (1, 1), (1e2, 1), (1e4, 1))
+"""Each step tries these dampings and shares. A damping is the cost of changing a variable by its own size."""
+CHORDS = 3
+"""Corrections with the same Jacobian, which bring a step back to the residual that it promised."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Levenberg:
         x, low, high = x.clamp(low, high), low.expand_as(x), high.expand_as(x)
         left = self.residual(x) - target
         costs, rows = _cost(left), torch.arange(len(x), device=x.device)
-        damping = x.new_tensor(DAMPINGS)[:, None, None, None]
+        damping, share = x.new_tensor(TRIALS).T[..., None, None]
         for _ in range(STEPS):
             if not len(rows := rows[costs[rows] > NEGLIGIBLE]):
                 break
@@ -50,11 +50,13 @@ class Levenberg:
             slope = (r[:, None] @ jacobian)[:, 0]
             held = ((at <= low[rows]) & (slope >= 0)) | ((at >= high[rows]) & (slope <= 0))
             u, s, vt = torch.linalg.svd(jacobian * ~held[:, None], full_matrices=False)
-            gains, tried, ends = vt.mT * (s[:, None] / (s[:, None] ** 2 + damping)), [at[None]], [left[rows][None]]
+            inverse = (vt.mT * (s / (s**2 + damping))[..., None, :]) @ u.mT
+            step = share * (inverse @ r[..., None])[..., 0]
+            promised, tried, ends = r - (jacobian @ step[..., None])[..., 0], [at[None]], [left[rows][None]]
             for _ in range(1 + CHORDS):
-                step = (gains @ (u.mT @ ends[-1].nan_to_num(0, 0, 0)[..., None]))[..., 0] * sizes
-                tried.append((tried[-1] - step).clamp(low[rows], high[rows]))
+                tried.append((tried[-1] - step * sizes).clamp(low[rows], high[rows]))
                 ends.append(self.residual(tried[-1].flatten(0, 1)).unflatten(0, step.shape[:2]) - target[rows])
+                step = (inverse @ (ends[-1] - promised).nan_to_num(0, 0, 0)[..., None])[..., 0]
             least, best = _cost(every := torch.cat(ends)).min(0)
             own, gained = torch.arange(len(rows), device=x.device), costs[rows] - least
             x[rows], left[rows], costs[rows] = torch.cat(tried)[best, own], every[best, own], least

@@ -58,7 +58,8 @@ def with_edges(fit: Fit, data: Snapshots, same: bool, refit: Callable[[SDE], Fit
         each = zip(made, (data.counts[k] for k in chosen), strict=True)
         p = math.prod((len(x) / (len(x) + n)) ** int((side * x[:, i] > end).sum()) for x, n in each)
         if same or p * len(edges) < LEVEL:
-            found.setdefault(i, {})[side], least = side * end, min(least, p * len(edges))
+            found[i] = {own: own * float((own * every[:, i]).max()) for j, own in edges if j == i}
+            least = min(least, p * len(edges))
     hints = [_hint(data.columns[i], own) for i, own in found.items()][:MOST_NAMED]
     if not test:
         return replace(findings, warnings=(*findings.warnings, *hints))

@@ -42,8 +42,8 @@ SHOWN_VALUES = 10**6
 """Of each snapshot and of them all, for the report."""
 MOST_LOSSES = 500
 DRAWS = 100
-BAND_PATHS, CENTRE_PATHS = 512, (2**13, 2**17)
-"""Of each draw; and the fewest and most pairs of the estimate."""
+BAND_DRAWS, BAND_PATHS, CENTRE_PATHS = 256, 256, (2**13, 2**17)
+"""For a band: its draws, the paths of each, and the fewest and most pairs of paths of the estimate."""
 DIFFERENCE = 1e-4
 """As a share of a standard error."""
 LEVEL_POINTS = 1000
@@ -348,7 +348,7 @@ class Fit(storage.Stored):
     def _bands(self, when: list[float], seed: int) -> pd.DataFrame:
         rng, points = generator(whole("seed", seed, 0), self.theta.device), self.findings.counts[self.snapshots[0]]
         z, times = self.setting_out(when, min(max(8 * points, CENTRE_PATHS[0]), CENTRE_PATHS[1]), rng)
-        experiment, draws, support = self.experiment(z, times)[0], self.drawn(DRAWS, seed), Support.of(self.seen)
+        experiment, draws, support = self.experiment(z, times)[0], self.drawn(BAND_DRAWS, seed), Support.of(self.seen)
         both = experiment.carry(self.theta[None], Particles(z.tile(2)), rng)
         some = experiment.simulate(torch.cat([self.theta[None], draws]), Particles(z[:, :BAND_PATHS]), rng)
 
@@ -373,7 +373,8 @@ class Fit(storage.Stored):
         """Opposite pairs, so that their mean is the estimate, less any that lie out of bounds."""
         rng = generator(whole("seed", seed, 0) + 1, self.theta.device)
         if self.draws is not None:
-            return self.draws[torch.randperm(len(self.draws), generator=rng)[:count]].double()
+            even = self.errors is not None  # Any first few of a formula's are evenly spread already.
+            return self.draws[slice(count) if even else torch.randperm(len(self.draws), generator=rng)[:count]].double()
         if self.errors is None:
             return self.theta[None]
         normals = even_normals(
