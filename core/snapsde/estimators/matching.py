@@ -29,7 +29,8 @@ from snapsde.simulation.experiment import STEP_TOLERANCE, Experiment
 SEARCH_PATHS = 2**13
 SLOW_SHARE = 1 / 8
 """Of each number of paths here, the least that a slow model gets."""
-SEARCH_STEPS = 40
+SEARCH_STEPS, BRISK_STEPS = 40, 8
+"""A search that needs more than the second may be creeping on a rough Jacobian."""
 GOOD = 0.7
 """Of a search, whose regularised weights give the true model less than this."""
 SCREEN_PATHS = 2**10
@@ -52,7 +53,8 @@ UNRESOLVED = "The shortest time step tried still changes the answer: the equatio
 class Matching:
     """The last forecast has so many `paths` for each point of the first snapshot.
 
-    Where each snapshot shows the whole state, the `gaps` are an experiment that sets out afresh from each.
+    Where each snapshot shows the whole state, the `gaps` are an experiment that sets out afresh from each. A
+    search of those alone ends there if its misfit is low `enough`.
     """
 
     experiment: Experiment
@@ -62,6 +64,7 @@ class Matching:
     seed: Seed
     paths: int
     gaps: Experiment | None = None
+    enough: float = GOOD
 
     def search(self, theta: Tensor) -> tuple[float, Tensor]:
         """A rough minimum near θ, after its χ² per feature.
@@ -70,7 +73,7 @@ class Matching:
         """
         if self.gaps:
             misfit, theta = found = replace(self, experiment=self.gaps)._search(theta)
-            if misfit < GOOD:
+            if misfit < self.enough:
                 return found
         return self._search(theta)
 
@@ -86,9 +89,12 @@ class Matching:
             white = loss.regularised(min(paths, self.space.series.clouds[0].effective_count)).white
             model, steps = LowFidelity(stepped, loss, self.space, theta, paths, self.seed), stepped.grid.steps
             objective = model.least_squares(loss.target, white, theta)
-            theta = self.monitor.run(
-                GaussNewton(lambda chi2: 0.05 + 0.005 * chi2), objective, theta, SEARCH_STEPS
-            ).theta
+            optimizer, until = GaussNewton(lambda chi2: 0.05 + 0.005 * chi2), self.monitor.steps + BRISK_STEPS
+            theta = self.monitor.run(optimizer, objective, theta, BRISK_STEPS).theta
+            if self.monitor.steps == until:
+                if not self.experiment.start.learned:
+                    model.smooth_if_rough(theta, white)
+                theta = self.monitor.run(optimizer, objective, theta, SEARCH_STEPS - BRISK_STEPS).theta
         return float((white @ (model(theta) - loss.target)).square().mean()), theta
 
     def restarts(self, guesses: Tensor) -> Iterator[tuple[float, Tensor]]:
@@ -110,7 +116,9 @@ class Matching:
         ensemble = Ensemble.of(stepped, self.loss, paths, self.seed.of(Stream.FORECAST))
         ahead = ensemble.forecast(theta, misfit if misfit > WRONG else None)
         finer = stepped.on(stepped.grid.halved()) if stepped.grid.longest > FINE else stepped
-        slopes = LowFidelity(finer, self.loss, self.space, theta, JACOBIAN_PATHS[0], self.seed).slopes(theta)
+        model = LowFidelity(finer, self.loss, self.space, theta, JACOBIAN_PATHS[0] // 2, self.seed)
+        model.smooth_if_rough(theta, ahead.white)
+        slopes = model.slopes(theta)
         jacobian, residual = calibrated(ahead.white @ slopes.halves), ahead.white @ (ahead.means - self.loss.target)
         reach = torch.linalg.qr(jacobian).Q
         left = (residual @ residual - (residual @ reach).square().sum()) / max(len(residual) - reach.shape[1], 1)

@@ -33,6 +33,7 @@ BRISK = 3.0
 class Moments(Estimator):
     slack = math.inf
     """Gauss-Newton steps along a bound, and never leaves it."""
+    enough = GOOD
 
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         """While the model is rejected, a learned law gains a Gaussian, and keeps it if Akaike's rule does."""
@@ -55,7 +56,7 @@ class Moments(Estimator):
         dynamics, loss = self.space.dynamics, feature_loss(experiment, self.space.series, self.method.order)
         whole = self.method.start == "first" and not (dynamics.frame.hidden or dynamics.growth)
         gaps = replace(self, method=replace(self.method, start="previous")).experiment() if whole else None
-        matching = Matching(experiment, loss, self.space, self.monitor, self.seed, self.method.paths, gaps)
+        matching = Matching(experiment, loss, self.space, self.monitor, self.seed, self.method.paths, gaps, self.enough)
         begin = experiment.start.after(first)
         if dynamics.size > len(loss.target):
             reason = (

@@ -11,6 +11,7 @@ from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.likelihood import Likelihood
 from snapsde.estimators.matching import Matching
 from snapsde.estimators.moments import Moments
+from snapsde.inference.error_bars import WRONG
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.selection import Marks, Selection
 from snapsde.rng import Stream
@@ -19,7 +20,7 @@ SLAB = 3.0
 """Beforehand, a term that belongs may be so many times as large as its coordinate's whole drift."""
 ROUNDS = 5
 NEAR = 30.0
-"""For each term that is kept: a gain in χ² over which the linear model holds."""
+"""For each term that is kept: a change in χ² over which the linear model holds."""
 
 
 def _selected(
@@ -60,6 +61,9 @@ def _dropped(kept: Marks) -> list[int]:
 
 
 class SparseMoments(Moments):
+    enough = WRONG
+    """The fit of all the terms need only come near."""
+
     def _finished(self, matching: Matching, theta: Tensor, misfit: float) -> Estimate:
         """The terms are chosen again from each new fit, since the linear model is truest near the answer."""
         kept, own = None, matching
@@ -70,7 +74,8 @@ class SparseMoments(Moments):
             if before is not None and (before == kept).all():
                 theta = moved
                 break
-            misfit, theta = own.search(moved)
+            near = (design @ torch.linalg.pinv(along) @ (moved - theta)).square().sum() < NEAR * kept.sum()
+            misfit, theta = (misfit, moved) if near else own.search(moved)
         return _with_inclusion(Moments._finished(sparse, own, theta, misfit), kept, chances)  # type: ignore[arg-type]
 
 
