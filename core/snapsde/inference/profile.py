@@ -60,7 +60,8 @@ def profiled(found: Estimate, space: ParameterSpace, seed: Seed, minimum: Minimu
         reason = f"there are over {MOST_NAMES} parameters" if p > MOST_NAMES else "the model does not fit"
         found = found.without(f"the profile likelihood by simulation, because {reason}")
     elif minimum and p <= MOST_NAMES and found.test.misfit <= WRONG:
-        surrogate, traces = traced(replace(minimum, theta=torch.cat([theta, minimum.theta[p:]])), surrogate, values)
+        flipped = replace(minimum, theta=torch.cat([theta, minimum.theta[p:]]))
+        surrogate, traces = traced(minimum if flipped.theta.equal(minimum.theta) else flipped, surrogate, values)
     if not surrogate.bends and _gaussian(surrogate, values):
         principal = replace(uncertainty, known=surrogate.errors)
         return found if uncertainty.vague.any() else replace(found, uncertainty=principal)

@@ -10,16 +10,16 @@ from torch import Tensor
 from snapsde.inference.error_bars import Minimum
 from snapsde.inference.surrogate import Bend, Surrogate
 
-WEAK = 0.05
-"""A standard error that changes the coefficients by this share is worth a trace. So is the weakest, since
-small errors in a Jacobian can make a flat direction look well held."""
+WEAK = 0.1
+"""A standard error that changes the coefficients by this share is worth a trace."""
 MOST_TRACES, MOST_NODES, MOST_STEPS = 4, 8, 3
 NEAR, FAR = 0.3, 3.0
 """As a share of the coefficients: where the minimum's own Jacobian ends, and where a trace does."""
 FIRST, END, STRIDE = 2.0, 2.7, 1.5
 """In standard errors: the first node, the last, and the most between two."""
-QUADRATIC = 0.07
-"""A first node whose root of χ² is within this share of the expected one ends its trace."""
+QUADRATIC, ROUGHLY = 0.12, 0.35
+"""A first node whose root of χ² is within this share of the expected one ends its trace. Along an axis that is
+not weak, the second share will do: that only guards against a flat direction which an inexact Jacobian has hidden."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +91,12 @@ class Tracer:
         line[axis] = 1
         return line, max(float((self.slopes @ line).norm()), 1)
 
+    def holds(self) -> bool:
+        """Whether χ² rises roughly as it should along the weakest axis."""
+        line, widening = self._line(0)
+        node = self._node(0, self.first, torch.cat([self.first.w, self.first.law]) + FIRST * line, widening)
+        return (place := float(node.w[0])) > FIRST / 2 and abs(node.root / place - 1) < ROUGHLY
+
     def trace(self, axis: int, side: int) -> Trace:
         (line, widening), nodes, unit = self._line(axis), [self.first], self.size / float(self.surrogate.sizes[axis])
 
@@ -141,7 +147,8 @@ class Tracer:
 def traced(minimum: Minimum, surrogate: Surrogate, values: Tensor) -> tuple[Surrogate, list[Trace]]:
     """With a bend for each weak axis along which χ² is not quadratic. The minimum has those `values`."""
     tracer, bends, traces = Tracer(minimum, surrogate, values), [], []
-    for axis in range(int((surrogate.sizes > WEAK * surrogate.centre.norm()).sum().clamp(1, MOST_TRACES))):
+    weak = int((surrogate.sizes > WEAK * surrogate.centre.norm()).sum())
+    for axis in range(min(weak, MOST_TRACES) if weak else int(not tracer.holds())):
         down, up = both = [tracer.trace(axis, side) for side in (-1, 1)]
         if down.nodes[1:] or up.nodes[1:]:
             bends.append(tracer.bend(axis, down, up))

@@ -9,7 +9,7 @@ from torch import Tensor
 DIFFERENCE = 1e-5
 """Of a variable's unit, for a central difference in double precision."""
 STEPS = 30
-NEGLIGIBLE = 1e-3
+NEGLIGIBLE = 2e-3
 TRIALS = ((1e-9, 1), (1e-9, 0.4), (1e-9, 0.12), (1e-9, 0.03), (1e-2, 1), (1, 1), (1e2, 1), (1e4, 1))
 """Each step tries these dampings and shares. A damping is the cost of changing a variable by its own size."""
 CHORDS = 3
@@ -41,8 +41,8 @@ class Levenberg:
         x, low, high = x.clamp(low, high), low.expand_as(x), high.expand_as(x)
         left = self.residual(x) - target
         costs, rows = _cost(left), torch.arange(len(x), device=x.device)
-        damping, share = x.new_tensor(TRIALS).T[..., None, None]
-        for _ in range(STEPS):
+        for turn in range(STEPS):  # For most problems, one whole step is enough.
+            damping, share = x.new_tensor(TRIALS if turn else TRIALS[:1]).T[..., None, None]
             if not len(rows := rows[costs[rows] > NEGLIGIBLE]):
                 break
             at, sizes, r = x[rows], self._sizes(x[rows]), left[rows].nan_to_num(0, 0, 0)
@@ -60,7 +60,7 @@ class Levenberg:
             least, best = _cost(every := torch.cat(ends)).min(0)
             own, gained = torch.arange(len(rows), device=x.device), costs[rows] - least
             x[rows], left[rows], costs[rows] = torch.cat(tried)[best, own], every[best, own], least
-            rows = rows[gained > NEGLIGIBLE]
+            rows = rows[gained > NEGLIGIBLE] if turn else rows
         return x, costs
 
 
