@@ -154,6 +154,13 @@ def test_a_design_gives_the_errors_of_a_refit(tmp_path):
             snapsde.design(fit, times)
 
 
+def test_a_design_gains_what_the_errors_lose_even_far_from_the_data():
+    found = snapsde.design(snapsde.fit(problem("logistic").observe(500, 0), SDE("r*x", "0.25*x")), [0.5, 4], 500)
+    assert found.best.time == 4
+    for plan in found.plans:
+        assert plan.gain == pytest.approx(np.log2(found.now["r"] / plan.errors["r"]), abs=0.05)
+
+
 def test_a_design_says_when_no_time_will_do(relaxing):
     found = snapsde.design(snapsde.fit(relaxing, SDE("a*b*(m - x)", "s")), [0.2, 2])
     assert found.never == ("a", "b")

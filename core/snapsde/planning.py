@@ -174,6 +174,7 @@ def _by_simulation(fit: Fit, candidates: list[Candidate], n: int, seed: int) -> 
         (t, level): _observed(fit.at_snapshot(k), t, max(round(scale * count), MIN_POINTS), seed + k)
         for k, (t, level, count) in enumerate(zip(findings.times, levels, findings.counts, strict=True))
     }
+    metrics: list[Tensor] = []
     never, shared = {*names} - {*findings.nuisances}, layout.shared and (len(layout.starts) == 1 or None)
 
     def errors(
@@ -201,7 +202,8 @@ def _by_simulation(fit: Fit, candidates: list[Candidate], n: int, seed: int) -> 
             name: float(size) if ok else None for name, size, ok in zip(names, sizes, determined & ~exact, strict=True)
         }
         every = torch.cat([uncertainty.known, uncertainty.vague], 1)
-        return found, to_values @ every, float(torch.logdet(every.T @ space.metric(theta) @ every)) / 2
+        metrics.append(space.metric(theta))  # Volumes are compared at the present data.
+        return found, to_values @ every, float(torch.logdet(every.T @ metrics[0] @ every)) / 2
 
     (now, _, before), plans = errors(known), []
     for t, condition in candidates:

@@ -24,9 +24,8 @@ TINY = 1e-100
 
 
 def _power(base: Tensor, exponent: Tensor | float) -> Tensor:
-    if isinstance(exponent, Tensor):  # This is several times as fast as a general power.
-        return (exponent * base.clamp(min=TINY).log()).exp()
-    return (base if float(exponent).is_integer() else base.clamp(min=TINY)) ** exponent
+    integral = isinstance(exponent, float) and exponent.is_integer()
+    return (base if integral else base.clamp(min=TINY)) ** exponent
 
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
