@@ -170,8 +170,8 @@ def compare(
     for sde, name, known in zip(sdes, names, parameters, strict=True):
         if announce:
             announce(name)
-        own = {option: {key: value for key, value in each.items() if key in known} for option, each in given.items()}
-        fits.append(fit(data, sde, **options | own))
+        init, bounds = ({key: value for key, value in each.items() if key in known} for each in given.values())
+        fits.append(fit(data, sde, init=init, bounds=bounds, **options))
         options["method"] = fits[0].findings.method.name  # What auto chose for one must score them all.
     same = bool(options.get("same_particles"))
     misfits, dispersion = _misfits(usable(data if same else data.with_one_start(), sdes[0])[0], fits, same)

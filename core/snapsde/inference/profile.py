@@ -52,14 +52,11 @@ def profiled(found: Estimate, space: ParameterSpace, seed: Seed, minimum: Minimu
     anchor, step = uncertainty.centre or (theta, theta.new_zeros(p))
     surrogate, values = Surrogate.of(space, anchor, errors, theta, step), dynamics.report(theta)
     traces: list[Trace] = []
-    if (
-        minimum
-        and (p > MOST_NAMES or found.test.misfit > WRONG)
-        and surrogate.sizes[0] > WEAK * surrogate.centre.norm()
-    ):
+    untraceable, stderr = p > MOST_NAMES or found.test.misfit > WRONG, found.errors
+    if minimum and untraceable and surrogate.sizes[0] > WEAK * surrogate.centre.norm():
         reason = f"there are over {MOST_NAMES} parameters" if p > MOST_NAMES else "the model does not fit"
         found = found.without(f"the profile likelihood by simulation, because {reason}")
-    elif minimum and p <= MOST_NAMES and found.test.misfit <= WRONG:
+    elif minimum and not untraceable:
         flipped = replace(minimum, theta=torch.cat([theta, minimum.theta[p:]]))
         surrogate, traces = traced(minimum if flipped.theta.equal(minimum.theta) else flipped, surrogate, values)
     if not surrogate.bends and _gaussian(surrogate, values):
@@ -82,9 +79,7 @@ def profiled(found: Estimate, space: ParameterSpace, seed: Seed, minimum: Minimu
         node.root < Z and node.w[trace.axis].abs() > FAR for trace in traces for node in trace.nodes
     )
     undetermined = found.undetermined | {*compress(dynamics.names, lost)}
-    return replace(
-        found, intervals=intervals, draws=draws, errors=found.errors.maximum(reach / Z), undetermined=undetermined
-    )
+    return replace(found, intervals=intervals, draws=draws, errors=stderr.maximum(reach / Z), undetermined=undetermined)
 
 
 def _gaussian(surrogate: Surrogate, values: Tensor) -> bool:

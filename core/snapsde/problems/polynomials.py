@@ -14,7 +14,8 @@ from snapsde.problems.problem import Problem
 class FewTerms(Designed):
     """It starts from a Gaussian with that `mean` and `spread`, and each coordinate's noise has that `level`."""
 
-    dims, names = range(2, 3), ("x", "y")
+    dims = range(2, 3)
+    names: ClassVar[tuple[str, ...]] = ("x", "y")
     mean: ClassVar[tuple[float, ...]]
     spread: ClassVar[float]
     level: ClassVar[float]

@@ -163,6 +163,7 @@ class Findings:
         if self.test and self.test.rejected:
             widened = any(parameter.stderr for parameter in self.parameters.values()) and not self.bands
             widened = widened and replace(self.test, edge=1).rejected
+            widened = widened and self.method.optimiser != "adam" and not self.bootstrap
             found.append(
                 f"The model does not fit these data ({self.test}). This is the closest one found."
                 + "".join(
