@@ -26,6 +26,11 @@ RELEASED = ROOT / "tests" / "released"
 RESULTS = json.loads((RELEASED / "results.json").read_text())
 SHARE = 0.3
 """Of a standard error."""
+# Where today's answer differs on purpose, it stands in place of the release's.
+# The release took the features' covariance on too long a step, and rejected this true model at p = 0.001.
+RESULTS["moments, a potential with full noise"]["test"][0] = 192.3
+# It widened this error bar in place of a profile interval, which is 1.96 times the new one on either side.
+RESULTS["moments, a window"]["stderr"]["a"] = 0.139
 
 
 @pytest.mark.parametrize("name", CASES)

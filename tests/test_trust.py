@@ -102,7 +102,7 @@ def test_no_product_is_claimed_where_only_a_sum_is_determined(relaxing):
 def test_checks_that_are_skipped_among_many_parameters_are_named(relaxing_fit, tmp_path, monkeypatch):
     """There are 42 parameters. The clouds never change, and in one of them a linear drift misses a second hump."""
     rng, sde = np.random.default_rng(0), SDE("linear", "1")
-    clouds, options = rng.normal(size=(3, 400, 6)), {"steps": 12, "settings": {"order": 4}}
+    clouds, options = rng.normal(size=(3, 400, 6)), {"steps": 30, "settings": {"order": 4}}
     resting = snapsde.fit(Snapshots([0, 1, 2], clouds), SDE("linear"), **options)
     clouds[1, :200, 0] += 6
     monkeypatch.setattr("snapsde.objectives.affine_slopes.FEWEST_COORDINATES", 99)

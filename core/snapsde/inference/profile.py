@@ -24,6 +24,8 @@ FAR = 4.0
 """In standard errors. If χ² has hardly risen so far out, they are widened to the intervals."""
 FLAT = 1.0
 """If the root of χ² rises by less on the way to infinity, the estimate itself means nothing."""
+MISSED = 0.05
+"""The χ² between a draw and its target above which it has not arrived."""
 WRONG = 2.0
 """Above this misfit, the rise of a simulated χ² comes from the model's own error."""
 
@@ -73,8 +75,7 @@ def profiled(found: Estimate, space: ParameterSpace, seed: Seed, minimum: Minimu
     intervals, lost, beyond = _intervals(surrogate, values, ends, traces)
     pool = torch.cat([ends.visited.flatten(0, 1), beyond, *(node.values[None] for t in traces for node in t.nodes)])
     targets = even_normals(DRAWS, len(surrogate.sizes), seed.of(Stream.POSTERIOR)).to(theta)
-    distances = torch.cdist(surrogate.padded(targets), surrogate(pool).nan_to_num(1e9, 1e9, -1e9))
-    draws = surrogate.theta(surrogate.nearest(pool[distances.argmin(1)], targets))
+    draws = surrogate.theta(_draws(surrogate, values, pool, targets))
     reach = (intervals - values[:, None]).abs().nan_to_num(0, 0, 0).amax(1) * any(
         node.root < Z and node.w[trace.axis].abs() > FAR for trace in traces for node in trace.nodes
     )
@@ -90,6 +91,34 @@ def _gaussian(surrogate: Surrogate, values: Tensor) -> bool:
     here, there = surrogate(torch.cat([values[None], ends])).tensor_split([1])
     inside = ((bounds.low <= ends) & (ends <= bounds.high)).all()
     return bool(inside and ((there - here - surrogate.padded(w)).norm(dim=1) < GAUSSIAN * Z).all() and here.norm() < 1)
+
+
+def _draws(surrogate: Surrogate, values: Tensor, pool: Tensor, targets: Tensor) -> Tensor:
+    """Values whose residuals are the `targets`, each from the nearest in the `pool`.
+
+    A search can stall on the way to infinity. It then begins again from a draw that is not far out, on either side.
+    """
+    goals, bounds = surrogate.padded(targets), surrogate.bounds
+
+    def nearest(pool: Tensor, rows: Tensor | slice) -> Tensor:
+        return pool[torch.cdist(goals[rows], surrogate(pool).nan_to_num(1e9, 1e9, -1e9)).argmin(1)]
+
+    found, costs = surrogate.solver.solve(nearest(pool, slice(None)), goals, bounds.low, bounds.high)
+    flips = _flips(found, values)
+    tame = torch.cat([values[None], found[(flips > 0).all(1)]])
+    for signs in (flips.abs(), flips):
+        if (rows := (costs > MISSED) & (flips < 0).any(1)).any():
+            again, left = surrogate.solver.solve(
+                nearest(tame, rows) * signs[rows], goals[rows], bounds.low, bounds.high
+            )
+            found[rows] = again.where((left < costs[rows])[:, None], found[rows])
+            costs[rows] = left.minimum(costs[rows])
+    return found
+
+
+def _flips(far: Tensor, values: Tensor) -> Tensor:
+    """-1 for each parameter that has run off towards zero or infinity, and otherwise 1."""
+    return 1 - 2 * ((far / values).abs().log().abs() > 2).to(values)
 
 
 def _ends(surrogate: Surrogate, values: Tensor) -> Ends:
@@ -145,8 +174,7 @@ def _intervals(surrogate: Surrogate, values: Tensor, ends: Ends, traces: list[Tr
     p, bounds = len(values), surrogate.bounds
     limits = torch.stack([bounds.low, bounds.high])
     found, infinite = ends.values.view(2, p, p).diagonal(dim1=1, dim2=2), ends.infinite.view(2, p)
-    runaway = ((ends.values / values).abs().log().abs() > 2) & ends.infinite[:, None]
-    flips = 1 - 2 * runaway.to(values)
+    flips = _flips(ends.values, values).where(ends.infinite[:, None], 1)
     mirrored, through = (ends.values * flips).clamp(*limits), ends.infinite.clone()
     if through.any():  # The rest make up for the change of sign.
         own, start = torch.eye(p).to(through).repeat(2, 1)[through], mirrored[through]

@@ -130,14 +130,18 @@ class Tracer:
         return Trace(axis, nodes, place(nodes[-1]) > unit and max(node.root for node in nodes) < END)
 
     def bend(self, axis: int, down: Trace, up: Trace) -> Bend:
-        """Along a trace the surrogate's χ² is the simulated one. Past an open end, it rises like a wall."""
+        """Along a trace the surrogate's χ² is the simulated one. Past an open end, it rises like a wall.
+
+        Past an end that the model could not get beyond, it goes on as it has on average.
+        """
         line, knots, changes = self._line(axis)[0][: self.r], [], []
         for side, trace in ((-1, down), (1, up)):
             root = 0.0
             places = [(side * line, 1.0)] if len(trace.nodes) == 1 else []
             for node in trace.nodes[1:]:
                 places.append((node.w, root := max(node.root, root + 0.02)))
-            places += [(1.05 * places[-1][0], root + 2 * END)] * trace.open
+            if trace.open or 0 < root < END:
+                places.append((1.05 * places[-1][0], root + 2 * END) if trace.open else (2 * places[-1][0], 2 * root))
             knots += [w[axis] for w, _ in places]
             changes += [w - side * height * line for w, height in places]
         order = (every := torch.stack([*knots, 0 * line[0]])).argsort()
