@@ -10,7 +10,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 STUDIES := $(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml)))
 
-.PHONY: help install test lint reproduce-appendix-c reproduce ui bench evidence gpu-check
+.PHONY: help install test test-cells lint reproduce-appendix-c reproduce ui bench evidence gpu-check
 
 help:
 	@echo "make install               create .venv, with the snapsde command in .venv/bin"
@@ -18,6 +18,7 @@ help:
 	@echo "make reproduce             run every study"
 	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
 	@echo "make test                  run the linters and the tests"
+	@echo "make test-cells            test the export to scanpy and CellRank (PYTHON=python3.12 or later)"
 	@echo "make bench                 time the kernel beside plain PyTorch, and torchsde with POT"
 	@echo "make evidence              measure coverage, the networks, the default fit, pairings, each heuristic and a sweep's overhead"
 	@echo "make gpu-check             check CUDA against the CPU, and time it"
@@ -40,6 +41,13 @@ lint: $(READY)
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
+# CellRank needs other versions than constraints.txt has.
+test-cells:
+	$(PYTHON) -m venv .venv-cells
+	.venv-cells/bin/python -m pip install --quiet --disable-pip-version-check $$(grep '^torch==' constraints.txt) pytest hypothesis --editable '.[cells]'
+	.venv-cells/bin/python -c 'import cellrank'
+	.venv-cells/bin/python -m pytest tests/test_fates.py
+
 reproduce-appendix-c: $(READY)
 	$(BIN)/snapsde sweep appendix-c budget=$(BUDGET) 'out=$(OUT)' $(ARGS)
 
@@ -58,6 +66,7 @@ bench: $(READY)
 evidence: $(READY)
 	$(BIN)/python benchmarks/intervals.py
 	$(BIN)/python benchmarks/choices.py
+	$(BIN)/python benchmarks/fates.py speed
 	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/pairings.py

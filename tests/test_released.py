@@ -59,7 +59,7 @@ def stored(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3), (3, 4), (4, 5), (5, 3)])
+@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3), (3, 4), (4, 5), (5, 3), (6, 2)])
 def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp_path_factory, tmp_path, monkeypatch):
     shutil.unpack_archive(RELEASED / f"format-{version}.tar.xz", stored := tmp_path_factory.mktemp("fits"))
     monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
@@ -115,6 +115,14 @@ def test_a_stored_comparison_and_design_are_known_as_ours(tmp_path):
         assert folders.own_files(tmp_path / kind) == {f"{kind}.json", "report.html"}
     for model in json.loads((tmp_path / "comparison" / "comparison.json").read_text())["models"]:
         assert snapsde.load(tmp_path / "comparison" / model["folder"]).params == model["parameters"]
+
+
+def test_a_stored_fate_map_is_known_as_ours_and_a_stored_clamp_holds(tmp_path):
+    shutil.unpack_archive(RELEASED / "format-6.tar.xz", tmp_path)
+    assert folders.own_files(tmp_path / "fates") == {"fates.json", "report.html"}
+    fit = snapsde.load(tmp_path / "fits" / "a gene held")
+    assert fit.preparation.undo(fit.sample(1, 20))[:, 0] == pytest.approx(0.5)
+    assert (fit.preparation.embedding, fit.preparation.embedded.shape) == ("umap", (750, 5))
 
 
 def test_a_stored_sweep_is_reported_reused_and_given_what_its_outbox_held(stored, monkeypatch):

@@ -7,6 +7,7 @@ import shutil
 
 import anndata
 import numpy as np
+import pytest
 from typer.testing import CliRunner
 
 import snapsde
@@ -40,13 +41,15 @@ def test_from_a_table_to_a_report(tmp_path, monkeypatch):
     assert (len(later), later.draw.nunique()) == (10_000, 100)
 
 
-def test_from_an_h5ad_file_to_a_drift_field(tmp_path, monkeypatch):
+def test_from_an_h5ad_file_to_fates_drivers_and_a_knock_out(tmp_path, monkeypatch):
     shutil.copy(shared_data("semrau.h5ad"), tmp_path)
     monkeypatch.chdir(tmp_path)
-    loadings = follow("tutorial-cells.md", hurry=["--steps", "15"])["loadings"]
-    assert [*loadings.loc["pc1"].nlargest(4).index] == ["Zfp42", "Jarid2", "Sox2", "Pou5f1"]
-    assert [*loadings.loc["pc2"].nlargest(4).index] == ["Sparc", "Lamb1", "Col4a2", "Dab2"]
-    cells = anndata.read_h5ad("semrau-drift.h5ad")
+    names, endoderm = follow("tutorial-cells.md", hurry=["--steps", "5"]), "Extraembryonic_Endoderm"
+    assert [*names["fates"].drivers.query(f"fate == '{endoderm}'").gene[:3]] == ["Sparc", "Lamb1", "Col4a2"]
+    shift = names["shift"].set_index("name")
+    assert shift.high[endoderm] < 0 < shift["shift"]["Neuroectoderm"]
+    assert [shift.before[endoderm], shift.after[endoderm]] == pytest.approx([0.43, 0.11], abs=0.06)
+    cells = anndata.read_h5ad("semrau-fates.h5ad")
     hours, drift = np.asarray(cells.obs["time"], float), cells.obsm["velocity_snapsde"]
     assert drift[hours < 24, 0].mean() < 0 < drift[hours > 48, 1].mean()
     assert len(json.loads((tmp_path / "semrau" / "validation.json").read_text())["held_out"]) == 7

@@ -1,7 +1,6 @@
-"""The commands that fit a user's data, and use the fit."""
+"""The commands that fit a user's data."""
 
 import sys
-import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -10,15 +9,10 @@ from typing import Annotated
 
 import typer
 
-from snapsde_cli.options import assignments, items, limits, number
-
-NO_ANSWER = 3
+from snapsde_cli.common import NO_ANSWER, Modules, prepare, unused
+from snapsde_cli.options import assignments, items, limits
 
 app = typer.Typer()
-
-Modules = Annotated[
-    list[Path] | None, typer.Option("--module", help="A Python file of your own, to run for the classes in it.")
-]
 
 
 @app.command("compare", help="Weigh several models of one data set. Repeat --drift, --diffusion or --noise.")
@@ -172,10 +166,10 @@ def fit(
     from snapsde.errors import whole
     from snapsde.results.folders import check_free
 
-    _prepare(modules)
+    prepare(modules)
     kind = {"validate": "validation", "compare": "comparison"}.get(str(context.info_name), "fit")
     stem = data[0].resolve().stem if len(data) == 1 else "snapshots"
-    check_free(folder := out.expanduser() if out else _unused(Path(f"{stem}-{kind}")))
+    check_free(folder := out.expanduser() if out else unused(Path(f"{stem}-{kind}")))
     if hold_out and kind != "validation":
         raise snapsde.InputError("--hold-out is an option of validate.")
     design = vary, hidden, walls, periodic, pair_potential, counts
@@ -241,139 +235,3 @@ def fit(
     print(f"Saved in {folder}")
     if isinstance(result, snapsde.Fit) and (not result.converged or result.findings.undetermined):
         raise typer.Exit(NO_ANSWER)
-
-
-@app.command()
-def predict(
-    folder: Annotated[Path, typer.Argument(help="A fit's folder.")],
-    times: Annotated[str, typer.Option(help="As 2,5, in the fit's unit of time.")],
-    out: Annotated[Path, typer.Option(help="The table to write: CSV, or by its name TSV or Parquet.")],
-    condition: Annotated[
-        str | None, typer.Option(help="As dose=3, which need not have been measured. By default, each one that was.")
-    ] = None,
-    n: Annotated[float, typer.Option(help="Particles at each time.", metavar="N")] = 10_000,
-    seed: int = 0,
-    modules: Modules = None,
-) -> None:
-    """Simulate the population at other times, with the parameters' uncertainty."""
-    import pandas as pd
-
-    import snapsde
-    from snapsde.errors import whole
-    from snapsde.results.folders import inert, replacing
-
-    _prepare(modules)
-    result, out = snapsde.load(folder), out.expanduser()
-    parquet, delimiter = out.suffix.lower() == ".parquet", "\t" if out.suffix.lower() == ".tsv" else ","
-    if out.is_dir() or (out.exists() and out.stat().st_size and not _is_prediction(out)):
-        raise snapsde.InputError(f"{out} holds something other than a prediction. Choose another file.")
-    print(
-        *(f"{verdict}\n" for verdict in result.findings.verdicts), sep="\n", end="\n" * bool(result.findings.verdicts)
-    )
-    if result.findings.refusal:
-        raise typer.Exit(NO_ANSWER)
-    when, asked, design = _times(times, result.preparation.time_unit), _condition(condition), result.findings.conditions
-    with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
-        table = result.predict(when, whole("--n", n, 1), seed, asked)
-    for message in dict.fromkeys(str(each.message) for each in caught):
-        print(f"{message}\n")
-    factors = [*table.columns[1 : 1 + len(design.names)]]
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as draft:
-        if parquet:
-            table.to_parquet(draft, index=False)
-        else:
-            table.assign(**{name: table[name].map(inert) for name in factors}).rename(columns=inert).to_csv(
-                draft, sep=delimiter, index=False
-            )
-    with pd.option_context("display.float_format", "{:.5g}".format):
-        moments = table.drop(columns="draw").groupby([*factors, "time"], sort=False).agg(["mean", "std"])
-        print(pd.DataFrame(moments if factors else moments.T.unstack()).to_string(max_rows=20, max_cols=12), "\n")
-        bands = result.bands(when, seed, asked).dropna(axis=1, how="all")
-        print("The population's mean, its 95% band, and the share that lies outside the data:")
-        print(bands.to_string(max_rows=20, index=False, formatters={"outside": "{:.0%}".format}), "\n")
-    if draws := table["draw"].max():
-        print(f"The rows follow {draws + 1} draws of the parameters from their error bars: see the column draw.")
-    else:
-        print("This fit has no error bars, so the rows show only the particles' own scatter. Fit with --bootstrap.")
-    if max(when) > (last := max(result.findings.times)):
-        print(f"The snapshots end at t = {last:g}. Later times trust that the same equation goes on holding.")
-    for name, value in (design.checked(asked) if asked else {}).items():
-        if value not in (known := design.values(name)):
-            beyond = " It lies outside those that were, so it rests on the model's form."
-            beyond *= not float(known[0]) < float(value) < float(known[-1])
-            print(
-                f"{name} = {value:g} was not measured.{beyond}"
-                + " It starts as the nearest one did." * bool(design.starts[1:])
-            )
-    print(f"Saved in {out}")
-    if not result.converged or result.findings.undetermined:
-        raise typer.Exit(NO_ANSWER)
-
-
-@app.command()
-def design(
-    folder: Annotated[Path, typer.Argument(help="A fit's folder.")],
-    times: Annotated[str, typer.Option(help="Those to choose among, as 0.5,1,2,4, in the fit's unit of time.")],
-    condition: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="One to choose among, as dose=3. Repeat it for more. By default, each one that was measured."
-        ),
-    ] = None,
-    n: Annotated[float, typer.Option(help="Particles in the new snapshot.", metavar="N")] = 1000,
-    seed: int = 0,
-    modules: Modules = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The folder to write. By default, a new one beside the fit's.")
-    ] = None,
-) -> None:
-    """Say which snapshot to measure next, and the errors to expect."""
-    import snapsde
-    from snapsde.errors import whole
-    from snapsde.results.folders import check_free
-
-    _prepare(modules)
-    fitted, place = snapsde.load(folder), folder.expanduser().resolve()
-    check_free(out := out.expanduser() if out else _unused(place.with_name(f"{place.name}-design")))
-    when, asked = _times(times, fitted.preparation.time_unit), [*map(_condition, condition or ())]
-    print(result := snapsde.design(fitted, when, whole("--n", n, 1), asked, seed), "", sep="\n")
-    result.save(out)
-    print(f"Saved in {out}")
-
-
-def _times(text: str, unit: str | None) -> list[float]:
-    return [number(t, "times such as 2,5" + f", in {unit}" * bool(unit)) for t in items(text)]
-
-
-def _condition(text: str | None) -> dict[str, str]:
-    return {name.strip(): value for name, _, value in (pair.partition("=") for pair in items(text or ""))}
-
-
-def _prepare(modules: list[Path] | None) -> None:
-    """This process, which is ours to change."""
-    from snapsde._accel.kernels import keep_freed_memory
-    from snapsde_sweeps.inputs import Kit
-
-    keep_freed_memory()
-    for path in modules or ():
-        Kit().module(str(path.expanduser().resolve()))
-
-
-def _is_prediction(path: Path) -> bool:
-    with path.open("rb") as file:
-        head = file.readline(10**6).strip()
-    if head.startswith(b"PAR1"):
-        from pyarrow.parquet import read_schema
-
-        head = ",".join(read_schema(path).names).encode()
-    return head.startswith(b"time") and head.endswith((b",draw", b"\tdraw"))
-
-
-def _unused(folder: Path) -> Path:
-    """A default must not replace an earlier fit: x-fit, then x-fit-2, and so on."""
-    number, candidate = 1, folder
-    while candidate.exists():
-        number += 1
-        candidate = folder.with_name(f"{folder.name}-{number}")
-    return candidate

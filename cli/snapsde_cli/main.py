@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from snapsde_cli import cluster, examples, fits, studies
+from snapsde_cli import cluster, examples, fits, questions, studies
 from snapsde_cluster.nodes import ClusterError
 
 FAILED, BAD_INPUT = 1, 2
@@ -18,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(fits.app)
+app.add_typer(questions.app)
 app.add_typer(examples.app)
 app.add_typer(studies.app)
 app.add_typer(cluster.app, name="cluster")

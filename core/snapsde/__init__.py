@@ -1,5 +1,7 @@
 """Learn a stochastic differential equation from snapshots of a population."""
 
+from snapsde.analysis.fate_map import FateMap
+from snapsde.analysis.fit import Fit, load
 from snapsde.comparison import Comparison, compare
 from snapsde.data.particles import Particles
 from snapsde.data.readers import read
@@ -13,7 +15,6 @@ from snapsde.model.observation import Observation
 from snapsde.model.sde import SDE
 from snapsde.model.term import Term
 from snapsde.planning import Design, design
-from snapsde.results.fit import Fit, load
 from snapsde.validation import Validation, validate
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "SDE",
     "Comparison",
     "Design",
+    "FateMap",
     "Fit",
     "InputError",
     "Loss",

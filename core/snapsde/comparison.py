@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from snapsde.analysis.fit import Fit
 from snapsde.data.readers import Source, read
 from snapsde.data.snapshots import Snapshots
 from snapsde.errors import InputError
@@ -18,7 +19,6 @@ from snapsde.estimators.scoring import common_misfits
 from snapsde.fitting import fit, usable
 from snapsde.model.sde import SDE
 from snapsde.results import folders
-from snapsde.results.fit import Fit
 from snapsde.results.tables import Table
 
 MOST_MODELS = 50

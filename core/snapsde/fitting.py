@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from numpy.typing import ArrayLike
 
+from snapsde.analysis.fit import Fit
 from snapsde.data.readers import Source, read
 from snapsde.data.snapshots import Snapshots, numbers
 from snapsde.errors import InputError, unknown, whole
@@ -23,7 +24,6 @@ from snapsde.objectives.bounds import Limits
 from snapsde.optimize.monitor import Checkpoint, Monitor
 from snapsde.results.edges import with_edges
 from snapsde.results.equation import Equation
-from snapsde.results.fit import Fit
 
 DEVICES = ("auto", "cpu", "cuda")
 RIVAL_STEPS = 20

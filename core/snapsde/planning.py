@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from snapsde.analysis.fit import Fit
 from snapsde.data.conditions import Value, shown
 from snapsde.data.particles import Particles
 from snapsde.data.snapshots import MAX_SNAPSHOTS, Array, Snapshots, numbers
@@ -28,7 +29,6 @@ from snapsde.model import window
 from snapsde.objectives.ensemble import Ensemble, feature_loss
 from snapsde.objectives.low_fidelity import LowFidelity
 from snapsde.results import folders
-from snapsde.results.fit import Fit
 from snapsde.results.tables import Table
 from snapsde.rng import Seed, Stream, generator
 

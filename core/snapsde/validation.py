@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from snapsde.analysis.fit import Fit
 from snapsde.data.conditions import Value, shown
 from snapsde.data.frame import Frame
 from snapsde.data.readers import Source, read
@@ -20,7 +21,6 @@ from snapsde.fitting import fit
 from snapsde.model import window
 from snapsde.model.sde import SDE
 from snapsde.results import folders
-from snapsde.results.fit import Fit
 
 FORMAT = 2
 """Format 1 has no conditions."""

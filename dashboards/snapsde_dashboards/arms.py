@@ -25,6 +25,12 @@ HEADINGS = {
     "prediction_coverage": "Share of the 95% prediction bands that cover",
     "exact_terms": "Share with just the true terms",
     "average_precision": "Average precision of the links",
+    "states_right": "Share with the right number of stable states",
+    "fate_error": "Fates: mean absolute error",
+    "fate_coverage": "Share of the fates' 95% intervals that cover",
+    "link_precision": "Influence: average precision of the links",
+    "knockout_error": "Knock-out: error, as a share of its effect",
+    "slowest_question": "Seconds for the slowest answer",
     "rejected": "Share rejected at 5%",
     "parameters_rel_max": "Worst parameter's relative error",
     "p_value": "The test's p-value",
@@ -40,6 +46,7 @@ MARKS = {
     "prediction_coverage": (0.95, None),
     "rejected": (0.05, None),
     "noise_ratio": (1, None),
+    "fate_coverage": (0.95, None),
 }
 LINEAR = (
     "diffusion_trace",
@@ -55,6 +62,12 @@ LINEAR = (
     "rejected",
     "exact_terms",
     "average_precision",
+    "states_right",
+    "fate_error",
+    "fate_coverage",
+    "link_precision",
+    "knockout_error",
+    "slowest_question",
     "p_value",
 )
 FACTORS = {"n": "particles, N", "snapshots": "snapshots, K", "gap": "gap", "speed": "speed", "missing": "share missed"}

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from snapsde import Fit
 from snapsde.data.snapshots import Array
-from snapsde_dashboards.comparison import pooled
-from snapsde_dashboards.images import COLOURS, GREY, literal, spanned
+from snapsde_dashboards.images import COLOURS, GREY, literal, scattered, spanned
+from snapsde_dashboards.plane import Plane
 
 POINTS = 2000
 ARROWS = 250
@@ -22,18 +22,16 @@ DRAWS = 64
 Z = 1.96
 
 
-def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
-    points, times = pooled(fit)
-    chosen = np.random.default_rng(0).permutation(len(points))[:POINTS]
-    points, times = points[chosen], times[chosen]
+def figures(fit: Fit, plane: Plane) -> Iterator[tuple[str, Figure]]:
+    points, times = plane.points[:POINTS], plane.times[:POINTS]
     if fit.findings.bands and points.shape[1] > 1:
         shown = f", for the first {MOST_COLUMNS} columns" * (points.shape[1] > MOST_COLUMNS)
         yield f"Each column's drift along that column, at any time, with its 95% band{shown}", _slices(fit, points)
-        yield "What the data leave open", _open(fit, points, times)
+        yield "What the data leave open", _open(fit, plane, points, times)
     if fit.dynamics.growth and (fit.growth(points).any() or fit.growth_stderr(points).any()):
         relative = ", relative to the population's mean" * bool(fit.dynamics.growth.size and not fit.findings.sizes)
         unsure = ". The estimate has none, and the data cannot rule it out" * (fit.findings.grows is False)
-        yield f"The growth rate{relative}{unsure}", _growth(fit, points)
+        yield f"The growth rate{relative}{plane.words}{unsure}", _growth(fit, plane)
 
 
 def _curve(points: Array, i: int) -> Array:
@@ -65,10 +63,11 @@ def _slices(fit: Fit, points: Array) -> Figure:
     return figure
 
 
-def _open(fit: Fit, points: Array, times: Array) -> Figure:
+def _open(fit: Fit, plane: Plane, points: Array, times: Array) -> Figure:
     """Each column's error beside its drift; where the errors are; and the change that the draws most disagree on."""
     figure = Figure(figsize=(13, 4.2), layout="constrained")
-    bars, where, way = figure.subplots(1, 3, width_ratios=(0.7, 1.15, 1))
+    cells = figure.add_gridspec(1, 3, width_ratios=(0.7, 1.15, 1))
+    bars, where, way = figure.add_subplot(cells[0]), plane.plot(figure, cells[1]), figure.add_subplot(cells[2])
     sizes, errors = np.array(fit.findings.bands).T
     shown = np.sort(np.argsort(-sizes - errors)[:MOST_BARS])
     bars.barh(range(len(shown)), sizes[shown], color=GREY, label="drift")
@@ -85,9 +84,7 @@ def _open(fit: Fit, points: Array, times: Array) -> Figure:
         now = (times == t) | (not deviates)
         shares[now] = np.linalg.norm(fit.drift_stderr(points[now], t) / unit, axis=1)
     shares *= 100 / max(float(np.linalg.norm(sizes)), 1e-300)
-    dots = _plane(fit, where, points).scatter(
-        points[:, 0], points[:, 1], c=shares, s=6, vmin=0, vmax=np.quantile(shares, 0.99)
-    )
+    dots = scattered(where, plane.places[:POINTS], shares, s=6, vmin=0, vmax=np.quantile(shares, 0.99))
     figure.colorbar(dots, label="standard error, % of the usual drift")
     where.set_title("By place, when it was measured")
 
@@ -103,7 +100,8 @@ def _open(fit: Fit, points: Array, times: Array) -> Figure:
     return figure
 
 
-def _growth(fit: Fit, points: Array) -> Figure:
+def _growth(fit: Fit, plane: Plane) -> Figure:
+    points = plane.points[:POINTS]
     rates, errors = fit.growth(points), fit.growth_stderr(points)
     figure = Figure(figsize=(11, 4.2) if points.shape[1] > 1 else (6.5, 3.2), layout="constrained")
     if points.shape[1] == 1:
@@ -111,24 +109,19 @@ def _growth(fit: Fit, points: Array) -> Figure:
         plot.plot(points[order, 0], rates[order], color=COLOURS[0])
         plot.fill_between(points[order, 0], *(rates + Z * errors * [[-1], [1]])[:, order], color=COLOURS[0], alpha=0.2)
         return figure
-    telling = rates if rates.any() else errors
-    i, j = np.sort(np.argsort(-abs(np.nan_to_num(np.corrcoef(points.T, telling)[-1, :-1])))[:2])
     norm: Normalize = CenteredNorm(halfrange=float(np.quantile(abs(rates), 0.99)) or 1)
     panels = [(rates, "birth less death, per unit of time", "coolwarm", norm)] * bool(rates.any())
     if np.isfinite(errors).all() and errors.any():
         panels.append((errors, "standard error", "viridis", Normalize(0, float(np.quantile(errors, 0.99)) or 1)))
     figure.set_figwidth(5.5 * len(panels))
-    for (values, label, colours, scale), plot in zip(
-        panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True
-    ):
-        dots = _plane(fit, plot, points, i, j).scatter(
-            points[:, i], points[:, j], c=values, s=8, cmap=colours, norm=scale
-        )
+    for k, (values, label, colours, scale) in enumerate(panels, 1):
+        plot = plane.plot(figure, 1, len(panels), k)
+        dots = scattered(plot, plane.places[:POINTS], values, s=8, cmap=colours, norm=scale)
         figure.colorbar(dots, label=label)
     return figure
 
 
-def _plane(fit: Fit, plot: Axes, points: Array, i: int = 0, j: int = 1) -> Axes:
+def _plane(fit: Fit, plot: Axes, points: Array, i: int, j: int) -> Axes:
     low, high = spanned(points)
     plot.set(xlabel=literal(fit.columns[i]), ylabel=literal(fit.columns[j]))
     plot.set(xlim=(low[i], high[i]), ylim=(low[j], high[j]))

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from snapsde import Fit
 from snapsde.data.snapshots import MAX_SNAPSHOTS, Array
+from snapsde.results.fit import Fitted
 from snapsde_dashboards.images import COLOURS, GREY, literal, spanned
 
 MODEL_POINTS = 8000
@@ -36,7 +37,7 @@ def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
         yield f"Data and model, in the plane of the first two columns{some}", _planes(fit, clouds, low, high)
 
 
-def pooled(fit: Fit) -> tuple[Array, Array]:
+def pooled(fit: Fitted) -> tuple[Array, Array]:
     """Points of the snapshots in the fit's condition, and each one's time."""
     own = fit.snapshots[:: 1 + len(fit.snapshots) // (MOST_TIMES if fit.dynamics.frame.hidden else MAX_SNAPSHOTS + 1)]
     clouds = [fit.places(k) for k in own]

@@ -1,35 +1,59 @@
 """The figures of the reports."""
 
 import warnings
+from collections.abc import Iterable
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from snapsde import Comparison, Design, Fit
-from snapsde_dashboards import bands, choices, comparison, courses, estimates, landscape
+from snapsde import Comparison, Design, FateMap, Fit
+from snapsde_dashboards import (
+    animation,
+    bands,
+    choices,
+    comparison,
+    courses,
+    estimates,
+    fates,
+    landscape,
+    network,
+    portrait,
+)
 from snapsde_dashboards.images import render
+from snapsde_dashboards.plane import Plane
 
 POPULATION = 1000
 
 
-def figures(fit: Fit | Comparison | Design) -> dict[str, bytes]:
+def figures(result: Fit | Comparison | Design | FateMap) -> dict[str, bytes]:
     """PNG images by caption."""
-    if not isinstance(fit, Fit):
-        with warnings.catch_warnings(action="ignore"):
-            each = choices.of_design(fit) if isinstance(fit, Design) else choices.of_comparison(fit)
-            return {caption: render(figure, "png") for caption, figure in each}
-    if not fit.findings.steps and fit.errors is None:
-        return {}
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):  # Escaped paths show as missing area.
-        drawn = [
-            *choices.inclusion(fit),
-            *courses.figures(fit),
-            *comparison.figures(fit),
-            *estimates.misfit(fit.findings),
-        ]
-        for where, own in _ends(fit):
-            drawn += [(where + caption, figure) for caption, figure in (*landscape.figures(own), *bands.figures(own))]
-        drawn += [*estimates.intervals(fit.findings), *estimates.convergence(fit.findings)]
-        return {caption: render(figure, "png") for caption, figure in drawn}
+        if isinstance(result, Fit):
+            return _of_fit(result) if result.findings.steps or result.errors is not None else {}
+        if isinstance(result, FateMap):
+            return _rendered(fates.of_map(result))
+        return _rendered(choices.of_design(result) if isinstance(result, Design) else choices.of_comparison(result))
+
+
+def _rendered(drawn: Iterable[tuple[str, Figure]], prefix: str = "") -> dict[str, bytes]:
+    return {prefix + caption: render(figure, "png") for caption, figure in drawn}
+
+
+def _of_fit(fit: Fit) -> dict[str, bytes]:
+    found = _rendered(
+        [*choices.inclusion(fit), *courses.figures(fit), *comparison.figures(fit), *estimates.misfit(fit.findings)]
+    )
+    for where, own in (ends := _ends(fit)):
+        plane = Plane.of(own)
+        # With deviations, it shows the field that they share.
+        states = own.states(None if fit.dynamics.breaks else float(plane.times.min() + plane.times.max()) / 2)
+        for part in (portrait.figures, landscape.figures, fates.of_fit):
+            found |= _rendered(part(own, plane, states), where)
+        found |= _rendered(bands.figures(own, plane), where)
+    found |= {ends[-1][0] + caption: png for caption, png in animation.images(own, plane).items()}
+    return found | _rendered(
+        [*network.figures(fit), *estimates.intervals(fit.findings), *estimates.convergence(fit.findings)]
+    )
 
 
 def _ends(fit: Fit) -> list[tuple[str, Fit]]:

@@ -1,8 +1,11 @@
 """Figures as bytes, with no window and no global state."""
 
 import io
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 
 from snapsde.data.snapshots import Array
@@ -22,6 +25,11 @@ def spanned(points: Array) -> tuple[Array, Array]:
     low, high = np.quantile(points, [0.002, 0.998], axis=0)
     margin = np.where(high > low, 0.1 * (high - low), 1)
     return low - margin, high + margin
+
+
+def scattered(plot: Axes, places: Array, values: Array, **style: Any) -> PathCollection:
+    """Dots at some places (n, 2), coloured by their values."""
+    return plot.scatter(places[:, 0], places[:, 1], c=values, linewidths=0, **style)
 
 
 def literal(text: str) -> str:

@@ -17,6 +17,7 @@ from snapsde import Fit, Snapshots
 from snapsde.optimize.monitor import Checkpoint
 from snapsde.problems import Problem, densities, problem
 from snapsde.problems.calibration import Forecast
+from snapsde.problems.circuits import Circuit, question_scores
 from snapsde.problems.experiments import Designed
 from snapsde.problems.formless import Formless
 from snapsde.problems.matrices import links_found
@@ -247,6 +248,7 @@ def run(trial: Trial, bench: Bench | None = None) -> Outcome:
     final |= {} if truth else interval_scores(fit, true)
     final |= selection_scores(fit, true) if true and fit.inclusion and not truth else {}
     final |= prediction_scores(fit, own) if isinstance(own := trial.truth, Forecast) else {}
+    final |= question_scores(fit, truth, data) if isinstance(truth, Circuit) else {}
     if known and same and fit.tracks is not None:
         final["links_found"] = links_found(fit, known)
     with tempfile.TemporaryDirectory() as folder:

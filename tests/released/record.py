@@ -1,6 +1,6 @@
 """Writes fixtures: in `tests`, with a release on the path, `python -m released.record KIND`.
 
-The kinds are `results`, `folders`, `second`, `third`, `fourth` and `fifth`.
+The kinds are `results`, `folders`, `second`, `third`, `fourth`, `fifth` and `sixth`.
 The first two ran at commit bac3f4b, and `second` needs docs/examples on the path too.
 An archive must never be written again: a new format gets a new one.
 """
@@ -159,6 +159,20 @@ def fifth_format(root):
     shutil.make_archive(HERE / "format-5", "xztar", root)
 
 
+def sixth_format(root):
+    """What it adds: perturbed fits, an embedding, and the genes' shares in the components; a fate map."""
+    from snapsde.data.readers import to_table
+    from snapsde.problems import problem
+
+    table = to_table(problem("lopsided-switch", 3).observe(150, 0)).eval("UMAP_1 = x1 - x2\nUMAP_2 = x1 + x2")
+    cells = snapsde.fit(snapsde.read(table, columns=["x1", "x2", "x3"], pca=2), budget="quick")
+    wells = snapsde.fit(problem("bistable").observe(300, 0), snapsde.SDE("a*x - x^3", "s"))
+    store({"a gene held": cells.perturb({"x1": 0.5}), "a parameter set": wells.perturb(params={"a": 2})}, root)
+    wells.fate_map().save(root / "fates")
+    (root / "fates" / "report.html").write_text("")
+    shutil.make_archive(HERE / "format-6", "xztar", root)
+
+
 def folders(root):
     from snapsde.reading import to_table
 
@@ -178,7 +192,7 @@ def folders(root):
 
 if __name__ == "__main__":
     later = {"second": second_format, "third": third_format, "fourth": fourth_format, "fifth": fifth_format}
-    if write := {"folders": folders, **later}.get(sys.argv[1]):
+    if write := {"folders": folders, "sixth": sixth_format, **later}.get(sys.argv[1]):
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder))
     else:

@@ -1,12 +1,13 @@
 """From a table's columns to a fit's coordinates, and back. It is stored with the fit."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snapsde.errors import InputError
+from snapsde.errors import InputError, unknown
 
 WIDE = 1000
 """With more columns, their covariance is never formed."""
@@ -33,6 +34,11 @@ class Preparation:
     axes: Array | None = None
     explained: float | None = None
     others: tuple[str, ...] = ()
+    captured: Array | None = None
+    """The share of each column's variance that the principal components hold."""
+    embedding: str = ""
+    embedded: Array | None = None
+    """For some rows (n, d + 3): the coordinates, the time, and the place in the user's own `embedding`."""
 
     @property
     def coordinates(self) -> tuple[str, ...]:
@@ -51,6 +57,23 @@ class Preparation:
         if self.axes is not None:
             points = points @ self.axes * self.spread + self.mean  # type: ignore[operator]
         return np.expm1(points) if self.log1p else points
+
+    def readout(self, names: Sequence[str], coordinates: Sequence[str]) -> tuple[Array, Array]:
+        """Some of a model's `coordinates` x, or of the columns behind them after any log1p, as rows @ x + offsets."""
+        rows, offsets = np.zeros((len(names), len(coordinates))), np.zeros(len(names))
+        genes = {} if self.axes is None else {name: j for j, name in enumerate(self.columns)}
+        for k, name in enumerate(names):
+            if name in coordinates:
+                rows[k, coordinates.index(name)] = 1
+            elif name in genes:
+                assert self.axes is not None and self.mean is not None and self.spread is not None
+                j = genes[name]
+                rows[k, : len(self.axes)], offsets[k] = self.axes[:, j] * self.spread[j], self.mean[j]
+            elif name in self.others:
+                raise InputError(f"{name!r} is in the data, but was not among the columns that were fitted.")
+            else:
+                raise unknown("column or gene", name, [*coordinates, *genes])
+        return rows, offsets
 
     def _logged(self, x: Any) -> Any:
         if not self.log1p:
@@ -89,9 +112,10 @@ class Preparation:
                 f"The data vary in only {rank} direction(s), so they have no {count} principal components."
             )
         axes = axes * np.sign(axes[np.arange(count), abs(axes).argmax(1)])[:, None]
-        return replace(
-            self, mean=mean, spread=spread, axes=axes, explained=float(variances.sum() / (variance / spread**2).sum())
-        )
+        each = variance / spread**2
+        captured = np.where(varies, variances @ axes**2 / np.where(varies, each, 1), 0)
+        explained = float(variances.sum() / each.sum())
+        return replace(self, mean=mean, spread=spread, axes=axes, explained=explained, captured=captured)
 
     def __str__(self) -> str:
         """What was done to the columns, or nothing."""

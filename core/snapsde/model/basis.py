@@ -222,9 +222,13 @@ class Basis:
 
     def beyond(self, z: Tensor) -> Tensor:
         """How much farther each of the points (d, n) is from the data than nearly all of those are from each other."""
-        usual = torch.cdist(self.points.T, self.points.T).kthvalue(2).values.quantile(1 - 2 * TAIL)
-        nearest = torch.cat([torch.cdist(part.T, self.points.T).amin(1) for part in z.split(4096, 1)])
-        return (nearest - usual).clamp(min=0)
+        points = self.points.T.to(z)
+        each = [points.square().sum(1, keepdim=True).addmm(points, part, alpha=-2).amin(0) for part in z.split(1024, 1)]
+        return ((torch.cat(each) + z.square().sum(0)).clamp(min=0).sqrt() - self._spacing).clamp(min=0)
+
+    @cached_property
+    def _spacing(self) -> float:
+        return float(torch.cdist(self.points.T, self.points.T).kthvalue(2).values.quantile(1 - 2 * TAIL))
 
     def _split(self, weights: Tensor, mixed: bool = True) -> list[Tensor]:
         """Weights (..., functions) -> those of the monomials and of the bumps."""

@@ -12,6 +12,8 @@ from torch import Tensor
 from snapsde.data.frame import Frame
 from snapsde.data.particles import Particles
 from snapsde.errors import InputError
+from snapsde.model.clamp import Clamp
+from snapsde.model.extrapolation import Extrapolation
 from snapsde.model.formula import Formulas
 from snapsde.model.noise import ShotNoise
 from snapsde.model.observation import Observation, PoissonCounts
@@ -46,6 +48,9 @@ class Dynamics:
     """A θ about which formulas are taken to be linear in their parameters."""
     population: Particles | None = None
     """In which its fields are shown, if that is not the points that they are asked at."""
+    clamp: Clamp | None = None
+    beyond: Term | None = None
+    """A Gaussian process's error beyond the data, which adds to its drift."""
 
     def __init__(
         self,
@@ -106,9 +111,9 @@ class Dynamics:
         """The drift and the diffusion in the frame, at parameters `theta`, (B, size)."""
         f, g = (theta.index_select(1, slots) for slots in self.slots)
         drift, diffusion = self.field(self.drift, f, dtype), self.field(self.diffusion, g, dtype)
-        if not (added := [self.bound(term, theta, dtype) for term in (self.mean, self.pair) if term]):
-            return drift, diffusion
-        return lambda z, t, among=None: sum((f(z, t, among) for f in added), drift(z, t, among)), diffusion
+        if added := [self.bound(term, theta, dtype) for term in (self.mean, self.pair, self.beyond) if term]:
+            drift = _sum(drift, *added)
+        return self.clamp.fields(drift, diffusion) if self.clamp else (drift, diffusion)
 
     def _with(self, **changes: object) -> Self:
         vars(new := copy.copy(self)).update(changes)
@@ -134,6 +139,17 @@ class Dynamics:
 
     def linear_about(self, theta: Tensor) -> Self:
         return self._with(tangent=theta)
+
+    def holding(self, clamp: Clamp) -> Self:
+        return self._with(clamp=clamp)
+
+    def extrapolating(self, theta: Tensor) -> Self:
+        """With the error `beyond` the data, if the drift is a Gaussian process. Its weights follow the rest of θ."""
+        if self.beyond or not isinstance(self.drift, Process):
+            return self
+        term = Extrapolation(self.drift, theta[self.slots[0]])
+        slots = torch.arange(self.size, self.size + term.size, device=theta.device)
+        return self._with(beyond=term, terms=self.terms | {term: slots}, size=self.size + term.size)
 
     def in_systems(self, size: int) -> Self:
         return self._with(system=size)
@@ -163,7 +179,7 @@ class Dynamics:
             mean, spread = self.hidden_start(theta, z, t)
             noise = torch.randn(mean.shape[1:], generator=rng, device=z.device, dtype=torch.float32)
             z = torch.cat([z.expand(len(theta), -1, -1), mean + spread * noise], 1)
-        return cloud.moved(frame.domain.reflected(z))
+        return cloud.moved(frame.domain.reflected(self.clamp(z) if self.clamp else z))
 
     def bound(self, term: Term, theta: Tensor, dtype: torch.dtype) -> Field:
         """One term's field, likewise."""
@@ -291,3 +307,7 @@ class Dynamics:
             change = torch.linalg.solve_ex(self.report_jacobian(theta), values - self.report(theta)).result
             theta[: len(values)] += change.nan_to_num(0, 0, 0)
         return theta
+
+
+def _sum(first: Field, *others: Field) -> Field:
+    return lambda z, t, among=None: sum((f(z, t, among) for f in others), first(z, t, among))

@@ -3,6 +3,7 @@
 import ast
 import keyword
 import re
+from collections import Counter
 from collections.abc import Sequence
 from difflib import get_close_matches
 from unicodedata import normalize
@@ -54,7 +55,8 @@ def leaves(node: ast.AST) -> list[ast.Name]:
 def resolved(node: ast.expr, columns: Sequence[str]) -> ast.expr:
     """The tree, with each column under its `identifier`, whether it was quoted or had _ for its spaces and signs."""
     spellings = [normalize("NFKC", re.sub(r"\W+", "_", column)) for column in columns]
-    known = {word: column for word, column in zip(spellings, columns, strict=True) if spellings.count(word) == 1}
+    counts = Counter(spellings)
+    known = {word: column for word, column in zip(spellings, columns, strict=True) if counts[word] == 1}
     known |= {name: column for column in columns for name in (identifier(column), _encoded(column))}
     for leaf in leaves(node):
         if leaf.id in known:

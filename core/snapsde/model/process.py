@@ -172,9 +172,12 @@ class Process(Prior, ScaledTerm):
 
         It is the field's usual slope, of at least 1, times that distance and so much `more`.
         """
+        return self.usual_slope(theta) * (self.basis.beyond(z) + more)
+
+    def usual_slope(self, theta: Tensor) -> Tensor:
+        """Of each row of the field, (rows, 1)."""
         slopes = self.slopes(self.at(theta[None]))(self.basis.points[None])
-        usual = slopes.square().sum(1).mean(1, keepdim=True).sqrt().clamp(min=1)
-        return self.acts_on * usual * (self.basis.beyond(z) + more)
+        return self.acts_on * slopes.square().sum(1).mean(1, keepdim=True).sqrt().clamp(min=1)
 
     @property
     def acts_on(self) -> Tensor | float:

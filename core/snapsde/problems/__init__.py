@@ -6,6 +6,7 @@ from typing import Any
 from snapsde.errors import InputError, own_class, unknown, whole
 from snapsde.problems.beyond import Oscillator, SquareRoot, ToggleSwitch
 from snapsde.problems.calibration import CALIBRATION
+from snapsde.problems.circuits import CIRCUITS
 from snapsde.problems.double_well import CoupledWells, DoubleWell, LevyWell
 from snapsde.problems.experiments import EXPERIMENTS
 from snapsde.problems.followed import CirculatingOU, Followed, RoughWells
@@ -53,6 +54,7 @@ PROBLEMS: dict[str, type[Problem]] = {
     **EXPERIMENTS,
     **CALIBRATION,
     **POLYNOMIALS,
+    **CIRCUITS,
 }
 OPTIONS = ("snapshots", "gap", "speed")
 

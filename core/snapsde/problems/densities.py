@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy.ndimage import gaussian_filter1d
 
+from snapsde.analysis.fit import Fit
 from snapsde.data.snapshots import Array, Snapshots
-from snapsde.results.fit import Fit
 
 EDGES = np.linspace(-4, 4, 401)
 BANDWIDTH = 0.1

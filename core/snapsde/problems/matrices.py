@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from snapsde.analysis.fit import Fit
 from snapsde.data.snapshots import Array, Snapshots
 from snapsde.problems.followed import CirculatingOU, Followed
-from snapsde.results.fit import Fit
 from snapsde.simulation import flow
 
 DIFFERENCE = 0.01

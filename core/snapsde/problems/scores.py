@@ -5,14 +5,15 @@ from functools import cache
 import numpy as np
 from torch.quasirandom import SobolEngine
 
+from snapsde.analysis.fit import Fit
 from snapsde.data.snapshots import Array, Snapshots
+from snapsde.problems import circuits
 from snapsde.problems.calibration import Forecast
 from snapsde.problems.followed import Followed
 from snapsde.problems.formless import Formless, Switch, committed
 from snapsde.problems.matrices import matrix_scores
 from snapsde.problems.problem import Problem
 from snapsde.results.equation import Equation
-from snapsde.results.fit import Fit
 
 SCORES = (
     "drift_rel_ise",
@@ -51,6 +52,7 @@ OCCASIONAL = (
     "rejected",
     "exact_terms",
     "average_precision",
+    *circuits.SCORES,
     "held_out_energy",
     "stopped_at",
 )
@@ -126,10 +128,9 @@ def selection_scores(fit: Fit, true: dict[str, float]) -> dict[str, float]:
     """Whether a sparse fit has just the true terms, and how well it ranks those that link the columns."""
     kept = {*fit.inclusion} - {*fit.findings.dropped}
     own = {f"f_{column}[{term}]" for column in fit.columns for term in ("1", column)}
-    links = sorted({*fit.inclusion} - own, key=lambda name: (-fit.inclusion[name], name in true))
-    right = np.isin(links, [*true])
-    precision = (right.cumsum() / (1 + np.arange(len(links))))[right].mean()
-    return {"exact_terms": float(kept == {*true} & {*fit.inclusion}), "average_precision": float(precision)}
+    links = sorted({*fit.inclusion} - own)
+    precision = circuits.average_precision(np.array([*map(fit.inclusion.get, links)]), np.isin(links, [*true]))
+    return {"exact_terms": float(kept == {*true} & {*fit.inclusion}), "average_precision": precision}
 
 
 def prediction_scores(fit: Fit, truth: Forecast) -> dict[str, float]:

@@ -11,7 +11,7 @@ from snapsde.data.snapshots import Array, Snapshots
 from snapsde.model.naming import written
 from snapsde.model.sde import SDE
 from snapsde.results.findings import Findings
-from snapsde.results.fit import Fit
+from snapsde.results.fit import Fitted
 
 OUTERMOST = (20, 0.005)
 """The points that show an edge: at least so many, or this share."""
@@ -28,7 +28,7 @@ RIVAL_LEVEL, DECISIVE = 0.01, 9.0
 MOST_NAMED = 3
 
 
-def with_edges(fit: Fit, data: Snapshots, same: bool, refit: Callable[[SDE], Fit]) -> Findings:
+def with_edges(fit: Fitted, data: Snapshots, same: bool, refit: Callable[[SDE], Fitted]) -> Findings:
     """Points of the `same` particles are not independent, so their edges only explain a rejection."""
     findings, test, frame = fit.findings, fit.findings.test, fit.dynamics.frame
     if findings.refusal or (same and not (test and test.rejected)):
@@ -66,7 +66,7 @@ def with_edges(fit: Fit, data: Snapshots, same: bool, refit: Callable[[SDE], Fit
     return replace(findings, hints=(*findings.hints, *hints), test=replace(test, edge=1.0 if same else least))
 
 
-def _with_a_box(fit: Fit, data: Snapshots, edges: list[tuple[int, int]], refit: Callable[[SDE], Fit]) -> Findings:
+def _with_a_box(fit: Fitted, data: Snapshots, edges: list[tuple[int, int]], refit: Callable[[SDE], Fitted]) -> Findings:
     """A window has sharp edges anyway. Where it has two, the same formulas are fitted between walls instead."""
     findings, test, sde, every = fit.findings, fit.findings.test, fit.sde, np.concatenate(data.clouds)
     boxed = {

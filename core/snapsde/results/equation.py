@@ -19,7 +19,7 @@ from snapsde.errors import InputError, ReadOnly, whole
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.term import Field, as_matrix
 from snapsde.rng import generator
-from snapsde.simulation.experiment import PILOT_PATHS, Experiment
+from snapsde.simulation.experiment import PILOT_PATHS, STEP_TOLERANCE, Experiment
 from snapsde.simulation.initial import Empirical
 from snapsde.simulation.paths import Paths
 from snapsde.simulation.propagator import Grid
@@ -91,8 +91,9 @@ class Equation:
         """G at points (n, d) -> (n, d, d)."""
         dynamics, term = self.under(condition).dynamics, self.dynamics.diffusion
         field = dynamics.field(term, term.canonical(self.theta[dynamics.terms[term]])[None], torch.float64)
-        g = as_matrix(torch.cat([*self._parts(field, x, t, 1)], -1))[0] * dynamics.frame.unit("diffusion")[..., None]
-        return g.permute(2, 0, 1).contiguous().cpu().numpy()
+        g = as_matrix(torch.cat([*self._parts(field, x, t, 1)], -1))[0]
+        g = torch.einsum("ij,jkn->ikn", dynamics.clamp.keep, g) if dynamics.clamp else g
+        return (g * dynamics.frame.unit("diffusion")[..., None]).permute(2, 0, 1).contiguous().cpu().numpy()
 
     def simulate(self, x0: ArrayLike, times: ArrayLike, seed: int = 0, condition: Condition = None) -> Array:
         """Paths from the points x0 (n, d) at `times[0]` -> (len(times), n, d), with step control. Growth is left out.
@@ -100,12 +101,14 @@ class Equation:
         A path that escapes to infinity is NaN from then on, with a warning.
         """
         later = self.under(condition)._follow(x0, times, seed)
-        return np.stack([self._points(x0).astype(np.float64), *map(self._outward, (cloud.x for cloud in later))])
+        first, clamp = self._points(x0), self.dynamics.clamp
+        first = self._outward(clamp(self.dynamics.frame.inward(first).double())) if clamp else first
+        return np.stack([first.astype(np.float64), *map(self._outward, (cloud.x for cloud in later))])
 
     def push(self, x: ArrayLike, t0: float, t1: float, seed: int = 0, condition: Condition = None) -> Pushed:
         """The points x (n, d), carried from t0 to t1, with the weights that their growth gives them."""
         (cloud,), frame = (own := self.under(condition))._follow(x, [t0, t1], seed), self.dynamics.frame
-        times = self._with_breaks([frame.time(float(t0)), frame.time(float(t1))])
+        times = self.with_breaks([frame.time(float(t0)), frame.time(float(t1))])
         level = sum((b - a) * float(own._level(self.theta[None], (a + b) / 2)) for a, b in pairwise(times))
         return Pushed(self._outward(cloud.x), cloud.weight.cpu().numpy() * np.exp(-level))
 
@@ -134,13 +137,17 @@ class Equation:
             return None
         return -work(frame.centre.T.cpu().numpy(), points).sum(1)
 
-    def _with_breaks(self, times: list[float]) -> list[float]:
+    def with_breaks(self, times: list[float]) -> list[float]:
         inner = [t for t in self.dynamics.breaks if times[0] < t < times[-1] and min(abs(t - s) for s in times) > 1e-9]
         return sorted([*times, *inner])
 
-    def experiment(self, z: Tensor, times: list[float]) -> tuple[Experiment, bool]:
-        """From points z (d, n) in the frame, through `times`; and whether its steps are short enough."""
-        start, grid = Empirical(times[0], Particles(z)), Grid.over(self._with_breaks(times), LONGEST_STEP)
+    def experiment(self, z: Tensor, times: list[float], rough: bool = False) -> tuple[Experiment, bool]:
+        """From points z (d, n) in the frame, through `times`; and whether its steps are short enough.
+
+        They are as `rough` as a fit's own if that is asked for, and for a Gaussian process, whose bands are far wider.
+        """
+        tolerance = STEP_TOLERANCE if rough or self.dynamics.drift in self.dynamics.processes else TOLERANCE
+        start, grid = Empirical(times[0], Particles(z)), Grid.over(self.with_breaks(times), LONGEST_STEP)
         if grid.steps > MAX_STEPS:
             raise InputError(
                 f"These times need {grid.steps:,} steps and the limit is {MAX_STEPS:,}. Are they in the data's units?"
@@ -150,7 +157,7 @@ class Equation:
             return experiment.on(grid.halved()), True
         some = torch.linspace(0, z.shape[1] - 1, PILOT_PATHS, dtype=torch.float64, device=z.device).long()
         pilot = start.cloud[torch.cat([some, z.argmin(1), z.argmax(1)])]  # Extremes are the first to need a short step.
-        grid, resolved = experiment.step_control(self.theta, [pilot], TOLERANCE, max(MOST_REFINED, 16 * grid.steps))
+        grid, resolved = experiment.step_control(self.theta, [pilot], tolerance, max(MOST_REFINED, 16 * grid.steps))
         return experiment.on(grid), resolved
 
     @torch.no_grad()
@@ -162,12 +169,13 @@ class Equation:
         paths: Paths,
         draws: Tensor | None = None,
         observed: bool = False,
+        rough: bool = False,
     ) -> list[Particles]:
         """Points z (d, n) in the frame, carried to each of `times[1:]`.
 
         Equal shares of them follow each row of `draws`, in place of θ. If they are `observed`, some may be missed.
         """
-        (experiment, resolved), n = self.experiment(z, times), z.shape[1]
+        (experiment, resolved), n = self.experiment(z, times, rough), z.shape[1]
         grid, experiment = experiment.grid, replace(experiment, propagator=paths, observed=observed).exactly()
         later = experiment.carry(self.theta[None] if draws is None else draws, Particles(z), rng)
         clouds = [cloud for cloud, t in zip(later, grid.times[1:], strict=True) if t in times]

@@ -90,6 +90,10 @@ class Findings:
     complexity: float | None = None
     """Twice the logarithm of Occam's factor: what the unknowns cost when models are compared."""
 
+    clamp: dict[str, float] = field(default_factory=dict)
+    changed: dict[str, float] = field(default_factory=dict)
+    """After a perturbation: the columns that are held, and the parameters that were set."""
+
     @property
     def estimates(self) -> dict[str, Parameter]:
         return self.parameters | self.differences | self.combinations
@@ -159,7 +163,9 @@ class Findings:
         """What a reader must know before using the numbers, the gravest first."""
         if self.refusal:
             return [self.refusal]
-        found = []
+        changes = [f"{name} held at {value:g}" for name, value in self.clamp.items()]
+        changes += [f"{name} set to {value:g}" for name, value in self.changed.items()]
+        found = [f"This is the fitted system with {', '.join(changes)}. The test is of the fit itself."] * bool(changes)
         if self.test and self.test.rejected:
             widened = any(parameter.stderr for parameter in self.parameters.values()) and not self.bands
             widened = widened and replace(self.test, edge=1).rejected

@@ -1,11 +1,11 @@
-"""What a fit returns."""
+"""A fitted equation, with its error bars, its predictions and its report."""
 
 import math
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from snapsde.data.particles import Particles
-from snapsde.data.readers import prepared
 from snapsde.data.series import orders
 from snapsde.data.snapshots import Array, Snapshots, numbers
 from snapsde.errors import MOST_LISTED, InputError, ReadOnly, whole
@@ -29,7 +28,7 @@ from snapsde.objectives.bounds import Bounds
 from snapsde.results import folders, report, storage, tracks
 from snapsde.results.equation import Condition, Equation
 from snapsde.results.findings import Findings, Parameter
-from snapsde.results.prediction import LEFT, Support, band
+from snapsde.results.prediction import LEAVES, LEFT, Support, band
 from snapsde.rng import Seed, Stream, even_normals, generator
 from snapsde.simulation.flow import ProbabilityFlow
 from snapsde.simulation.initial import Empirical, Several, together
@@ -52,13 +51,12 @@ BAND_POINTS, BAND_TIMES = 600, 12
 """At which the summary measures the bands."""
 ONE_GAP = 10.0
 """In spreads. Two snapshots show neither the way between them nor its speed, so all counts as this far beyond them."""
-LEAVES = "{:.0%} of the prediction at t = {:g} lies outside the data, where the equation was never measured."
 MAX_PREDICTED = 10**9
 """Times × points × coordinates."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(storage.Stored):
+class Fitted(storage.Stored):
     """A fitted equation with its initial law, and what the data say about it. It lives on the CPU."""
 
     @classmethod
@@ -232,7 +230,7 @@ class Fit(storage.Stored):
             return self._rates(role, x, t, self.draws.double(), lambda values: values.std(0))
         theta, rows = self.theta, self._nearby(term := getattr(self.dynamics, role))
         errors = self._rates(role, x, t, rows, lambda values: (values[1:] - values[0]).norm(dim=0) / DIFFERENCE)
-        if term not in self.dynamics.processes:
+        if term not in self.dynamics.processes or (role == "drift" and self.dynamics.beyond):
             return errors
         frame = self.dynamics.frame
         more = ONE_GAP * (self.findings.one_gap and role == "drift")
@@ -279,11 +277,17 @@ class Fit(storage.Stored):
         return self.under(condition).population([float(numbers(t, "t"))], whole("n", n, 1), seed)[0]
 
     def population(
-        self, times: list[float], n: int, seed: int, draws: Tensor | None = None, observed: bool = False
+        self,
+        times: list[float],
+        n: int,
+        seed: int,
+        draws: Tensor | None = None,
+        observed: bool = False,
+        rough: bool = False,
     ) -> list[Array]:
         """n particles from the initial law, at each of some rising times."""
         rng = generator(whole("seed", seed, 0), self.theta.device)
-        clouds = self._carry(*self.setting_out(times, n, rng), rng, Paths(branching=True), draws, observed)
+        clouds = self._carry(*self.setting_out(times, n, rng), rng, Paths(branching=True), draws, observed, rough)
         return [self._outward(cloud.thinned(rng)) for cloud in clouds]
 
     def setting_out(self, times: list[float], n: int, rng: torch.Generator) -> tuple[Tensor, list[float]]:
@@ -305,14 +309,14 @@ class Fit(storage.Stored):
         every = design.names and not (condition or self.dynamics.chosen)
         return when, [self.under(own) for own in (map(design.covariates, design.followed) if every else [condition])]
 
-    def _unprepared(self, points: Array) -> Array:
+    def unprepared(self, points: Array) -> Array:
         """In the data's own units, or in their principal components."""
         how, measured = self.preparation, self.dynamics.frame.measured
         return points if how.axes is not None else np.hstack([how.undo(points[:, :measured]), points[:, measured:]])
 
     def _with_conditions(self, table: pd.DataFrame) -> pd.DataFrame:
         for place, (name, value) in enumerate(self.dynamics.covariates.items(), 1):
-            table.insert(place, _apart(name, "condition", table.columns), value)
+            table.insert(place, apart(name, "condition", table.columns), value)
         return table
 
     def predict(self, times: ArrayLike, n: int = 10_000, seed: int = 0, condition: Condition = None) -> pd.DataFrame:
@@ -327,8 +331,8 @@ class Fit(storage.Stored):
         for own in each:
             clouds = own.population(when, n, seed, draws)
             left += [(support.outside(self.dynamics.frame.inward(x)), t) for x, t in zip(clouds, when, strict=True)]
-            names = [_apart(name, "coordinate", ("time", "draw")) for name in self.columns]
-            table = pd.DataFrame(self._unprepared(np.concatenate(clouds)), columns=names)
+            names = [apart(name, "coordinate", ("time", "draw")) for name in self.columns]
+            table = pd.DataFrame(self.unprepared(np.concatenate(clouds)), columns=names)
             table.insert(0, "time", np.repeat(when, n))
             tables.append(own._with_conditions(table.assign(draw=np.tile(which, len(when)))))
         if (worst := max(left))[0] > LEFT:
@@ -349,12 +353,13 @@ class Fit(storage.Stored):
         rng, points = generator(whole("seed", seed, 0), self.theta.device), self.findings.counts[self.snapshots[0]]
         z, times = self.setting_out(when, min(max(8 * points, CENTRE_PATHS[0]), CENTRE_PATHS[1]), rng)
         experiment, draws, support = self.experiment(z, times)[0], self.drawn(BAND_DRAWS, seed), Support.of(self.seen)
+        z = z.float() if self.dynamics.networks else z  # Twice as fast.
         both = experiment.carry(self.theta[None], Particles(z.tile(2)), rng)
         some = experiment.simulate(torch.cat([self.theta[None], draws]), Particles(z[:, :BAND_PATHS]), rng)
 
         def weighed(cloud: Particles) -> Array:
             """(..., d, n) -> (..., n, d), whose plain mean is the population's."""
-            x = self._unprepared(self._outward(cloud.x.movedim(-2, 0).flatten(1))).reshape(*cloud.x.mT.shape)
+            x = self.unprepared(self._outward(cloud.x.movedim(-2, 0).flatten(1))).reshape(*cloud.x.mT.shape)
             share = (cloud.weight / cloud.weight.mean(-1, keepdim=True)).numpy()[..., None]
             mean = np.nanmean(share * x, -2, keepdims=True)
             return np.asarray(mean + share * (x - mean))
@@ -368,6 +373,16 @@ class Fit(storage.Stored):
                 left = support.outside(self.dynamics.frame.domain.wrapped(drawn.x.permute(1, 2, 0).flatten(1)))
                 rows += [(t, name, *own, left) for name, own in zip(self.columns, ends.T, strict=True)]
         return pd.DataFrame(rows, columns=["time", "column", "mean", "low", "high", "outside"])
+
+    def extrapolating(self) -> Self:
+        """The same, where each draw of a Gaussian process also has an error of its own beyond the data."""
+        dynamics = self.dynamics.extrapolating(self.theta)
+        if not (added := dynamics.size - self.dynamics.size):
+            return self
+        theta, draws = torch.nn.functional.pad(self.theta, (0, added)), self.draws
+        if draws is not None:
+            draws = torch.cat([draws, even_normals(len(draws), added, Seed(0).of(Stream.POSTERIOR)).to(draws)], 1)
+        return replace(self, dynamics=dynamics, theta=theta, draws=draws)
 
     def drawn(self, count: int, seed: int) -> Tensor:
         """Opposite pairs, so that their mean is the estimate, less any that lie out of bounds."""
@@ -395,18 +410,6 @@ class Fit(storage.Stored):
             listed = ", ".join(map(repr, dict.fromkeys(times[:MOST_LISTED])))
             raise InputError(f"There was no snapshot at t = {t!r}. Choose from: {listed}.")
         return self.under(condition).population([t], whole("n", n, 1), seed, observed=True)[0]
-
-    def annotate(self, adata: Any, key: str = "snapsde", condition: Condition = None) -> None:
-        """Writes each cell's coordinates to `obsm["X_KEY"]`, and the drift there to `obsm["velocity_KEY"]`.
-
-        The cells are prepared as the fit's were. If they have no time column, the drift is that at the first time.
-        """
-        points, when = prepared(adata, self.preparation)
-        drift = np.empty(points.shape)
-        for t in [None] if when is None else np.unique(when):
-            rows = slice(None) if when is None else when == t
-            drift[rows] = self.drift(points[rows], t, condition)
-        adata.obsm[f"X_{key}"], adata.obsm[f"velocity_{key}"] = points, drift
 
     def save(self, folder: str | Path, figures: bool = True) -> None:
         """Writes the fit's folder. The report's `figures` take a few seconds, and the fit is safe before they begin."""
@@ -451,15 +454,10 @@ def _profiles(estimate: Estimate) -> Iterator[tuple[str, tuple[float | None, flo
         yield name, (_finite(low), _finite(high))
 
 
-def _apart(name: str, kind: str, taken: Iterable[str]) -> str:
+def apart(name: str, kind: str, taken: Iterable[str]) -> str:
     """A column's name in a table that has those too."""
     return f"{name} ({kind})" if name.casefold() in taken else name
 
 
 def _finite(end: float | None) -> float | None:
     return float(end) if end is not None and math.isfinite(end) else None
-
-
-def load(folder: str | Path, drift: torch.nn.Module | None = None, diffusion: torch.nn.Module | None = None) -> Fit:
-    """Opens a saved fit. If it was made with your own module, pass one of the same architecture: no code is stored."""
-    return Fit(**vars(storage.read(Path(folder).expanduser(), drift, diffusion)))

@@ -11,7 +11,9 @@ from uuid import uuid4
 from snapsde.errors import InputError
 
 RESULT, TENSORS, REPORT, TRACKS = "result.json", "model.safetensors", "report.html", "tracks.csv"
-VALIDATION, COMPARISON, DESIGN = "validation.json", "comparison.json", "design.json"
+VALIDATION, COMPARISON, DESIGN, FATES = "validation.json", "comparison.json", "design.json", "fates.json"
+REPORTED = {RESULT, COMPARISON, DESIGN, FATES}
+"""Each comes with a report of its own."""
 FORMER = ".former"
 """Holds a copy of the old fit while its files are replaced, until the new result.json is in place."""
 
@@ -44,7 +46,7 @@ def own_files(folder: Path) -> set[str]:
     own, result = {VALIDATION} if {"format", "held_out"} <= fields(VALIDATION).keys() else set(), fields(RESULT)
     if {"format", "parameters", "goodness_of_fit"} <= result.keys():
         own |= {RESULT, TENSORS, REPORT, *[TRACKS] * (result.get("linked") is not None)}
-    for name, field in ((COMPARISON, "models"), (DESIGN, "candidates")):
+    for name, field in ((COMPARISON, "models"), (DESIGN, "candidates"), (FATES, "fates")):
         own |= {name, REPORT} if {"format", field} <= fields(name).keys() else set()
     return own
 
@@ -71,9 +73,7 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
     own = own_files(folder)
     for name in (name for name in files.keys() - own if (folder / name).exists()):
         raise InputError(f"{folder / name} is not from snapsde. Move it, or choose another folder.")
-    for name in (
-        (own - files.keys()) & {RESULT, COMPARISON, DESIGN} if files.keys() & {RESULT, COMPARISON, DESIGN} else ()
-    ):
+    for name in (own - files.keys()) & REPORTED if files.keys() & REPORTED else ():
         raise InputError(f"{folder} holds a {name}, whose report would be lost. Choose another folder.")
     draft = folder / f".draft-{uuid4().hex}"
     (draft / FORMER).mkdir(parents=True)

@@ -16,6 +16,7 @@ LONELY, NEAR = 0.998, 0.3
 this much in the frame."""
 LEFT = 0.05
 """A share that is worth a warning."""
+LEAVES = "{:.0%} of the prediction at t = {:g} lies outside the data, where the equation was never measured."
 Z = 1.96
 
 
@@ -33,10 +34,14 @@ class Support:
         nearest = torch.cdist(points, points).fill_diagonal_(torch.inf).amin(1)
         return cls(points, max(float(nearest.quantile(LONELY)), NEAR))
 
+    def left(self, z: Tensor) -> Tensor:
+        """Whether each of some points (d, n) is not there. One that has escaped is not."""
+        some = z[: self.points.shape[1]].T.float().nan_to_num(1e9, 1e9, -1e9)
+        return torch.cdist(some, self.points).amin(1) > self.reach
+
     def outside(self, z: Tensor) -> float:
-        """The share of some points (d, n), in random order, that are not there. One that has escaped is not."""
-        some = z[: self.points.shape[1]].T[:: 1 + z.shape[1] // ASKED].float().nan_to_num(1e9, 1e9, -1e9)
-        return float((torch.cdist(some, self.points).amin(1) > self.reach).float().mean())
+        """The share of those, from a sample of them."""
+        return float(self.left(z[:, :: 1 + z.shape[1] // ASKED]).float().mean())
 
 
 def band(pairs: Array, means: Array, points: float) -> Array:

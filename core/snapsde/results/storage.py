@@ -29,7 +29,7 @@ from snapsde.results.findings import Findings, Parameter
 from snapsde.results.folders import RESULT, TENSORS, TRACKS, inert, whole_fit
 from snapsde.simulation.initial import Empirical, Generative, Learned, Mixture, Several, together
 
-FORMAT = 5
+FORMAT = 6
 """Each format adds to the one before, so an earlier one is read with the defaults of what it lacks."""
 
 _OBSERVED = (
@@ -48,7 +48,7 @@ _OBSERVED = (
 )
 _APART = ("method", "parameters", "combinations", "test", "warnings", "columns", "conditions", "differences")
 _PLAIN = [field.name for field in fields(Findings) if field.name not in _APART]
-_ARRAYS = ("mean", "spread", "axes")
+_ARRAYS = ("mean", "spread", "axes", "captured", "embedded")
 
 Record = TypeVar("Record")
 

@@ -29,10 +29,12 @@ def rounded(dynamics: Dynamics, z: Tensor, rng: torch.Generator) -> Tensor:
 def scheme(dynamics: Dynamics, theta: Tensor, rng: torch.Generator) -> schemes.Scheme:
     """For one θ. Any other coordinates diffuse between two half steps of the counts."""
     frame, counted, (rates, changes) = dynamics.frame, dynamics.counted[:, None], _events(dynamics, theta)
+    free = dynamics.clamp.free if dynamics.clamp else counted | True
+    changes = changes * free
 
     def jumped(z: Tensor, t: Tensor, h: Tensor) -> Tensor:
         x = frame.centre + frame.scale * z[0]
-        x = _direct(rates, changes, x.round().where(counted, x), t + h / 2, float(h), rng)
+        x = _direct(rates, changes, x.round().where(counted & free, x), t + h / 2, float(h), rng)
         return ((x - frame.centre) / frame.scale).to(z)[None]
 
     def step(f: Field, g: Field, z: Tensor, t: Tensor, h: Tensor, noise: Tensor) -> Tensor:
@@ -41,7 +43,7 @@ def scheme(dynamics: Dynamics, theta: Tensor, rng: torch.Generator) -> schemes.S
         drift, kick = (_without(field, counted) for field in (f, g))
         return jumped(schemes.floored(frame.domain, drift, kick, jumped(z, t, h / 2), t, h, noise), t + h / 2, h / 2)
 
-    return step
+    return schemes.held(dynamics, step)
 
 
 def _without(field: Field, rows: Tensor) -> Field:

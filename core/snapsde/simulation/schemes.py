@@ -101,7 +101,13 @@ def reflecting(
 def select(dynamics: Dynamics, first_order: bool = False) -> tuple[Scheme, int]:
     """The scheme, and how many rows of noise it takes."""
     (scheme, rows), domain = _unbounded(dynamics, first_order), dynamics.frame.domain
-    return partial(reflecting, domain, scheme) if domain.walled else scheme, rows
+    return held(dynamics, partial(reflecting, domain, scheme) if domain.walled else scheme), rows
+
+
+def held(dynamics: Dynamics, scheme: Scheme) -> Scheme:
+    """With each step's end put back where any clamp holds it."""
+    clamp = dynamics.clamp
+    return (lambda *arguments: clamp(scheme(*arguments))) if clamp else scheme
 
 
 def _unbounded(dynamics: Dynamics, first_order: bool) -> tuple[Scheme, int]:

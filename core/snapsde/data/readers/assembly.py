@@ -1,5 +1,6 @@
 """`read`: from sheets to snapshots."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
+from snapsde.data import embeddings
 from snapsde.data.conditions import MAX_CONDITIONS, Covariates, untreated
 from snapsde.data.preparation import Preparation
 from snapsde.data.readers import clock, coordinates, formats
@@ -82,7 +84,13 @@ def read(
         values = [convert(sheet, sheet.column(name)) for sheet in sheets]
         return np.split(np.concatenate(values)[order], cuts)
 
-    clouds = np.split(preparation.apply(points)[order], cuts)
+    points = preparation.apply(points)
+    if picture := _embedding(sheets, names):
+        rows = embeddings.landmarks(picture[1])
+        preparation = replace(
+            preparation, embedding=picture[0], embedded=np.c_[points[rows], when[rows], picture[1][rows]]
+        )
+    clouds = np.split(points[order], cuts)
     return Snapshots(
         moments,
         clouds,
@@ -96,6 +104,19 @@ def read(
         conditions=conditions,
         shared_start=shared_start,
     )
+
+
+def _embedding(sheets: list[Sheet], coordinates: tuple[str, ...]) -> tuple[str, Array] | None:
+    """One table's own, or two of its columns such as UMAP_1 and UMAP_2, unless they are what is fitted."""
+    sheet, found = sheets[0], sheets[0].embedding
+    spelled = {
+        re.sub(r"[\W_]|^x_", "", name.lower()): i for i, name in enumerate(sheet.names) if name not in coordinates
+    }
+    for name in embeddings.NAMES:
+        if not found and {f"{name}1", f"{name}2"} <= spelled.keys():
+            found = name, np.column_stack([sheet.parsed(sheet.at(spelled[f"{name}{k}"])) for k in (1, 2)])
+    usable = found and len(sheets) == 1 and sheet.key != f"X_{found[0]}" and np.isfinite(found[1]).all(1).any()
+    return found if usable else None
 
 
 def _conditions(sheets: list[Sheet], names: list[str]) -> tuple[np.ndarray, list[Covariates]]:
@@ -143,17 +164,30 @@ def to_table(data: Snapshots) -> pd.DataFrame:
     return table
 
 
-def prepared(source: Source, preparation: Preparation) -> tuple[Array, Array | None]:
-    """Each row of one table in a fit's coordinates, in the table's order; and its time, if the table has those."""
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """A table's rows in its own order: their `points` in a fit's coordinates, and any `times` and `labels`."""
+
+    points: Array
+    times: Array | None
+    index: pd.Index
+    labels: pd.Series | None = None
+
+
+def prepared(source: Source, preparation: Preparation, label: str | None = None) -> Cells:
+    """One table, as the fit's own was prepared. `label` names a column."""
     wanted = formats.Wanted(preparation.time, preparation.part, preparation.columns, True, lambda sheet: None)
-    sheet = formats.sheets(source, wanted)[0]
+    sheet, *others = formats.sheets(source, wanted)
+    if others:
+        raise InputError("The cells must be in one table, with a column of times.")
     roles = _Roles(preparation.time, preparation.columns, None, None, None, pca=1)
     when = (
         clock.converted(*_times([sheet], preparation.time, None), preparation.time_unit)
         if sheet.has(preparation.time)
         else None
     )
-    return preparation.apply(_points([sheet], roles)[1]), when
+    labels = None if label is None else sheet.column(label)
+    return Cells(preparation.apply(_points([sheet], roles)[1]), when, sheet.cells.index, labels)
 
 
 @dataclass(frozen=True)

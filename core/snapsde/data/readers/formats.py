@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from snapsde.data import embeddings
 from snapsde.data.readers import text
 from snapsde.data.readers.sheet import HEAD_LINES, Sheet, check_size, fold, header_row
 from snapsde.data.snapshots import MAX_DIMENSION, unnamed
@@ -144,7 +145,11 @@ def _h5ad(path: Path, wanted: Wanted) -> list[Sheet]:
 
 
 def _anndata(data: Any, wanted: Wanted) -> Sheet:
-    key, notes, parts = wanted.part, [], ["X", *data.obsm, *data.layers]
+    key, notes, parts = (
+        wanted.part,
+        [],
+        ["X", *data.obsm, *filter(None, data.layers)],
+    )  # Since 0.13, X is the layer None.
     present = "X" in data.file if data.isbacked else data.X is not None
     if key is None and not wanted.columns and not (present and (wanted.reduced or data.n_vars <= MAX_DIMENSION)):
         key = "X_pca" if "X_pca" in data.obsm else parts[1] if len(parts) == 2 and not present else None
@@ -168,7 +173,9 @@ def _anndata(data: Any, wanted: Wanted) -> Sheet:
     if not (sparse := hasattr(matrix, "format")):
         check_size(matrix.shape[0] * matrix.shape[1])
     matrix = matrix.to_memory() if hasattr(matrix, "to_memory") else matrix
-    return replace(sheet, matrix=matrix.tocsr() if sparse else np.asarray(matrix))
+    pictures = ((name, np.asarray(data.obsm[f"X_{name}"])) for name in embeddings.NAMES if f"X_{name}" in data.obsm)
+    picture = next(((name, x[:, :2]) for name, x in pictures if x.ndim == 2 and x.shape[1] > 1), None)
+    return replace(sheet, matrix=matrix.tocsr() if sparse else np.asarray(matrix), embedding=picture)
 
 
 def _old_workbook(path: Path, wanted: Wanted) -> list[Sheet]:

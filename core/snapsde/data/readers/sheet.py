@@ -33,6 +33,8 @@ class Sheet:
     variables: tuple[str, ...] = ()
     key: str | None = None
     notes: tuple[str, ...] = ()
+    embedding: tuple[str, Array] | None = None
+    """The name of a picture that the user made of the rows, and their places (n, 2) in it."""
 
     @cached_property
     def names(self) -> list[str]:
