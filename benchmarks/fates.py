@@ -1,4 +1,4 @@
-"""Fates beside those of CellRank's RealTimeKernel on POT's couplings, which needs the extra `cells`; and their speed."""
+"""Fates beside CellRank's RealTimeKernel on POT's couplings, which needs the extra `cells`; and their speed."""
 
 import argparse
 import time

@@ -21,7 +21,7 @@ def test_a_loaded_fit_is_the_same_fit(kind, relaxing, relaxing_fit, tmp_path):
 def test_result_json_has_the_documented_fields(relaxing_fit, tmp_path):
     relaxing_fit.save(tmp_path, figures=False)
     result = json.loads((tmp_path / "result.json").read_text())
-    assert (result["format"], result["method"], result["converged"]) == (5, "moments", True)
+    assert (result["format"], result["method"], result["converged"]) == (6, "moments", True)
     assert result["warnings"] == relaxing_fit.findings.verdicts
     k = {"value": relaxing_fit.params["k"], "stderr": relaxing_fit.stderr["k"], "identified": True}
     k["interval"] = [*relaxing_fit.intervals["k"]]

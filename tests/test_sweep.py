@@ -112,7 +112,7 @@ def test_the_ui_serves_the_runs_on_loopback_with_the_assistant_off(swept, tmp_pa
     with running("ui", "--port", port, "--no-browser", cwd=swept, before=traced(tmp_path / "network.log")) as server:
         assert f"{port}/snapsde#/experiments/1/runs" in server.stdout.readline()
         assert "<title>MLflow" in get("")
-        assert '"format": 5' in get(
+        assert '"format": 6' in get(
             f"get-artifact?path=model/result.json&run_uuid={runs(swept, NAME)[1][0].info.run_id}"
         )
         assert get("ajax-api/3.0/mlflow/assistant/config") == 404

@@ -33,11 +33,12 @@ def figures(fit: Fit, plane: Plane, states: States) -> Iterator[tuple[str, Figur
     clear = (2 - distances / (REACH if axes[1:] else REACH / 3)).clip(FAINTEST, 1)
     x = np.tile(np.median(points, 0), (len(shares), 1))
     x[:, axes] = low + shares * (high - low)
+    near = KDTree(shares).query((places - low) / (high - low))[1]  # The colours span the heights at the data.
     heights, names = np.asarray(fit.potential(x, states.t)), [literal(fit.columns[i]) for i in axes]
     figure = Figure(figsize=(6.5, 5.4 if axes[1:] else 3.2), layout="constrained")
     plot = figure.add_subplot(xlabel=names[0], ylabel=[*names, "potential"][1])
     if axes[1:]:
-        limits, mesh = np.nanquantile(heights[clear >= np.quantile(clear, 0.9)], [0, 1]), heights.reshape(side, side)
+        limits, mesh = np.nanquantile(heights[near], [0, 0.9]), heights.reshape(side, side)
         image = plot.imshow(
             mesh,
             alpha=clear.reshape(side, side),
@@ -50,7 +51,7 @@ def figures(fit: Fit, plane: Plane, states: States) -> Iterator[tuple[str, Figur
         )
         levels = np.unique(np.linspace(limits[0], limits[1], 10))
         plot.contour(*x[:, axes].T.reshape(2, side, side), mesh, levels, colors="white", linewidths=0.5)
-        figure.colorbar(image, label="potential")
+        figure.colorbar(image, label="potential", extend="max")
     else:
         plot.plot(x, heights, color=COLOURS[0], alpha=0.2)
         plot.plot(x, np.where((clear > 0.5) | bool(frame.counts), heights, np.nan), color=COLOURS[0], linewidth=2.5)

@@ -18,7 +18,7 @@ from snapsde_dashboards.plane import Plane
 
 SIDE, NEIGHBOURS, REACH = 48, 24, 0.04
 """Of the mesh; and the cells that a node averages, of which a few must lie within this share of the plot's side."""
-THINNEST, THICKEST = 0.4, 2.4
+THINNEST, THICKEST = 0.4, 1.9
 INK = LinearSegmentedColormap.from_list("ink", [(0, 0, 0, 0.22), (0, 0, 0, 0.9)])
 MARKERS = {"attractor": ("o", COLOURS[1]), "saddle": ("X", "white"), "repeller": ("o", "white")}
 MOST_MARKED, MOST_LABELLED = 30, 9
@@ -33,7 +33,7 @@ def figures(fit: Fit, plane: Plane, states: States) -> Iterator[tuple[str, Figur
         return
     figure = Figure(figsize=(8.2, 6.6), layout="constrained")
     plot = plane.plot(figure)
-    dots = scattered(plot, plane.places, plane.times, s=7, alpha=0.55, cmap="viridis")
+    dots = scattered(plot, plane.places, plane.times, s=12, alpha=0.6, cmap="viridis")
     figure.colorbar(dots, label="time of the cell", shrink=0.8).solids.set_alpha(1)  # type: ignore[union-attr]
     handles = [*_streams(fit, plane, plot, t), *_mark(states, plot, plane)]
     figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 5), frameon=False)
@@ -74,8 +74,8 @@ def _streams(fit: Fit, plane: Plane, plot: Axes, t: float | None) -> list[Line2D
         "color": sure,
         "cmap": INK,
         "norm": Normalize(0, 1),
-        "density": 1.3,
-        "arrowsize": 0.9,
+        "density": 1.1,
+        "arrowsize": 1.1,
         "minlength": 0.05,
     }
     plot.streamplot(axes[0], axes[1], u, v, linewidth=width(speed.filled(0)), **options)

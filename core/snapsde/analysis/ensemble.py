@@ -1,5 +1,6 @@
 """A fit's estimate beside draws from its posterior. Every answer is found for each, and their scatter is its error."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -42,6 +43,10 @@ class Ensemble:
             raise InputError(fit.findings.refusal)
         fit = fit.under(condition).extrapolating()
         known = fit.draws is not None or (fit.errors is not None and not fit.findings.undetermined)
+        if count and (lost := ", ".join(fit.findings.undetermined)):
+            warnings.warn(
+                f"These data cannot determine {lost}. An answer may rest on that.", RuntimeWarning, stacklevel=4
+            )
         return cls(fit, torch.cat([fit.theta[None], *([fit.drawn(count, seed)] if known and count else [])]), seed)
 
     @property

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from snapsde.analysis.destinations import Chooser, Destinations
 from snapsde.analysis.ensemble import Ensemble, scatter
-from snapsde.analysis.regression import Regression, bernoulli, gaussian
+from snapsde.analysis.regression import WIDTH, Regression, bernoulli, gaussian
 from snapsde.data.particles import Particles
 from snapsde.data.snapshots import Array
 from snapsde.errors import InputError
@@ -24,14 +24,12 @@ from snapsde.results.prediction import LEAVES, LEFT, Z
 
 DRAWS = 32
 CELLS, MOST_CELLS = 2048, 8192
-"""That paths set out from. Between the two, it is a tenth of those asked about."""
+"""That paths set out from. Between the two, it is a tenth of those asked about. Each draw has half as many paths."""
 PATHS, MOST_PATHS = 16, 4096
 """For each of them. Fewer cells get more."""
-DRAW_PATHS = 1024
-"""For each draw, in all."""
 MOST_TIMES = 50
-MODES = 10
-"""The ways in which a draw's fates can differ from the estimate's."""
+MODES = 8
+"""A draw's fates differ from the estimate's by a linear function, and by so many of the regression's own."""
 RARE = 0.01
 """Added to p(1 - p), since a draw can move a fate that the estimate holds to be certain."""
 STOPS, WATCHED = 8, 1024
@@ -96,7 +94,7 @@ class Fates:
             cells = torch.tensor(chosen[when[chosen] == t])
             stops = [own for own in np.linspace(times[0], until, STOPS + 1).tolist() if own > t + 1e-9 * (until - t)]
             clouds = ensemble.alone.follow(steps, z[:, cells.repeat_interleave(each)], [t, *stops])
-            tried = torch.arange(max(round(effort * DRAW_PATHS * len(cells) / len(chosen)), 2)) % len(cells)
+            tried = torch.arange(max(round(usual // 2 * len(cells) / len(chosen)), 2)) % len(cells)
             (drawn,) = ensemble.follow(steps, z[:, cells[tried]], [t, until])
             lineages.append(Lineages(cells, stops, clouds, tried, drawn))
         ends = torch.cat([*(own.clouds[-1].x[0] for own in lineages), z[:, when == until].float()], 1)
@@ -178,7 +176,7 @@ class Fates:
             noise = noise.mean(0) / scale + 1 / total.mean() ** 2
             excess = ((mean - found[cells]).square().mean(0) / scale - noise).clamp(min=0)
             found[cells] = found[cells].lerp(mean, trust := excess / (excess + noise))
-            variance += excess + noise * min(1, 3 * MODES / len(cells))
+            variance += excess + noise * min(1, 4 * MODES / len(cells))
             variance[cells] -= trust * excess
             found *= mean.any(0)
             if (mean.sum(1) - 1).abs().max() < 1e-4:
@@ -205,10 +203,10 @@ class Fates:
         changes, slopes = (misfit := torch.cat(misfits, 1))[1:] - misfit[0], _slope(p[cells])
         features, weight = self._regression.features(self._inputs(self.z, self.when)).double(), slopes.mean(1).double()
         features -= weight @ features[cells] / weight.sum()
-        axes = torch.linalg.svd(features[cells] * weight[:, None].sqrt(), full_matrices=False).Vh[: MODES - 1]
-        modes = (
-            torch.nn.functional.pad(features @ axes.T, (1, 0), value=1) * torch.tensor(self.when < self.until)[:, None]
-        )
+        units, inputs = features.tensor_split([WIDTH], 1)
+        axes = torch.linalg.svd(units[cells] * weight[:, None].sqrt(), full_matrices=False).Vh[:MODES]
+        modes = torch.nn.functional.pad(torch.cat([inputs, units @ axes.T], 1), (1, 0), value=1)
+        modes *= torch.tensor(self.when < self.until)[:, None]
         gram = torch.einsum("nk,na,nb->kab", slopes.double().square(), modes[cells], modes[cells])
         pulls = torch.einsum("nk,na,rnk->kar", slopes.double(), modes[cells], changes.double())
         return modes.float(), (torch.linalg.pinv(gram, rtol=1e-5, hermitian=True) @ pulls).permute(2, 1, 0).float()

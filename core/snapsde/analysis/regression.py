@@ -1,18 +1,21 @@
 """A smooth function through noisy values at scattered points: a small network, stopped early."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, silu
 
+from snapsde.data.snapshots import Array
 from snapsde.rng import generator
 
 WIDTH = 24
-ROUNDS, ITERATIONS, PATIENCE = 15, 10, 3
-"""Of L-BFGS. It stops after so many rounds in which the points that it does not see have not gained."""
+MOST_STEPS, PATIENCE = 160, 30
+"""Of L-BFGS. It stops after so many in which the points that it does not see have not gained."""
 HELD_OUT = 6
 """One point in so many."""
 RIDGE = 1.0
@@ -41,41 +44,42 @@ class Regression:
     @classmethod
     def of(cls, x: Tensor, targets: Tensor, loss: Loss, counts: Tensor | float = 1.0) -> Self:
         """Each row of `targets` (n, K) is the mean of so many observations."""
+        from scipy.optimize import minimize  # Slow to import.
+
         rng, (n, p), outputs = generator(0, x.device), x.shape, targets.shape[1]
-        shapes = (p, WIDTH), (WIDTH, WIDTH), (WIDTH + p, outputs)
-        weights = [
-            torch.randn(shape, generator=rng) * size / shape[0] ** 0.5
-            for shape, size in zip(shapes, (0.5, 1, 0), strict=True)
-        ]
-        weights += [torch.randn(WIDTH, generator=rng) / 2, torch.zeros(WIDTH), torch.zeros(outputs)]
-        found = cls(x.float().mean(0), x.float().std(0, correction=0).clamp(min=0.05), weights)
         order, held = torch.randperm(n, generator=rng), n // HELD_OUT * (n >= 20 * HELD_OUT)
-        x, targets, counts = x[order], targets[order], (torch.ones(n) * counts)[order]
-        with torch.enable_grad():
-            optimiser = torch.optim.LBFGS(
-                [own.requires_grad_() for own in weights], 1, ITERATIONS, history_size=12, line_search_fn="strong_wolfe"
-            )
+        x, targets, counts = x[order].float(), targets[order].float(), (torch.ones(n) * counts)[order]
+        shapes = (p, WIDTH), (WIDTH, WIDTH), (WIDTH + p, outputs), (WIDTH,), (WIDTH,), (outputs,)
+        sizes = 0.5 / p**0.5, 1 / WIDTH**0.5, 0, 0.5, 0, 0
+        first = torch.cat(
+            [size * torch.randn(math.prod(own), generator=rng) for own, size in zip(shapes, sizes, strict=True)]
+        )
+        centre, scale, tried = x.mean(0), x.std(0, correction=0).clamp(min=0.05), list[tuple[float, Tensor]]()
 
-            def misfit(rows: slice) -> Tensor:
-                return counts[rows] @ loss(found(x[rows]), targets[rows].float()).sum(1)
+        def network(flat: Tensor) -> Self:
+            parts = flat.split([*map(math.prod, shapes)])
+            return cls(centre, scale, [part.view(shape) for part, shape in zip(parts, shapes, strict=True)])
 
-            def closure() -> Tensor:
-                optimiser.zero_grad()
-                prior = RIDGE / 2 * sum(own.square().sum() for own in weights[:3])
-                (value := (misfit(slice(held, None)) + prior) / counts.sum()).backward()
-                return value
+        @torch.enable_grad()
+        def objective(values: Array) -> tuple[float, Array]:
+            found = network(flat := torch.tensor(values, dtype=torch.float32, requires_grad=True))
+            each = counts * loss(found(x), targets).sum(1)
+            value = (
+                each[held:].sum() + RIDGE / 2 * sum(own.square().sum() for own in found.weights[:3])
+            ) / counts.sum()
+            tried.append((float(each[: held or None].detach().sum().nan_to_num(torch.inf)), flat.detach()))
+            return float(value.detach()), torch.autograd.grad(value, flat)[0].double().numpy()
 
-            best = torch.inf, 0, weights
-            for turn in range(ROUNDS):
-                optimiser.step(closure)
-                if (score := float(misfit(slice(held or None)).detach())) < best[0]:
-                    best = score, turn, [own.detach().clone() for own in weights]
-                if turn >= best[1] + PATIENCE:
-                    break
-        return cls(found.centre, found.scale, best[2])
+        def stop(values: Array) -> None:
+            if len(tried) - np.argmin([score for score, _ in tried]) > PATIENCE:
+                raise StopIteration
+
+        options = {"maxfun": MOST_STEPS, "ftol": 0, "gtol": 1e-6}
+        minimize(objective, first.double().numpy(), jac=True, method="L-BFGS-B", callback=stop, options=options)
+        return network(min(tried, key=lambda own: own[0])[1])
 
     def features(self, x: Tensor) -> Tensor:
-        """What the outputs are linear in."""
+        """What the outputs are linear in: `WIDTH` units, and then the inputs."""
         first, second, _, *biases = self.weights
         x = (x.float() - self.centre) / self.scale
         return torch.cat([silu(silu(x @ first + biases[0]) @ second + biases[1]), x], 1)

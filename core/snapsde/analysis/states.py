@@ -231,9 +231,12 @@ class States:
                     line = line + z[:, k, None] - top
                     forces = ensemble.drift(self.t)((top + line * (nodes + 0.5)).nan_to_num())
                     heights = ((forces * line * frame.scale * frame.unit("drift")) @ weights).sum(1)
-                    numbers = map(float, (heights[0], scatter(heights), self._probability(heights)))
-                    rows.append((names[side], names[other] if other >= 0 else None, self._names[k], *numbers))
-        return pd.DataFrame(rows, columns=["source", "target", "saddle", "height", "stderr", "probability"])
+                    own = map(float, (heights[0], scatter(heights), self._probability(heights)))
+                    rows.append((names[side], names[other] if other >= 0 else None, self._names[k], *own))
+        numbers = ["height", "stderr", "probability"]
+        return pd.DataFrame(rows, columns=["source", "target", "saddle", *numbers]).astype(
+            dict.fromkeys(numbers, float)
+        )
 
 
 def _signs(rates: Tensor) -> Tensor:
