@@ -1,8 +1,9 @@
 # One image for a head, a worker and a job. PyTorch's wheel brings CUDA, so the host needs only its driver.
 FROM python:3.11-slim-bookworm
 
-# torch.compile needs g++, and KubeRay's health checks need wget.
-RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
+# torch.compile needs g++, KubeRay's health checks need wget, and Ray's launcher needs rsync and ssh.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ wget rsync openssh-client \
+    && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/snapsde
 COPY pyproject.toml constraints.txt README.md LICENSE ./

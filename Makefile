@@ -10,7 +10,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 STUDIES := $(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml)))
 
-.PHONY: help install test test-cells lint reproduce-appendix-c reproduce ui bench evidence gpu-check
+.PHONY: help install test test-lowest test-latest test-cells lint reproduce-appendix-c reproduce ui bench evidence gpu-check
 
 help:
 	@echo "make install               create .venv, with the snapsde command in .venv/bin"
@@ -18,6 +18,8 @@ help:
 	@echo "make reproduce             run every study"
 	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
 	@echo "make test                  run the linters and the tests"
+	@echo "make test-lowest           run the tests on the oldest libraries that pyproject.toml allows"
+	@echo "make test-latest           run them on the newest (PYTHON=python3.13)"
 	@echo "make test-cells            test the export to scanpy and CellRank (PYTHON=python3.12 or later)"
 	@echo "make bench                 time the kernel beside plain PyTorch, and torchsde with POT"
 	@echo "make evidence              measure coverage, the networks, the default fit, pairings, each heuristic and a sweep's overhead"
@@ -38,8 +40,20 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 # The tests of Ray and MLflow mostly wait, so two cores keep three workers busy.
+PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+# Each has an environment of its own, which is made afresh. ARGS go to pytest.
+test-lowest: RESOLUTION := lowest-direct
+test-latest: RESOLUTION := highest
+test-lowest test-latest: test-%:
+	$(PYTHON) -m venv --clear .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --disable-pip-version-check uv
+	.venv-$*/bin/uv pip compile --quiet --python .venv-$*/bin/python --resolution $(RESOLUTION) pyproject.toml -o .venv-$*/versions.txt
+	.venv-$*/bin/python -m pip install --quiet --disable-pip-version-check --constraint .venv-$*/versions.txt --editable '.[dev]'
+	OMP_NUM_THREADS=1 .venv-$*/bin/python $(PYTEST) $(ARGS)
 
 # CellRank needs other versions than constraints.txt has.
 test-cells:

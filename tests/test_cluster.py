@@ -97,10 +97,39 @@ def test_trials_see_their_own_gpu_and_outlive_a_lost_node_and_a_stopped_job(clus
 
 def test_the_dimension_job_streams_progress_and_leaves_its_results_in_the_users_home(cluster):
     overrides = ("budget=quick", "grid.dim=[2]", "grid.method=[moments]", "workers=1", "out=~/runs")
+    overrides += ("trial.device=cpu",)
     assert "[2/2" in cluster.job("submit", "--", "python", "sweeps/dim_scaling.py", *overrides)
     trials = pd.read_csv(cluster.home / "runs/dim-scaling/trials.csv")
     assert list(trials.status) == ["finished"] * 2
     assert trials.drift_rel_l2_mean.max() < 0.2
+
+
+def test_a_trial_that_cannot_see_its_gpu_fails_with_that_reason(cluster):
+    sweep = "snapsde sweep calibration budget=quick 'grid.arm=[bistable]' 'out=~/runs' || true"
+    assert "Ray gave this trial a GPU, and PyTorch finds no GPU" in " ".join(
+        cluster.job("submit", "--", "sh", "-c", sweep).split()
+    )
+
+
+def test_a_private_home_keeps_the_users_credentials_and_packages(tmp_path):
+    home, private = tmp_path / "home", tmp_path / "private"
+    (home / ".mlflow").mkdir(parents=True), private.mkdir()
+    (home / ".mlflow" / "credentials").write_text(
+        "[mlflow]\nmlflow_tracking_username = ada\nmlflow_tracking_password = x"
+    )
+    inner = "import site, snapsde_dashboards.tracking, mlflow.utils.credentials as c; "
+    inner += "print(site.getuserbase(), c.read_mlflow_creds().username)"
+    outer = (
+        "import os, pathlib, subprocess, sys; from snapsde_cluster.settings import private_home; "
+        "subprocess.run([sys.executable, '-c', sys.argv[2]], env=os.environ | private_home(pathlib.Path(sys.argv[1])))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", outer, private, inner],
+        env=user_environment(HOME=str(home)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.split() == [str(home / ".local"), "ada"], done.stderr
 
 
 def test_down_leaves_nothing_and_all_was_on_loopback(cluster):

@@ -12,6 +12,7 @@ import gpu_check
 import pretend
 import snapsde
 from conftest import ROOT
+from snapsde import devices
 from snapsde.data import series
 from snapsde.optimize import adam
 from snapsde.problems import problem
@@ -135,3 +136,13 @@ def test_the_gpu_check_fails_without_a_gpu():
     done = subprocess.run(["make", "gpu-check"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode
     assert "finds no GPU" in done.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_gpu_that_is_listed_but_does_not_work_is_passed_over_with_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(devices, "gpu_fault", devices.gpu_fault.__wrapped__)
+    assert [devices.find_device("auto").type for _ in range(2)] == ["cpu"] * 2
+    assert caplog.text.count("cannot use this GPU") == 1
+    with pytest.raises(snapsde.InputError, match="cannot use this GPU"):
+        devices.find_device("cuda")

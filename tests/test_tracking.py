@@ -3,6 +3,8 @@
 import math
 import time
 from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
 
 import mlflow.pyfunc
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
+from packaging.requirements import Requirement
 
 from snapsde_dashboards import publishing, results
 from snapsde_dashboards.records import Plan
@@ -97,7 +100,22 @@ def test_pyfunc_loads_a_runs_model_and_predicts_its_drift(out, relaxing_fit, tmp
     )
     expected = relaxing_fit.params["k"] * (relaxing_fit.params["m"] - x)
     np.testing.assert_allclose(model.predict(x), expected)
+    needs = Path(mlflow.pyfunc.get_model_dependencies(f"runs:/{tracker.records['ab', 'c1'].run}/model")).read_text()
+    needs = {need.name: need for need in map(Requirement, needs.splitlines())}
+    assert needs["snapsde"].url and version("torch") in needs["torch"].specifier
+    assert model.metadata.flavors["python_function"]["env"]["virtualenv"] == "python_env.yaml"
     np.testing.assert_allclose(model.predict(pd.DataFrame({"time": [1, 0, 1], "x": x[:, 0]}, [7, 7, 2])), expected)
+
+
+@pytest.mark.parametrize("name", ["what?", "100%25", "a b#c"])
+def test_any_folder_holds_its_own_store_and_an_infinite_score(name, with_store, tmp_path):
+    with_store(out := tmp_path / name)
+    (tracker := Tracker(out, "odd", "c1")).write(replace(ENDED, scores={"up": math.inf, "down": -math.inf}))
+    (run,) = store.Store(store.client(out), "odd").runs()
+    assert store.record(run).scores.items() >= {("up", math.inf), ("down", -math.inf)}
+    tracker.upload(run.info.run_id, {"note.txt": b"kept"})
+    assert Path(tracker.store.artifact(run.info.run_id, "note.txt")).read_text() == "kept"
+    assert [*tmp_path.iterdir()] == [out] and any(out.rglob("note.txt"))
 
 
 @given(st.text(max_size=300))

@@ -73,8 +73,8 @@ def fleeting(path: Path) -> bool:
 
 
 @contextmanager
-def connect(cpus: int | None = None) -> Iterator[Session]:
-    """Outside a job, it joins no other Ray, and ends only its own, which has `cpus`. Ray must not be imported yet."""
+def connect(cpus: int | None = None, gpus: int | None = None) -> Iterator[Session]:
+    """Outside a job, it joins no other Ray, and ends only its own, with `cpus` and `gpus`. Ray is not imported yet."""
     joining = in_job()
     if not joining and getattr(sys.modules.get("ray._private.ray_constants"), "ENABLE_RAY_CLUSTER", False):
         raise RuntimeError("Ray is already imported, and set to listen on the network. Run the sweep first.")
@@ -89,6 +89,7 @@ def connect(cpus: int | None = None) -> Iterator[Session]:
             ray.init(
                 address=os.environ["RAY_ADDRESS"] if joining else "local",
                 num_cpus=None if joining else cpus,
+                num_gpus=None if joining else gpus,
                 include_dashboard=None if joining else False,
                 object_store_memory=None if joining else OBJECT_STORE_BYTES,
                 log_to_driver=False,

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from numpy.typing import ArrayLike
 
 from snapsde.analysis.fit import Fit
 from snapsde.data.readers import Source, read
 from snapsde.data.snapshots import Snapshots, numbers
+from snapsde.devices import find_device
 from snapsde.errors import InputError, unknown, whole
 from snapsde.estimators import auto
 from snapsde.estimators.assembly import MIN_POINTS, Options, assembled
@@ -25,7 +25,6 @@ from snapsde.optimize.monitor import Checkpoint, Monitor
 from snapsde.results.edges import with_edges
 from snapsde.results.equation import Equation
 
-DEVICES = ("auto", "cpu", "cuda")
 RIVAL_STEPS = 20
 """For a model that is fitted only to check the user's."""
 
@@ -134,15 +133,6 @@ def _check_names(model: Dynamics, data: Snapshots) -> None:
                 f"The condition {design.title(design.members[k])} has one snapshot, and no start to share. Give it a "
                 "second time, or leave it out."
             )
-
-
-def find_device(name: str) -> torch.device:
-    """`auto` is CUDA where there is a GPU, and otherwise the CPU."""
-    if name not in DEVICES:
-        raise unknown("device", name, DEVICES)
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("The device cuda was asked for, and PyTorch finds no GPU here. Use auto or cpu.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 def usable(data: Snapshots, sde: SDE) -> tuple[Snapshots, list[str]]:

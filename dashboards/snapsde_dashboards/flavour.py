@@ -1,25 +1,59 @@
 """A fit's folder as an MLflow model, whose prediction is the drift."""
 
+import json
+import platform
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import distribution, version
 from typing import Any
 
 import pandas as pd
+import yaml
 
 import snapsde
 from snapsde.errors import unknown
 
-_MLMODEL = f"""\
-artifact_path: model
-flavors:
-  python_function:
-    loader_module: {__name__}
-"""
+NEEDED = ("torch", "numpy", "scipy", "pandas", "safetensors", "sympy", "mlflow")
+"""To load a fit and serve it. They are pinned as they are here."""
 
 
 def beside(files: Mapping[str, bytes]) -> dict[str, bytes]:
     """What makes a model of a trial's `files`, if they hold a fit."""
-    return {"model/MLmodel": _MLMODEL.encode()} if "model/result.json" in files else {}
+    return _description() if "model/result.json" in files else {}
+
+
+@cache
+def _description() -> dict[str, bytes]:
+    """The loader and the environment, in the files that MLflow's own models have."""
+    python, needs = (
+        platform.python_version(),
+        [_snapsde(), *(f"{name}=={version(name).split('+')[0]}" for name in NEEDED)],
+    )
+    environments = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
+    flavour = {"loader_module": __name__, "env": environments, "python_version": python}
+    documents = {
+        "MLmodel": {
+            "artifact_path": "model",
+            "flavors": {"python_function": flavour},
+            "mlflow_version": version("mlflow"),
+        },
+        "python_env.yaml": {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]},
+        "conda.yaml": {"channels": ["conda-forge"], "dependencies": [f"python={python}", "pip", {"pip": needs}]},
+    }
+    texts = {name: yaml.safe_dump(own) for name, own in documents.items()} | {
+        "requirements.txt": "\n".join([*needs, ""])
+    }
+    return {f"model/{name}": text.encode() for name, text in texts.items()}
+
+
+def _snapsde() -> str:
+    """From wherever pip took it (PEP 610), with no password."""
+    if not (origin := json.loads(distribution("snapsde").read_text("direct_url.json") or "{}")):
+        return f"snapsde=={snapsde.__version__}"
+    url, control = re.sub(r"(?<=://)[^/]*:[^/]*@", "", origin["url"]), origin.get("vcs_info")
+    return "snapsde @ " + (f"{control['vcs']}+{url}@{control['commit_id']}" if control else url)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 import snapsde
 from snapsde import SDE, Method
 from snapsde.data.conditions import Conditions
+from snapsde.devices import DEVICES
 from snapsde.errors import InputError, number, own_class, unknown, whole
 from snapsde.estimators import auto
 from snapsde.estimators.assembly import MIN_POINTS
 from snapsde.estimators.method import SETTINGS
-from snapsde.fitting import DEVICES
 from snapsde.losses.loss import Loss
 from snapsde.model import specs
 from snapsde.problems import OPTIONS, problem

@@ -9,8 +9,9 @@ from functools import partial
 from filelock import FileLock, Timeout
 from rich.console import Console
 
+from snapsde.devices import find_device
 from snapsde.errors import InputError, unknown
-from snapsde_cluster.session import connect, fleeting, output_path
+from snapsde_cluster.session import connect, fleeting, in_job, output_path
 from snapsde_dashboards import results
 from snapsde_dashboards.figures import FIGURES, NEED_FITS
 from snapsde_dashboards.page import best, counts
@@ -114,7 +115,10 @@ def _run_missing(ledger: Ledger, work: Callable[[Trial, Bench], Outcome]) -> Non
     study, agenda, asked = ledger.study, ledger.agenda, ledger.study.running
     if storage := asked.storage_path:
         checkpoints.check(storage := storage if "://" in storage else str(output_path(storage)))
-    with connect(asked.workers and asked.workers * agenda.waiting[0].threads) as session:
+    # Ray counts any card, though this PyTorch may have no use for it.
+    wanted = not in_job() and any(trial.device != "cpu" for trial in (*agenda.waiting, *study.examples))
+    gpus = None if wanted and find_device("auto").type == "cuda" else 0
+    with connect(asked.workers and asked.workers * agenda.waiting[0].threads, gpus) as session:
         # Ray reads its settings when it is first imported.
         from snapsde_sweeps.executor import execute
         from snapsde_sweeps.worker import Job

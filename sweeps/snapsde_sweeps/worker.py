@@ -14,7 +14,7 @@ import torch
 from ray import tune
 
 from snapsde._accel.kernels import keep_freed_memory
-from snapsde.fitting import find_device
+from snapsde.devices import find_device, gpu_fault
 from snapsde_sweeps import identity
 from snapsde_sweeps.checkpoints import Keeper
 from snapsde_sweeps.curves import Point
@@ -126,6 +126,12 @@ class Worker(tune.Trainable):
                 raise RuntimeError(
                     f"This worker has version {identity.CODE} of snapsde's code, and the sweep has {job.code}. Install "
                     "the same on every node, and do not change it during a sweep."
+                )
+            job.kit.install(trial.modules)
+            if ray.get_gpu_ids() and (fault := gpu_fault()):
+                raise RuntimeError(
+                    f"Ray gave this trial a GPU, and {fault}. In a container, set NVIDIA_VISIBLE_DEVICES. To use the "
+                    "CPU, give trial.device=cpu."
                 )
             tags = identity.provenance(find_device("cpu" if trial.cpu_only else trial.device))
             tags["node"] = ray.get_runtime_context().get_node_id()[:8]

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import math
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
+from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
 from snapsde.errors import InputError, unknown
@@ -30,7 +33,10 @@ class StoreError(OSError):
 
 
 def store_uri(out: Path) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{out / 'mlflow.db'}"
+    return (
+        os.environ.get("MLFLOW_TRACKING_URI")
+        or URL.create("sqlite", database=str(out / "mlflow.db")).render_as_string()
+    )
 
 
 def cause(error: Exception) -> str:
@@ -66,8 +72,10 @@ def studies(mlflow: MlflowClient) -> list[Experiment]:
 
 
 def record(run: Run) -> Record:
+    """An SQL store keeps an infinite score as the largest number."""
     tags, status = run.data.tags, _STATUSES.get(run.info.status, "pending")
-    return Record(status, tags.get("code", ""), run.data.metrics, tags, run.info.run_id)
+    scores = {name: x * math.inf if abs(x) == sys.float_info.max else x for name, x in run.data.metrics.items()}
+    return Record(status, tags.get("code", ""), scores, tags, run.info.run_id)
 
 
 def current(records: Iterable[Record], code: str, reuse: bool) -> dict[str, Record]:
