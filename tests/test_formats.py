@@ -1,10 +1,14 @@
 """Every format gives the snapshots that were put in it, and preparation agrees with plain linear algebra."""
 
+import shutil
+
 import anndata
+import flowio
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
-from scipy import sparse
+from scipy import io, sparse
 
 import snapsde
 from snapsde import SDE, InputError, Snapshots, read
@@ -33,6 +37,17 @@ def apart(path, name="run7_day{:g}_cells.csv"):
         rows[["x2", "x1"] if k else ["x1", "x2"]].to_csv(path / name.format(t), index=False)
 
 
+def zipped(path):
+    apart(path.with_name("day0"))
+    shutil.make_archive(path.with_suffix(""), "zip", path.parent, "day0")
+
+
+def ragged():
+    found = np.empty(3, object)
+    found[:] = DATA.clouds
+    return found
+
+
 WRITERS = {
     "a.parquet": TABLE.to_parquet,
     "indexed.parquet": TABLE.set_index("time").to_parquet,
@@ -48,6 +63,18 @@ WRITERS = {
     "sparse.h5ad": lambda path: cells(sparse.csc_matrix(POINTS)).write_h5ad(path),
     "embedded.h5ad": lambda path: cells(None, obsm={"X_x": POINTS}).write_h5ad(path),
     "folder": apart,
+    "folder.zip": zipped,
+    "partitioned": lambda path: TABLE.to_parquet(path, partition_cols=["time"]),
+    "table.tsv.gz": lambda path: TABLE.to_csv(path, sep="\t", index=False),
+    "cells.zarr": lambda path: cells(sparse.csr_matrix(POINTS)).write_zarr(path),
+    "records.npy": lambda path: np.save(path, TABLE.to_records(index=False)),
+    "rows.mat": lambda path: io.savemat(
+        path, {"time": TABLE.time.to_numpy(), "X": POINTS, "remark": "plate 3", "n": 12}
+    ),
+    "columns.mat": lambda path: io.savemat(path, {"time": TABLE.time.to_numpy(), "X": POINTS.T}),
+    "struct.mat": lambda path: io.savemat(path, {"data": {name: own.to_numpy() for name, own in TABLE.items()}}),
+    "stacked.mat": lambda path: io.savemat(path, {"times": DATA.times, "X": np.stack(DATA.clouds, -1)}),
+    "cell array.mat": lambda path: io.savemat(path, {"times": DATA.times, "X": ragged()}),
 }
 
 
@@ -57,6 +84,53 @@ def test_every_format_gives_the_same_snapshots(name, tmp_path):
     data = read(tmp_path / name)
     assert (data.times, data.columns) == (DATA.times, DATA.columns)
     np.testing.assert_allclose(data.clouds, DATA.clouds, rtol=1e-14)
+
+
+def test_a_part_is_an_array_or_the_raw_counts_and_columns_find_their_embedding(tmp_path):
+    np.savez(tmp_path / "two.npz", time=TABLE.time, pcs=np.c_[POINTS, POINTS**2], phate=POINTS)
+    np.save(tmp_path / "stack.npy", DATA.clouds)
+    whole = cells(obsm={"X_pca": np.c_[POINTS, POINTS**2]})
+    whole.raw = whole
+    whole[:, :1].write_h5ad(tmp_path / "a.h5ad")
+    for name, options in [
+        ("two.npz", {"part": "phate"}),
+        ("stack.npy", {"times": DATA.times}),
+        ("a.h5ad", {"part": "raw"}),
+        ("a.h5ad", {"columns": ["pc1", "pc2"]}),
+    ]:
+        np.testing.assert_allclose(read(tmp_path / name, **options).clouds, DATA.clouds)
+    for name, options, cause in [
+        ("two.npz", {}, "--part"),
+        ("stack.npy", {}, "--times"),
+        ("a.h5ad", {"columns": ["x2"]}, "--part raw"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read(tmp_path / name, **options)
+
+
+def test_a_cytometers_files_lose_their_clock_and_can_be_scaled_by_arcsinh(tmp_path):
+    for t, x in zip(DATA.times, DATA.clouds, strict=True):
+        with (tmp_path / f"Tube_{t:g}h.fcs").open("wb") as file:
+            flowio.create_fcs(
+                file, np.c_[np.arange(12), 100 * x - 50].ravel(), ["Time", "FL1-A", "FL2-A"], ["", "GFP", ""]
+            )
+    data = read(tmp_path, arcsinh=150)
+    assert (data.times, data.columns) == (DATA.times, ("FL1-A", "FL2-A"))
+    np.testing.assert_allclose(data.clouds, np.arcsinh((100 * np.array(DATA.clouds) - 50) / 150), atol=1e-6)
+    np.testing.assert_allclose(data.preparation.undo(data.clouds[0]), 100 * DATA.clouds[0] - 50, rtol=1e-5)
+    assert read(tmp_path, columns=["gfp"]).columns == ("FL1-A",)
+
+
+@pytest.mark.parametrize("form", ["[h]:mm:ss", "h:mm", "hh:mm:ss", "d hh:mm"])
+def test_excels_durations_keep_their_days(form, tmp_path):
+    (book := openpyxl.Workbook()).active.append(["time", "x"])
+    book.active.append(["h", "a.u."])
+    for hours in (0, 6, 24, 30, 1800):
+        book.active.append([hours / 24, hours + 0.5])
+        book.active.cell(book.active.max_row, 1).number_format = form
+    book.save(tmp_path / "a.xlsx")
+    data = read(tmp_path / "a.xlsx")
+    assert (data.times, data.preparation.time_unit) == ((0, 6, 24, 30, 1800), "hours")
 
 
 def test_files_need_times_if_their_names_do_not_tell(tmp_path):

@@ -1,3 +1,7 @@
+import bz2
+import gzip
+import lzma
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -31,6 +35,16 @@ SAME = {
     "days": CLEAN.replace("\n0", "\nday 0").replace("\n1", "\nDay 1"),
     "dates": CLEAN.replace("\n0", "\n2024-02-29").replace("\n1", "\n2024-03-01"),
     "a title that names the time": "Time,10:45\n" + CLEAN,
+    "NumPy's header": "# made today\n# " + CLEAN.replace(",", " "),
+    "NumPy's header, with commas": "#" + CLEAN,
+    "a comment": "# time is in hours\n" + CLEAN,
+    "units": CLEAN.replace("b\n", "b\nh,a.u.,1/s\n"),
+    "three more headings": CLEAN.replace("b\n", "b\nTime,A,B\nT,A,B\n(sec),,(micron)\n"),
+    "R's row names, with commas": '"time","a","b"\n"1",0,1.5,-2\n"2",1,0.25,4\n"3",0,7,0.5\n',
+    "the time twice": "time,a,time,b\n0,1.5,0,-2\n1,0.25,1,4\n0,7,0,0.5\n",
+    "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode("utf-16")),
+    "xz": lzma.compress(CLEAN.encode()),
     "pandas index": ",time,a,b\n0,0,1.5,-2\n1,1,0.25,4\n2,0,7,0.5\n",
 }
 
@@ -71,6 +85,16 @@ def test_files_as_people_save_them(kind, tmp_path):
         ("time,a\n1,1\n24h,2\n", "mixes times"),
         (CLEAN.replace("b", "weight"), "--weight"),
         ("time," + ",".join(f"g{i}" for i in range(201)) + "\n" + "0.5," * 201 + "1", "limit is 200"),
+        ("time,a\nday-10,1\nday 2,2\n", "may be a minus sign"),
+        ("time,a\n240131,1\n240201,2\n", "may be dates"),
+        ("time,a\n31012024,1\n01022024,2\n", "may be dates"),
+        ("time,a\n202412,1\n202501,2\n", "may be dates"),
+        ("time,a\n12hpf,1\n2dpi,2\n", "mixes times"),
+        ("time,a\n0,1,5\n1,2,5\n", "one cell more"),
+        ("ID,X,FRAME\nSpot,Position,Frame\n,(micron),\n1,2,0\n", "Choose from: ID, X, FRAME"),
+        ("hour,x\n(h),(a.u.)\n1,2\n", "Choose from: hour, x"),
+        (gzip.compress(b"X\n\0\0\0\3"), r"cells.csv is an R object"),
+        (gzip.compress(CLEAN.encode())[:-9], "Cannot read"),
         (b"PK\x03\x04 damaged", "Cannot read"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -89,7 +113,17 @@ def test_bad_files_name_their_cause(text, cause, tmp_path):
         (["2h", "30min", "1h"], [2, 0.5, 1], "hours"),
         (["E10.5", "E9.5", "E8"], [10.5, 9.5, 8], ""),
         (["t=10", "t=-2", "t=1e-1"], [10, -2, 0.1], ""),
-        (["day-10", "day_2", "day -1"], [10, 2, -1], "days"),
+        (["day-10", "day-2", "Day-0"], [10, 2, 0], "days"),
+        (["day_10", "day 2", "day -1"], [10, 2, -1], "days"),
+        (["D-1", "D0", "d+2"], [-1, 0, 2], "days"),
+        (["t-30min", "t0", "t30min"], [-30, 0, 30], "minutes"),
+        ([20231230, 20240102, 20240301], [0, 3, 62], "days since 2023-12-30"),
+        (["202401312300", "202402010500"], [0, 0.25], "days since 2024-01-31 23:00:00"),
+        ([240101, 240105, 240131], [240101, 240105, 240131], ""),
+        ([120000, 180000, 86400000], [120000, 180000, 86400000], ""),
+        (["1 month", "3 months", "1 year"], [1, 3, 12], "months"),
+        (["12hpf", "2 dpf", "5dpf"], [12, 48, 120], "hours"),
+        (["0 dpi", "3 dpi", "2 wpi"], [0, 3, 14], "days"),
         (["13/02/2024", "01/03/2024", "01/02/2024"], [12, 29, 0], "days since 2024-02-01"),
         (["02/13/2024", "03/01/2024", "02/01/2024"], [12, 29, 0], "days since 2024-02-01"),
         (["3 Apr 2024", "March 30, 2024", "2024-03-30T12:00"], [4, 0, 0.5], "days since 2024-03-30"),
@@ -155,10 +189,107 @@ def test_a_particle_may_be_missing_at_some_times(tmp_path):
     assert (data.ragged, [ids.tolist() for ids in data.ids]) == (True, [[0, 1, 2], [0, 2]])
 
 
+def test_a_particle_in_two_places_is_named_and_a_spot_on_no_track_is_left_out(tmp_path):
+    with pytest.raises(InputError, match="'a' has 2 rows"):
+        read(saved(tmp_path, TRACKS + "a,1,5"), id="cell")
+    data = read(saved(tmp_path, TRACKS + ",1,5\nNone,1,6\n"), id="cell")
+    assert np.hstack(data.clouds).tolist() == [[10, 20], [1, 2]]
+    assert data.preparation.notes == ("2 row(s) with no cell were left out, as spots on no track.",)
+
+
 @pytest.mark.parametrize(
-    ("extra", "cause"),
-    [("a,1,5", "'a' has 2 rows"), (",1,5", "line 6, has no value")],
+    ("text", "options"),
+    [
+        ("time\ta\n0\t1,250\n1\t900\n", {"decimal": "."}),
+        ("time;a\n0;1.250,0\n1;900\n", {"decimal": ","}),
+        ("time:a\n0:1250\n1:900\n", {"sep": ":"}),
+        ("time a\n0   1250\n1 900\n", {"sep": "space"}),
+    ],
 )
-def test_broken_tracks_name_their_particle(extra, cause, tmp_path):
+def test_the_marks_can_be_named(text, options, tmp_path):
+    assert np.ravel(read(saved(tmp_path, text), **options).clouds).tolist() == [1250, 900]
+
+
+def test_a_column_for_each_time_may_be_of_any_length(tmp_path):
+    data = read(saved(tmp_path, ",0 h,30min,2h\n0,1.5,2.5,3.5\n1,4.5,,5.5\n"))
+    assert (data.times, [cloud.ravel().tolist() for cloud in data.clouds]) == (
+        (0, 0.5, 2),
+        [[1.5, 4.5], [2.5], [3.5, 5.5]],
+    )
+    followed = read(saved(tmp_path, "cell,t0,t1\nb,1.5,2.5\na,4.5,5.5\n"), id="cell")
+    assert np.hstack(followed.clouds).tolist() == [[4.5, 5.5], [1.5, 2.5]]
+
+
+@pytest.mark.parametrize(
+    ("weights", "said"), [([1, 1, 0], "total = a . b,"), ([0, -0.5, 2], r"total = -0.5\*b . 2\*c,")]
+)
+def test_a_column_that_is_a_sum_of_others_is_refused_with_that_sum(weights, said):
+    x, times = np.random.default_rng(0).normal(size=(200, 3)), np.arange(200) % 2
+    table = pd.DataFrame(x, columns=[*"abc"]).assign(time=times, total=(x @ weights + 7).round(3))
+    with pytest.raises(InputError, match=said):
+        read(table)
+    assert read(table.assign(total=table.total + x[::-1, 0] / 10)).dim == 4
+    assert read(table.assign(a=table.a + 1e4 * times, b=table.b + 1e4 * times).drop(columns="total")).dim == 3
+
+
+def files(folder, names, clock=False):
+    for k, name in enumerate(names):
+        table = pd.DataFrame({"GFP": k + np.array([0.25, 0.5])} | ({"Time": [0, 9]} if clock else {}))
+        table.to_csv(folder / f"{name}.csv", index=False)
+    return [folder / f"{name}.csv" for name in names]
+
+
+@pytest.mark.parametrize(
+    ("names", "times"),
+    [
+        (["D-1", "D0", "D2"], [-1, 0, 2]),
+        (["cells-day-1", "cells-day-3"], [1, 3]),
+        (["rep1_day0", "rep2_day0", "rep1_day_3"], [0, 0, 3]),
+        (["Day0Rep1", "Day0Rep2", "Day2Rep1"], [0, 0, 2]),
+        (["CD4 0h_1", "CD4 0h_2", "CD4 24h_1"], [0, 0, 24]),
+        (["Specimen_001_A01_30min", "Specimen_002_B07_2h", "Specimen_003_B08_4h"], [0.5, 2, 4]),
+        (["d2_0.5h", "d2_6h"], [0.5, 6]),
+        (["plate3_2024-01-31", "plate4_2024-02-02"], [0, 2]),
+        (["20240131_run", "20240202_run"], [0, 2]),
+        (["20240301_E8.5", "20240102_E10.5"], [8.5, 10.5]),
+        (["0", "2.5", "10"], [0, 2.5, 10]),
+    ],
+)
+def test_times_in_the_names_of_files(names, times, tmp_path):
+    data = read(files(tmp_path, names))
+    assert [
+        next(t for t, x in zip(data.times, data.clouds, strict=True) if k + 0.25 in x) for k in range(len(names))
+    ] == times
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["day3_rep1", "day3_rep2"], "all give one time, day3"),
+        (["sample1", "sample2"], "--times"),
+        (["dose_0", "dose_10"], "--times"),
+        (["S1", "S2"], "--times"),
+        (["0p5h", "2h"], "--times"),
+        (["day1_6h", "day2_12h"], "--times"),
+        (["WT_day0", "KO_day0", "WT_day1", "KO_day1"], "--condition file"),
+    ],
+)
+def test_names_that_leave_a_doubt_are_not_guessed(names, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
-        read(saved(tmp_path, TRACKS + extra), id="cell")
+        read(files(tmp_path, names))
+
+
+def test_the_rest_of_a_name_is_a_condition_or_a_replicate(tmp_path):
+    paths = files(tmp_path, ["WT_day0", "KO_day0", "WT_day1", "KO_day1"])
+    data = read(paths, condition="file")
+    assert data.conditions.values("file") == ["KO", "WT"] and data.counts == (2,) * 4
+    assert [sorted(own.tolist()) for own in read(paths, replicate="file").replicates] == [[0, 0, 1, 1]] * 2
+
+
+def test_an_instruments_clock_never_overrides_the_names_unasked(tmp_path):
+    paths = files(tmp_path, ["0h", "6h"], clock=True)
+    with pytest.raises(InputError, match="give --times 0h,6h"):
+        read(paths)
+    data = read(paths, times=["0h", "6h"])
+    assert (data.times, data.columns, read(paths, times=["column"]).times) == ((0, 6), ("GFP",), (0, 9))
+    assert read(files(tmp_path, ["first", "second"], clock=True)).times == (0, 9)

@@ -23,8 +23,8 @@ def fit(
     data: Annotated[
         list[Path],
         typer.Argument(
-            help="A table with a row for each particle and time, as text, Parquet, xlsx, npz or "
-            "h5ad. Or a file for each snapshot, or a folder of those."
+            help="A table with a row for each particle and time, as text, Parquet, xlsx, h5ad, zarr, "
+            "FCS, npz, npy or MATLAB. Or a file for each snapshot, or a folder of those."
         ),
     ],
     drift: Annotated[
@@ -62,12 +62,19 @@ def fit(
     time: Annotated[str, typer.Option(help="The column of times.")] = "time",
     columns: Annotated[str | None, typer.Option(help="The coordinates, as A,B. By default, all other columns.")] = None,
     times: Annotated[
-        str | None, typer.Option(help="The time of each file, as 0,1,3, if their names do not tell.")
+        str | None, typer.Option(help="The time of each file, as 0,1,3, in place of their names and any time column.")
     ] = None,
     part: Annotated[
-        str | None, typer.Option(help="A workbook's sheet, or a key of an h5ad file's obsm or layers.")
+        str | None,
+        typer.Option(help="A workbook's sheet, an array, or an AnnData's raw or a key of its obsm or layers."),
     ] = None,
     log1p: Annotated[bool, typer.Option("--log1p", help="Fit log(1 + x), as for counts.")] = False,
+    arcsinh: Annotated[
+        float | None,
+        typer.Option(help="Fit arcsinh(x / C), as for cytometry: 150 is usual, or 5 for mass.", metavar="C"),
+    ] = None,
+    sep: Annotated[str | None, typer.Option(help="What splits a text's cells: one character, tab or space.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="The decimal mark, . or , and the other marks thousands.")] = None,
     pca: Annotated[int | None, typer.Option(help="Fit this many principal components.", metavar="K")] = None,
     standardize: Annotated[
         bool, typer.Option("--standardize", help="Scale columns to unit variance, for --pca and for distances.")
@@ -199,6 +206,9 @@ def fit(
         growth_prior=growth_prior,
         condition=items(condition or ""),
         shared_start=shared_start,
+        arcsinh=arcsinh,
+        sep=sep,
+        decimal=decimal,
     )
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Fitting", total=None)

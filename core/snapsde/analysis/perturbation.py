@@ -69,7 +69,7 @@ def _prepared(fit: Fitted, name: str, value: float) -> float:
     low, high = next((ends for column, *ends in frame.walls if column == name), (None, None))
     low = max(low or 0, 0) if (own and how.log1p) or name in frame.floors else low
     value = number(f"The value of {name}", value, -np.inf if low is None else low, np.inf if high is None else high)
-    return float(np.log1p(value)) if own and how.log1p else value
+    return float(how.scaled(np.float64(value))) if own else value
 
 
 def _named(fit: Fitted, params: Mapping[str, float]) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
@@ -42,7 +41,7 @@ class Regression:
     weights: list[Tensor]
 
     @classmethod
-    def of(cls, x: Tensor, targets: Tensor, loss: Loss, counts: Tensor | float = 1.0) -> Self:
+    def of(cls, x: Tensor, targets: Tensor, loss: Loss, counts: Tensor | float = 1.0) -> "Regression":
         """Each row of `targets` (n, K) is the mean of so many observations."""
         from scipy.optimize import minimize  # Slow to import.
 
@@ -56,7 +55,7 @@ class Regression:
         )
         centre, scale, tried = x.mean(0), x.std(0, correction=0).clamp(min=0.05), list[tuple[float, Tensor]]()
 
-        def network(flat: Tensor) -> Self:
+        def network(flat: Tensor) -> "Regression":
             parts = flat.split([*map(math.prod, shapes)])
             return cls(centre, scale, [part.view(shape) for part, shape in zip(parts, shapes, strict=True)])
 

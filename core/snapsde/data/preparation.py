@@ -39,6 +39,10 @@ class Preparation:
     embedding: str = ""
     embedded: Array | None = None
     """For some rows (n, d + 3): the coordinates, the time, and the place in the user's own `embedding`."""
+    arcsinh: float | None = None
+    """A cofactor c. The columns go through arcsinh(x / c), in place of `log1p`."""
+    sep: str | None = None
+    decimal: str | None = None
 
     @property
     def coordinates(self) -> tuple[str, ...]:
@@ -46,7 +50,7 @@ class Preparation:
 
     def apply(self, x: Any) -> Array:
         """Rows (n, D) of the table's columns, dense or sparse -> the fit's coordinates."""
-        x = self._logged(x)
+        x = self.scaled(x)
         if self.axes is None or self.mean is None or self.spread is None:
             return x.toarray() if hasattr(x, "toarray") else x
         weights = (self.axes / self.spread).T
@@ -56,6 +60,8 @@ class Preparation:
         """The fit's coordinates -> the table's columns, as far as the principal components hold them."""
         if self.axes is not None:
             points = points @ self.axes * self.spread + self.mean  # type: ignore[operator]
+        if self.arcsinh:
+            return self.arcsinh * np.sinh(points)
         return np.expm1(points) if self.log1p else points
 
     def readout(self, names: Sequence[str], coordinates: Sequence[str]) -> tuple[Array, Array]:
@@ -75,7 +81,10 @@ class Preparation:
                 raise unknown("column or gene", name, [*coordinates, *genes])
         return rows, offsets
 
-    def _logged(self, x: Any) -> Any:
+    def scaled(self, x: Any) -> Any:
+        """Through any log1p or arcsinh."""
+        if self.arcsinh:
+            return (x / self.arcsinh).arcsinh() if hasattr(x, "toarray") else np.arcsinh(x / self.arcsinh)
         if not self.log1p:
             return x
         if (lowest := x.min()) < 0:
@@ -87,7 +96,7 @@ class Preparation:
         """With the first `count` principal components of all the rows x. Each has its largest loading positive."""
         from scipy.sparse.linalg import LinearOperator, eigsh  # Slow to import.
 
-        x, (n, width) = self._logged(x).astype(np.float64), x.shape
+        x, (n, width) = self.scaled(x).astype(np.float64), x.shape
         mean = np.asarray(x.mean(0)).ravel()
         if sparse := hasattr(x, "toarray"):  # Centring would fill it in.
             offset, variance = mean, np.asarray(x.multiply(x).mean(0)).ravel() - mean**2
@@ -119,7 +128,7 @@ class Preparation:
 
     def __str__(self) -> str:
         """What was done to the columns, or nothing."""
-        steps = ["log1p"] * self.log1p
+        steps = ["log1p"] * self.log1p + [f"arcsinh(x / {self.arcsinh or 1:g})"] * bool(self.arcsinh)
         if self.axes is not None:
             steps += ["unit variance"] * self.standardize
             steps.append(f"{len(self.axes)} principal components, which hold {self.explained:.0%} of the variance")

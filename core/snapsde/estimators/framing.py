@@ -57,7 +57,7 @@ def _counts(data: Snapshots, sde: SDE) -> tuple[str, ...]:
         if name not in data.columns:
             raise unknown("column of counts", name, data.columns)
         if not whole(data.columns.index(name)):
-            cause = " Leave out --log1p and --pca." * bool(str(data.preparation))
+            cause = " Leave out --log1p, --arcsinh and --pca." * bool(str(data.preparation))
             raise InputError(f"Counts are whole numbers of at least 0, and {name} has other values.{cause}")
     if given and (sde.jumps or sde.periodic):
         raise InputError("Counts can neither take stable jumps, which may be negative, nor wrap round.")

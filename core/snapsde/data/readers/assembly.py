@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
@@ -13,16 +12,16 @@ import pandas as pd
 from snapsde.data import embeddings
 from snapsde.data.conditions import MAX_CONDITIONS, Covariates, untreated
 from snapsde.data.preparation import Preparation
-from snapsde.data.readers import clock, coordinates, formats
-from snapsde.data.readers.sheet import Sheet, check_size, find, fold
-from snapsde.data.snapshots import MAX_DIMENSION, MAX_SNAPSHOTS, Array, Snapshots
-from snapsde.errors import InputError, whole
+from snapsde.data.readers import clock, coordinates, formats, text, timing
+from snapsde.data.readers.sheet import Sheet, Wanted, check_size, find, fold
+from snapsde.data.snapshots import MAX_DIMENSION, Array, Snapshots
+from snapsde.errors import InputError, number, whole
 
 Source = Any
 """A path, a DataFrame or an AnnData; or a list of those, or a folder of files, with one for each snapshot."""
 MAX_COLUMNS = 100_000
 """Before principal components are taken."""
-TIME_ADVICE = "Name the time column with --time (in Python, time=)."
+UNTRACKED = ("", "none", "nan")
 
 
 def read(
@@ -42,11 +41,15 @@ def read(
     growth_prior: str | None = None,
     condition: Sequence[str] | str | None = None,
     shared_start: bool | None = None,
+    arcsinh: float | None = None,
+    sep: str | None = None,
+    decimal: str | None = None,
 ) -> Snapshots:
-    """Reads delimited text, Parquet, xlsx, npz or h5ad. By default every column of numbers is a coordinate.
+    """Reads any format of docs/data.md. By default every column of numbers is a coordinate.
 
-    `times` are those of files with no time column, if their names do not tell. `part` is a workbook's sheet, or a key
-    of an AnnData's `obsm` or `layers`. `id`, `weight`, `replicate` and `growth_prior` name columns. `sizes` are the
+    `times` are those of files with no time column, if their names do not tell. `part` is a sheet, an array, or an
+    AnnData's "raw" or a key of its `obsm` or `layers`. `arcsinh` is a cofactor. `sep` and `decimal` are a text's marks.
+    `id`, `weight`, `replicate` and `growth_prior` name columns. `sizes` are the
     population's at each time, the earliest first, or "rows" if the counts of rows are in proportion to those.
     `condition` names columns that are constant within a population, and `shared_start` is as for `Snapshots`.
     """
@@ -56,15 +59,23 @@ def read(
         raise InputError("With conditions, a list of sizes has no clear order. Use 'rows', or give it to Snapshots.")
     columns = [columns] if isinstance(columns, str) else columns
     roles = _Roles(time, columns, id, weight, replicate, pca, growth_prior, factors)
-    wanted = formats.Wanted(time, part, roles.columns, bool(pca), roles.chosen)
-    sheets = [sheet for each in _sources(source) for sheet in formats.sheets(each, wanted)]
+    if arcsinh is not None and (log1p or not number("arcsinh", arcsinh, 0)):
+        raise InputError("Give arcsinh a cofactor above zero, such as 150, and not together with log1p.")
+    if decimal not in (None, ".", ",") or (len(sep or ",") > 1 and sep not in text.SPELLED):
+        raise InputError("sep is one character, tab or space; and decimal is a point or a comma.")
+    named = [name for name in (id, weight, replicate, growth_prior, *factors) if name is not None]
+    wanted = Wanted(time, part, roles.columns, bool(pca), roles.vet, named, sep, decimal)
+    sheets = [_tracked(sheet, id) if id else sheet for sheet in formats.sheets(source, wanted)]
     if not sheets or all(not len(sheet.cells) for sheet in sheets):
         raise InputError("The table has no rows of data.")
-    when, unit = _times(sheets, time, times)
+    sheets, when, unit = timing.timed(sheets, wanted, None if times is None else [*times])
     names, points, notes = _points(sheets, roles)
     if columns is None and sheets[0].matrix is None:
         coordinates.check(names, points, when)
-    preparation = Preparation(names, time, unit, sheets[0].key, log1p, standardize, notes)
+    if columns is None and not pca:
+        coordinates.check_independent(names, points, when)
+    preparation = Preparation(names, time, unit, sheets[0].key, log1p, standardize, notes, arcsinh=arcsinh)
+    preparation = replace(preparation, sep=sep, decimal=decimal)
     preparation = preparation.reduced(points, pca) if pca else preparation
     others = [name for sheet in sheets for name in (*sheet.names, *sheet.variables)]
     preparation = replace(preparation, others=tuple(sorted({*others} - {*preparation.coordinates})))
@@ -104,6 +115,17 @@ def read(
         conditions=conditions,
         shared_start=shared_start,
     )
+
+
+def _tracked(sheet: Sheet, id: str) -> Sheet:
+    """Less the spots that a tracker has left with no track."""
+    codes, known = pd.factorize(sheet.column(id))
+    kept = np.array([*(fold(str(label)) not in UNTRACKED for label in known), False])[codes]
+    if kept.all() or not kept.any():
+        return sheet
+    note = f"{(~kept).sum():,} row(s) with no {id} were left out, as spots on no track."
+    matrix = None if sheet.matrix is None else sheet.matrix[kept]
+    return replace(sheet, cells=sheet.cells[kept], matrix=matrix, embedding=None, notes=(*sheet.notes, note))
 
 
 def _embedding(sheets: list[Sheet], coordinates: tuple[str, ...]) -> tuple[str, Array] | None:
@@ -176,16 +198,13 @@ class Cells:
 
 def prepared(source: Source, preparation: Preparation, label: str | None = None) -> Cells:
     """One table, as the fit's own was prepared. `label` names a column."""
-    wanted = formats.Wanted(preparation.time, preparation.part, preparation.columns, True, lambda sheet: None)
+    how = preparation
+    wanted = Wanted(how.time, how.part, how.columns, True, lambda sheet: None, (), how.sep, how.decimal)
     sheet, *others = formats.sheets(source, wanted)
     if others:
         raise InputError("The cells must be in one table, with a column of times.")
     roles = _Roles(preparation.time, preparation.columns, None, None, None, pca=1)
-    when = (
-        clock.converted(*_times([sheet], preparation.time, None), preparation.time_unit)
-        if sheet.has(preparation.time)
-        else None
-    )
+    when = clock.converted(*clock.times(sheet, sheet.column(how.time)), how.time_unit) if sheet.has(how.time) else None
     labels = None if label is None else sheet.column(label)
     return Cells(preparation.apply(_points([sheet], roles)[1]), when, sheet.cells.index, labels)
 
@@ -201,6 +220,11 @@ class _Roles:
     growth_prior: str | None = None
     conditions: Sequence[str] = ()
 
+    def vet(self, sheet: Sheet) -> None:
+        """On a file's first rows, which lack the column of its name."""
+        if sheet.has(timing.FILE) or timing.FILE not in map(fold, (self.replicate or "", *self.conditions)):
+            self.chosen(sheet)
+
     def chosen(self, sheet: Sheet) -> tuple[list[int], list[str]]:
         """The places of the coordinates among the sheet's columns, or its matrix's; and notes on those left out."""
         named = (self.time if sheet.has(self.time) else None, self.id, self.weight, self.replicate, self.growth_prior)
@@ -210,9 +234,12 @@ class _Roles:
         )
         names, others = (sheet.names, others) if sheet.matrix is None else (list(sheet.variables), [])
         if self.columns is not None and tuple(self.columns) != tuple(names):
-            chosen = [find(name, names) for name in self.columns]
+            chosen = [
+                find(name if sheet.has(name) else sheet.aliases.get(fold(name), name), names) for name in self.columns
+            ]
         elif self.columns is None and sheet.matrix is None and len(names) <= MAX_COLUMNS:
-            chosen, notes = coordinates.candidates(sheet, others)
+            chosen, more = coordinates.candidates(sheet, others)
+            notes += more
         else:
             chosen = list(range(len(names)))
         if len(chosen) > (limit := MAX_COLUMNS if self.pca else MAX_DIMENSION):
@@ -223,30 +250,6 @@ class _Roles:
                 "A column of times, ids, weights, replicates, conditions or growth rates is no coordinate."
             )
         return chosen, notes
-
-
-def _sources(source: Source) -> list[Source]:
-    if isinstance(source, str | Path) and Path(source).expanduser().is_dir():
-        source = sorted(path for path in Path(source).expanduser().glob("[!.~]*") if path.is_file())
-    sources = list(source) if isinstance(source, list | tuple) else [source]
-    if len(sources) > 20 * MAX_SNAPSHOTS:
-        raise InputError(f"There are {len(sources):,} files and the limit is {20 * MAX_SNAPSHOTS:,}.")
-    return sources
-
-
-def _times(sheets: list[Sheet], time: str, given: Sequence[float | str] | None) -> tuple[Array, str]:
-    """Each row's time. Sheets are read together, so that they share a unit and a first date."""
-    timed = [sheet.has(time) for sheet in sheets]
-    if given is not None and (len(given) != len(sheets) or any(timed)):
-        cause = f"a column {time!r}" if any(timed) else f"{len(sheets)} file(s) or sheet(s)"
-        raise InputError(f"--times gives {len(given)} time(s), one for each file, and the data have {cause}.")
-    if given is None and (any(timed) or len(sheets) == 1):
-        parts = [sheet.column(time, TIME_ADVICE) for sheet in sheets]
-        return clock.times(sheets[0], pd.concat(parts) if parts[1:] else parts[0])
-    names = [sheet.name for sheet in sheets]
-    labels = pd.Series(clock.in_names(names) if given is None else list(given), names, name=time)
-    when, unit = clock.times(replace(sheets[0], row="from the name", decimal="."), labels)
-    return np.repeat(when, [len(sheet.cells) for sheet in sheets]), unit
 
 
 def _points(sheets: list[Sheet], roles: _Roles) -> tuple[tuple[str, ...], Any, tuple[str, ...]]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from snapsde.errors import InputError
 
 FEW = 30
 """Whole numbers with at most this many values, beside measurements with fractions, may be codes."""
+DEPENDENT = 1e-4
+"""The share of their variance that columns leave in some direction if one is a sum of the rest, but for rounding."""
 TRACKERS = {
     "trackpy": ("x y z", "x y mass ecc", "x y mass raw_mass", "x y mass size", "x y mass frame"),
     "TrackMate": ("POSITION_X POSITION_Y POSITION_Z", "POSITION_X POSITION_Y"),
@@ -66,6 +69,26 @@ def _holds_numbers(values: pd.Series) -> bool:
         return True
     some = values.dropna().head(1000).astype(str).str.strip()
     return bool(some.str.fullmatch(_QUANTITY.pattern).mean() >= 0.2)
+
+
+def check_independent(names: Sequence[str], points: Any, when: Array) -> None:
+    """Refuses a column that is a sum of others, which leaves the noise no room. Each snapshot's mean is taken out."""
+    step = 1 + len(when) // 20_000
+    x = pd.DataFrame(points[::step].toarray() if hasattr(points, "toarray") else points[::step])
+    groups = x.groupby(when[::step])
+    x = (x - groups.transform("mean")).loc[:, lambda table: table.std() > 1e-9 * x.abs().max()]
+    if x.shape[1] < 2 or len(x) - groups.ngroups < 2 * x.shape[1] + 20:
+        return
+    variances, axes = np.linalg.eigh(x.corr())
+    if variances[0] < DEPENDENT:
+        *others, last = x.columns[abs(axes[:, 0]) > 0.02 * abs(axes[:, 0]).max()].astype(int).tolist()
+        slopes = np.linalg.lstsq(x[others].to_numpy(), x[last].to_numpy(), rcond=None)[0]
+        terms = " + ".join(f"{slope:.3g}*{names[i]}" for i, slope in zip(others, slopes, strict=True))
+        terms = re.sub(r"(?<![\d.])1\*", "", terms).replace("+ -", "- ")
+        raise InputError(
+            f"In each snapshot {names[last]} = {terms}, but for a constant, so it adds nothing and leaves "
+            "the noise no room. Leave one of them out with --columns (in Python, columns=)."
+        )
 
 
 def check(names: Sequence[str], points: Array, when: Array) -> None:

@@ -1,63 +1,78 @@
 """Each kind of file or object, as sheets. Libraries that only one format needs are imported for that format."""
 
-import re
+import bz2
+import datetime
+import gzip
+import lzma
+import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from snapsde.data import embeddings
-from snapsde.data.readers import text
-from snapsde.data.readers.sheet import HEAD_LINES, Sheet, check_size, fold, header_row
-from snapsde.data.snapshots import MAX_DIMENSION, unnamed
+from snapsde.data.readers import annotated, arrays, text
+from snapsde.data.readers.sheet import HEAD_LINES, Sheet, Wanted, check_size, fold, header_rows
+from snapsde.data.snapshots import MAX_SNAPSHOTS
 from snapsde.errors import InputError, unknown
 
 MAX_BYTES = 2**34
 """Of a file, once it is unpacked."""
+MAX_FILES = 20 * MAX_SNAPSHOTS
+EXCEL_EPOCH = 1901
+"""Excel keeps a duration as a date before this year."""
 
-
-@dataclass(frozen=True)
-class Wanted:
-    """What a reader must know to find the data. `part` is a workbook's sheet, or a key of `obsm` or `layers`."""
-
-    time: str
-    part: str | None
-    columns: Sequence[str] | None
-    reduced: bool
-    vet: Callable[[Sheet], object]
+Reader = Callable[[Path, Wanted], list[Sheet]]
 
 
 def sheets(source: Any, wanted: Wanted) -> list[Sheet]:
+    if isinstance(source, list | tuple):
+        if len(source) > MAX_FILES:
+            raise InputError(f"There are {len(source):,} files and the limit is {MAX_FILES:,}.")
+        return [sheet for each in source for sheet in sheets(each, wanted)]
     if isinstance(source, pd.DataFrame):
         return [_frame(source)]
     if hasattr(source, "obsm"):
-        return [_anndata(source, wanted)]
+        return [annotated.sheet(source, wanted)]
     if not isinstance(source, str | Path):
         raise InputError(f"The data must be a file's path, a DataFrame or an AnnData, not {type(source).__name__}.")
     path = Path(source).expanduser()
     try:
-        with path.open("rb") as file:  # Any extension may hold text, so a file's first bytes tell its format.
-            start = file.read(4)
-        _check_bytes(path.stat().st_size)
-        if start not in _FORMATS:
-            return [text.sheet(path, wanted.time, wanted.vet)]
         with warnings.catch_warnings(action="ignore"):
-            found = _FORMATS[start](path, wanted)
+            found = _reader(path)(path, wanted)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Each library has its own errors for a damaged file.
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
-    return [replace(found[0], name=path.stem)] if len(found) == 1 else found
+    packed = path.suffix.lower() in (".gz", ".bz2", ".xz", ".zip")
+    return [replace(found[0], name=Path(path.stem).stem if packed else path.stem)] if len(found) == 1 else found
+
+
+def _reader(path: Path) -> Reader:
+    if path.is_dir():
+        if (path / ".zgroup").exists() or (path / "zarr.json").exists():
+            return annotated.zarr
+        return _parquet if any(part.is_dir() for part in path.glob("*=*")) else _folder
+    with path.open("rb") as file:  # Any extension may hold text, so a file's first bytes tell its format.
+        start = file.read(16)
+    _check_bytes(path.stat().st_size)
+    return next((reader for mark, reader in _FORMATS.items() if start.startswith(mark)), text.sheets)
 
 
 def _check_bytes(size: int) -> None:
     if size > MAX_BYTES:
-        raise InputError(f"The file holds {size / 2**30:,.1f} GiB and the limit is {MAX_BYTES >> 30} GiB.")
+        raise InputError(f"The file holds over {MAX_BYTES >> 30} GiB, which is the limit.")
+
+
+def _folder(path: Path, wanted: Wanted) -> list[Sheet]:
+    inside = sorted(path.glob("[!.~_]*"))
+    if not (files := [each for each in inside if each.is_file() or each.suffix == ".zarr"]) and inside:
+        raise InputError(f"{path} holds only folders. Name the files in them, with --times if their names do not tell.")
+    return sheets(files, wanted)
 
 
 def _frame(table: pd.DataFrame) -> Sheet:
@@ -66,36 +81,55 @@ def _frame(table: pd.DataFrame) -> Sheet:
 
 
 def _parquet(path: Path, wanted: Wanted) -> list[Sheet]:
-    from pyarrow.parquet import ParquetFile
+    """A file, or a folder that is partitioned as in time=3/part-0.parquet."""
+    from pyarrow.dataset import dataset
 
-    file = ParquetFile(path)
-    check_size(file.metadata.num_rows * file.metadata.num_columns)
-    for batch in file.iter_batches(text.PREVIEW):
-        wanted.vet(_frame(batch.to_pandas()))
-        break
+    found = dataset(path, partitioning="hive")
+    check_size(found.count_rows() * len(found.schema))
+    wanted.vet(_frame(found.head(text.PREVIEW).to_pandas()))
     return [_frame(pd.read_parquet(path))]
+
+
+def _compressed(opener: Callable[[Path], Any], path: Path, wanted: Wanted) -> list[Sheet]:
+    with tempfile.TemporaryDirectory() as folder, opener(path) as packed:
+        with (plain := Path(folder, path.stem)).open("wb") as file:
+            while part := packed.read(2**24):
+                _check_bytes(file.write(part) + file.tell())
+        return _unpacked(path, plain, wanted)
+
+
+def _unpacked(path: Path, plain: Path, wanted: Wanted) -> list[Sheet]:
+    try:
+        return sheets(plain, wanted)
+    except InputError as error:
+        raise InputError(str(error).replace(str(plain), str(path))) from error
 
 
 def _archive(path: Path, wanted: Wanted) -> list[Sheet]:
     with zipfile.ZipFile(path) as archive:
         _check_bytes(sum(member.file_size for member in archive.infolist()))
-        names = archive.namelist()
-    if all(name.endswith(".npy") for name in names):
-        return _arrays(path, wanted)
-    if "xl/workbook.xml" not in names:
-        raise InputError(f"{path} is an archive, but neither xlsx nor npz. Unpack it, or save the table as CSV.")
-    return _workbook(path, wanted)
+        if "xl/workbook.xml" in (names := archive.namelist()):
+            return _workbook(path, wanted)
+        if all(name.endswith(".npy") for name in names):
+            return arrays.npz(path, wanted)
+        if "mimetype" in names:
+            raise InputError(f"{path} is an OpenDocument file. Save it as xlsx or CSV.")
+        with tempfile.TemporaryDirectory() as folder:
+            archive.extractall(folder)
+            inside = [*Path(folder).glob("[!.~_]*")]
+            return _unpacked(path, inside[0] if len(inside) == 1 else Path(folder), wanted)
 
 
 def _workbook(path: Path, wanted: Wanted) -> list[Sheet]:
     """The one sheet with a time column. With no such sheet, each is a snapshot."""
     with path.open("rb") as file, pd.ExcelFile(file, engine="openpyxl") as book:
-        names = list(map(str, book.sheet_names))
+        names, epoch = list(map(str, book.sheet_names)), book.book.epoch
         if wanted.part is not None and wanted.part not in names:
             raise unknown("sheet", wanted.part, names)
-        grids = {name: pd.read_excel(book, name, header=None) for name in ([wanted.part] if wanted.part else names)}
+        chosen = [wanted.part] if wanted.part else names
+        grids = {name: pd.read_excel(book, name, header=None, dtype=object) for name in chosen}
     heads = {
-        name: grid.head(2 * HEAD_LINES).fillna("").astype(str).to_numpy().tolist()
+        name: [["" if pd.isna(cell) else str(cell) for cell in row] for row in grid.head(2 * HEAD_LINES).to_numpy()]
         for name, grid in grids.items()
         if grid.size
     }
@@ -104,82 +138,48 @@ def _workbook(path: Path, wanted: Wanted) -> list[Sheet]:
         raise InputError(f"{len(timed)} sheets have a time column. Choose one with --part: {', '.join(timed)}.")
     found = []
     for name in timed or heads:
-        top = header_row(heads[name], wanted.time)
-        cells = grids[name][top + 1 :].dropna(how="all").infer_objects().set_axis(heads[name][top], axis=1)
-        found.append(Sheet(cells.set_axis(cells.index + 1), name))
+        top, first, notes = header_rows(heads[name], wanted.time)
+        cells = grids[name][first:].dropna(how="all").map(partial(_duration, epoch)).infer_objects()
+        found.append(Sheet(cells.set_axis(heads[name][top], axis=1).set_axis(cells.index + 1), name, notes=notes))
     return found
 
 
-def _arrays(path: Path, wanted: Wanted) -> list[Sheet]:
-    """Columns beside a time for each row; or a cloud for each time, stacked or apart."""
-    with np.load(path, allow_pickle=False) as file:
-        arrays = dict(file)
-    clock = next((name for name in arrays if fold(name) in (fold(wanted.time), f"{fold(wanted.time)}s")), None)
+def _duration(epoch: datetime.datetime, cell: Any) -> Any:
+    """Under a format such as h:mm, 25 hours read as one o'clock on the first day of Excel's calendar."""
+    from openpyxl.utils.datetime import to_excel
 
-    def table(points: np.ndarray) -> pd.DataFrame:
-        if points.ndim not in (1, 2):
-            raise InputError(f"An array has the shape {points.shape}. It must be (points, coordinates).")
-        return pd.DataFrame(points).set_axis(unnamed(points.shape[1] if points.ndim == 2 else 1), axis=1)
-
-    if clock is None:
-        return [Sheet(table(points), re.sub(r"^arr_\d+$", "(unnamed)", name)) for name, points in arrays.items()]
-    when, rest = arrays.pop(clock).ravel(), list(arrays.values())
-    clouds = list(rest[0]) if len(rest) == 1 and rest[0].ndim == 3 else rest
-    if len(clouds) == len(when):
-        return [Sheet(table(points).assign(**{wanted.time: t})) for t, points in zip(when, clouds, strict=True)]
-    if [array.shape[:1] for array in rest] != [when.shape] * len(rest) or sum(array.ndim > 1 for array in rest) > 1:
-        shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
-        raise InputError(f"{len(when):,} times need one array with as many rows, or as many arrays, not {shapes}.")
-    parts = [table(array) if array.ndim > 1 else pd.DataFrame({name: array}) for name, array in arrays.items()]
-    return [Sheet(pd.concat([pd.DataFrame({wanted.time: when}), *parts], axis=1))]
+    early = isinstance(cell, datetime.datetime) and cell.year <= max(EXCEL_EPOCH - 1, epoch.year)
+    return pd.Timedelta(days=to_excel(cell, epoch)).round("ms") if early or isinstance(cell, datetime.time) else cell
 
 
-def _h5ad(path: Path, wanted: Wanted) -> list[Sheet]:
-    import anndata
+def _fcs(path: Path, wanted: Wanted) -> list[Sheet]:
+    """On a linear scale, less the cytometer's own clock. A channel also answers to its marker's name."""
+    from flowio import FlowData
 
-    data = anndata.read_h5ad(path, backed="r")
-    try:
-        return [_anndata(data, wanted)]
-    finally:
-        data.file.close()
-
-
-def _anndata(data: Any, wanted: Wanted) -> Sheet:
-    key, notes, parts = (
-        wanted.part,
-        [],
-        ["X", *data.obsm, *filter(None, data.layers)],
-    )  # Since 0.13, X is the layer None.
-    present = "X" in data.file if data.isbacked else data.X is not None
-    if key is None and not wanted.columns and not (present and (wanted.reduced or data.n_vars <= MAX_DIMENSION)):
-        key = "X_pca" if "X_pca" in data.obsm else parts[1] if len(parts) == 2 and not present else None
-    if wanted.part is None and len(parts) > 1:
-        notes.append(f"The coordinates come from {key or 'X'}. --part chooses among {', '.join(parts)}.")
-    if (key := key or "X") not in parts[not present :]:
-        raise InputError(f"{unknown('part', key, parts[not present :])} Name one with --part.")
-    matrix = data.X if key == "X" else data.obsm[key] if key in data.obsm else data.layers[key]
-    if key not in data.obsm:
-        variables = list(data.var_names)
-    elif isinstance(matrix, pd.DataFrame):
-        variables, matrix = list(matrix.columns), matrix.to_numpy()
-    else:
-        stem, matrix = (
-            "pc" if key == "X_pca" else key.removeprefix("X_"),
-            matrix[:, None] if matrix.ndim == 1 else matrix,
-        )
-        variables = [f"{stem}{i + 1}" for i in range(matrix.shape[1])]
-    sheet = Sheet(data.obs, "", "cell", ".", matrix, tuple(str(name).strip() for name in variables), key, tuple(notes))
-    wanted.vet(sheet)
-    if not (sparse := hasattr(matrix, "format")):
-        check_size(matrix.shape[0] * matrix.shape[1])
-    matrix = matrix.to_memory() if hasattr(matrix, "to_memory") else matrix
-    pictures = ((name, np.asarray(data.obsm[f"X_{name}"])) for name in embeddings.NAMES if f"X_{name}" in data.obsm)
-    picture = next(((name, x[:, :2]) for name, x in pictures if x.ndim == 2 and x.shape[1] > 1), None)
-    return replace(sheet, matrix=matrix.tocsr() if sparse else np.asarray(matrix), embedding=picture)
+    events = FlowData(str(path))
+    table = pd.DataFrame(events.as_array(), pd.RangeIndex(1, events.event_count + 1), events.pnn_labels)
+    markers = {fold(marker): name for marker, name in zip(events.pns_labels, events.pnn_labels, strict=True) if marker}
+    spills = any(name in events.text for name in ("spill", "spillover"))
+    notes = ("The events are not compensated: the file's spillover matrix was not applied.",) * spills
+    return [Sheet(table.loc[:, table.columns.str.lower() != "time"], row="event", notes=notes, aliases=markers)]
 
 
-def _old_workbook(path: Path, wanted: Wanted) -> list[Sheet]:
-    raise InputError(f"{path} is an old or locked Excel file. Save it as xlsx or CSV, with no password.")
+def _refused(what: str, path: Path, wanted: Wanted) -> list[Sheet]:
+    raise InputError(f"{path} is {what}")
 
 
-_FORMATS = {b"PAR1": _parquet, b"PK\x03\x04": _archive, b"\x89HDF": _h5ad, b"\xd0\xcf\x11\xe0": _old_workbook}
+_FORMATS: dict[bytes | tuple[bytes, ...], Reader] = {
+    b"PAR1": _parquet,
+    b"PK\x03\x04": _archive,
+    b"\x89HDF": annotated.h5ad,
+    b"\x93NUMPY": arrays.npy,
+    (b"MATLAB 5.0 MAT", b"MATLAB 7.3 MAT"): arrays.matlab,
+    (b"FCS2.0 ", b"FCS3.0 ", b"FCS3.1 ", b"FCS3.2 "): _fcs,
+    b"\x1f\x8b": partial(_compressed, gzip.open),
+    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): partial(_compressed, bz2.open),
+    b"\xfd7zXZ": partial(_compressed, lzma.open),
+    b"\x28\xb5\x2f\xfd": partial(_refused, "compressed by zstd. Unpack it, or use gzip."),
+    b"\xd0\xcf\x11\xe0": partial(_refused, "an old or locked Excel file. Save it as xlsx or CSV, with no password."),
+    (b"X\n\0\0\0", b"RDX"): partial(_refused, "an R object. Save it with write.csv, or as h5ad."),
+    b"%%MatrixMarket": partial(_refused, "a bare matrix, with no times. Read it with scanpy, and save it as h5ad."),
+}

@@ -1,7 +1,8 @@
 """A table of any format, before it is known which columns mean what."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,25 @@ HEAD_LINES = 50
 """The header must be among the first this many lines."""
 MAX_VALUES = 2 * 10**9
 """Rows × columns, or the stored entries of a sparse matrix."""
+MOST_HEADINGS = 4
+_UNIT = re.compile(r"[(\[].*[)\]]|a\.u\.?|[ar]f?u", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a reader must know to find the data. `part` is a sheet, an array, or a key of `obsm` or `layers`.
+
+    `roles` are the other columns that were named. `vet` sees a file's first rows, to refuse a large one at once.
+    """
+
+    time: str
+    part: str | None
+    columns: Sequence[str] | None
+    reduced: bool
+    vet: Callable[["Sheet"], object]
+    roles: Sequence[str] = ()
+    sep: str | None = None
+    decimal: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +55,16 @@ class Sheet:
     notes: tuple[str, ...] = ()
     embedding: tuple[str, Array] | None = None
     """The name of a picture that the user made of the rows, and their places (n, 2) in it."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other names for its columns, folded."""
+
+    def __post_init__(self) -> None:
+        """A column that repeats an earlier one, name and all, is dropped: pandas writes an index twice."""
+        cells, names = self.cells, [str(name).strip() for name in self.cells.columns]
+        if len({*names}) < len(names):
+            firsts = [*map(names.index, names)]
+            kept = [i == k or not cells.iloc[:, i].equals(cells.iloc[:, k]) for i, k in enumerate(firsts)]
+            object.__setattr__(self, "cells", cells.loc[:, kept])
 
     @cached_property
     def names(self) -> list[str]:
@@ -91,26 +121,34 @@ def find(name: str, names: Sequence[str], advice: str = "") -> int:
     return found[0]
 
 
-def header_row(rows: Sequence[Sequence[str]], time: str) -> int:
-    """The last row with words before the numbers begin, unless an earlier one as wide names the time column."""
+def header_rows(rows: Sequence[Sequence[str]], time: str) -> tuple[int, int, tuple[str, ...]]:
+    """The places of the header and of the first row of data, and a note on any further headings between them.
+
+    The header is the row that names the time column. With none, it is among the rows of words just above the numbers.
+    """
     filled = [[cell.strip() for cell in row if cell.strip()] for row in rows]
-    numeric = [
-        pd.to_numeric(pd.Series(row, dtype=str).str.replace(",", "."), errors="coerce").notna() for row in filled
-    ]
+    numeric = [any(map(is_number, row)) for row in filled]
     usual = np.median([len(row) for row in filled if row] or [0])
     wide = [i for i, row in enumerate(filled) if len(row) > usual / 2 and not row[0].startswith("# ")]
-    for i, row in enumerate(filled):
-        if (
-            len(row) > 1
-            and fold(time) in map(fold, row)
-            and len(row) >= usual - 1
-            and not (len(row) < usual and any(cell[0].isdigit() for cell in row))
-        ):
-            return i
-    data = next((i for i in wide if numeric[i].any()), len(rows))
-    if not (above := [i for i in wide if i < data]):
-        raise InputError("The file is not a table with a header. Its first row must name the columns.")
-    return above[-1]
+    named = (
+        i
+        for i, row in enumerate(filled)
+        if len(row) > 1 and fold(time) in map(fold, row)
+        if len(row) >= usual - 1 and not (len(row) < usual and any(cell[0].isdigit() for cell in row))
+    )
+    if (top := next(named, None)) is None:
+        data = next((i for i in wide if numeric[i]), len(rows))
+        if not (above := [i for i in wide if i < data]):
+            raise InputError("The file is not a table with a header. Its first row must name the columns.")
+        full = [i for i in above[-MOST_HEADINGS:] if len({*filled[i]}) >= usual > 2]
+        top = [*full, *(i for i in above[::-1] if not any(map(_UNIT.fullmatch, filled[i]))), above[-1]][0]
+    first = next((i for i in range(top + 1, min(top + 1 + MOST_HEADINGS, len(rows))) if numeric[i]), top + 1)
+    skipped = [", ".join(row) for row in filled[top + 1 : first] if row]
+    return top, first, tuple(f"The row {text[:60]!r} was left out, as a heading." for text in skipped)
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+−]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", cell.strip()))
 
 
 def check_size(values: int) -> None:

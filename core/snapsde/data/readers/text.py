@@ -4,17 +4,17 @@ import csv
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 
-from snapsde.data.readers.sheet import HEAD_LINES, Sheet, header_row
+from snapsde.data.readers.sheet import HEAD_LINES, Sheet, Wanted, header_rows, is_number
 from snapsde.errors import InputError
 
 DELIMITERS = "\t;|,"
 """In order of preference: a comma that splits the rows as well as another mark does is a decimal one."""
+SPELLED = {"tab": "\t", r"\t": "\t", "space": r"\s+", " ": r"\s+"}
 ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "utf_16_le", "cp1252"]
 """Among more, a table's few letters cannot decide."""
 PREVIEW = 200
@@ -22,8 +22,7 @@ WORD = r"[^\W\d_eE]|^[eE]"
 """A letter that is no exponent's."""
 
 
-def sheet(path: Path, time: str, vet: Callable[[Sheet], object]) -> Sheet:
-    """`vet` sees the first rows, so that it can refuse a large file at once."""
+def sheets(path: Path, wanted: Wanted) -> list[Sheet]:
     from charset_normalizer import from_path
 
     found = from_path(path, cp_isolation=ENCODINGS, threshold=10, preemptive_behaviour=False)
@@ -33,28 +32,36 @@ def sheet(path: Path, time: str, vet: Callable[[Sheet], object]) -> Sheet:
     del found, text
     try:
         with path.open(encoding=encoding) as file:
-            head = [line.lstrip("\ufeff") for line in islice(file, HEAD_LINES + PREVIEW)]
-        delimiter = _delimiter(head)
+            head = _uncommented([line.lstrip("\ufeff") for line in islice(file, HEAD_LINES + PREVIEW)])
+        delimiter = SPELLED.get(wanted.sep, wanted.sep) if wanted.sep else _delimiter(head)
         rows = [_cells(line, delimiter) for line in head]
-        skip = header_row(rows[: 2 * HEAD_LINES], time)
-        header, body = rows[skip], [row for row in rows[skip + 1 :] if any(row)]
-        decimal = _decimal_mark([cell for row in body for cell in row])
+        top, skip, notes = header_rows(rows[: 2 * HEAD_LINES], wanted.time)
+        header, body = rows[top], [row for row in rows[skip:] if any(row)]
+        decimal = wanted.decimal or _decimal_mark([cell for row in body for cell in row])
         if body and all(len(row) == len(header) + 1 for row in body):
+            # R leaves row names without a heading. After a number, a comma more may be a decimal one.
+            named = len({row[0] for row in body}) == len(body) and not is_number(head[skip].partition(",")[0])
             if not any(row[-1].strip() for row in body):
                 header = [*header, ""]
-            elif delimiter != ",":  # R leaves row names without a heading. A comma more may be a decimal one.
+            elif delimiter != "," or named:
                 header = ["", *header]
+            else:
+                raise InputError(
+                    f"The rows of {path} do not match its header: each has one cell more. If the first is a row's "
+                    "name, add a heading for it. If commas are decimal marks, save it with semicolons."
+                )
 
         def rows_of(count: int | None) -> Sheet:
             with path.open(encoding=encoding) as file, warnings.catch_warnings(action="ignore"):
                 warnings.simplefilter("error", pd.errors.ParserWarning)
-                for _ in range(skip + 1):
+                for _ in range(skip):
                     next(file)
                 options = {"index_col": False, "skip_blank_lines": False, "skipinitialspace": True}
                 table = pd.read_csv(
                     file,
                     sep=delimiter,
                     decimal=decimal,
+                    thousands={",": ".", ".": ","}.get(wanted.decimal or ""),
                     names=range(len(header)),
                     nrows=count,
                     low_memory=False,
@@ -62,14 +69,22 @@ def sheet(path: Path, time: str, vet: Callable[[Sheet], object]) -> Sheet:
                     na_values=["", "NA", "NaN", "nan", "#N/A"],
                     **options,
                 )  # type: ignore[call-overload]
-            table = table.set_axis(header, axis=1).set_axis(table.index + skip + 2)
-            return Sheet(table.dropna(how="all"), path.stem, "line", decimal)
+            table = table.set_axis(header, axis=1).set_axis(table.index + skip + 1)
+            return Sheet(table.dropna(how="all"), path.stem, "line", decimal, notes=notes)
 
-        vet(rows_of(PREVIEW))
-        return rows_of(None)
+        wanted.vet(rows_of(PREVIEW))
+        return [rows_of(None)]
     except (pd.errors.ParserError, pd.errors.ParserWarning, csv.Error) as error:
-        cause = re.sub(r"(?<=in line )\d+", lambda line: str(int(line[0]) + skip + 1), str(error).strip())
+        cause = re.sub(r"(?<=in line )\d+", lambda line: str(int(line[0]) + skip), str(error).strip())
         raise InputError(f"The rows of {path} do not match its header: {cause}") from error
+
+
+def _uncommented(lines: list[str]) -> list[str]:
+    """NumPy's savetxt writes the header as the last of the comments above the numbers."""
+    count = next((k for k, line in enumerate(lines) if not line.startswith(("#", "%"))), 0)
+    if count and any(map(is_number, re.split(r"[\s,;|]", lines[count]))):
+        lines[count - 1] = lines[count - 1].lstrip("#").removeprefix("% ").lstrip(" ")
+    return lines
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -104,5 +119,7 @@ def _decimal_mark(cells: list[str]) -> str:
         if (found := re.fullmatch(r"[-+−]?([\d.]*\d,[\d.,]*\d)([eE][-+]?\d+)?", cell.strip()))
     ]
     if commas and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", number) for number in commas):
-        raise InputError(f"{commas[0]} may have a decimal comma or a thousands comma. Save it with decimal points.")
+        raise InputError(
+            f"{commas[0]} may have a decimal comma or a thousands comma. Give --decimal , or --decimal . to say."
+        )
     return "," if any(re.fullmatch(r"[\d.]+,\d+", number) for number in commas) else "."
