@@ -62,7 +62,7 @@ def sheet(data: Any, wanted: Wanted) -> Sheet:
     notes = [f"The coordinates come from {key}. --part chooses among {', '.join(parts)}."] * (
         not wanted.part and parts != ["X"]
     )
-    matrix = (
+    matrix: Any = (
         data.X
         if key == "X"
         else data.obsm[key]
