@@ -89,7 +89,9 @@ class Sheet:
     def numbers(self, values: pd.Series) -> Array:
         if values.dtype.kind in "mMc":
             raise InputError(f"Column {values.name!r} holds {values.dtype} values. Convert them to real numbers.")
-        self.check(values, np.isfinite(found := self.parsed(values)), "is not a finite number")
+        good = np.isfinite(found := self.parsed(values))
+        marked = self.row == "line" and not good.all() and is_number(str(values.iloc[good.argmin()]))
+        self.check(values, good, "needs --decimal to say which mark is which" if marked else "is not a finite number")
         return found
 
     def labels(self, values: pd.Series) -> np.ndarray:

@@ -4,7 +4,7 @@ import csv
 import re
 import warnings
 from collections import Counter
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import pandas as pd
@@ -81,9 +81,11 @@ def sheets(path: Path, wanted: Wanted) -> list[Sheet]:
 
 def _uncommented(lines: list[str]) -> list[str]:
     """NumPy's savetxt writes the header as the last of the comments above the numbers."""
-    count = next((k for k, line in enumerate(lines) if not line.startswith(("#", "%"))), 0)
-    if count and any(map(is_number, re.split(r"[\s,;|]", lines[count]))):
-        lines[count - 1] = lines[count - 1].lstrip("#").removeprefix("% ").lstrip(" ")
+    for k, (line, below) in enumerate(pairwise(lines)):
+        if line.lstrip('"').startswith(("#", "% ")) and not below.startswith(("#", "%")):
+            if any(map(is_number, re.split(r'[\s,;|"]', below))):
+                lines[k] = re.sub(r'^("?)[#%]+ *', r"\1", line)
+            break
     return lines
 
 
