@@ -1,6 +1,7 @@
 """A fit beside its data."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -22,10 +23,16 @@ def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
     times, d = fit.findings.times, frame.measured
     shown = {*np.linspace(0, len(times) - 1, MOST_TIMES).round().astype(int), *(k for k, _, _ in worst)}
     columns = sorted({*range(min(d, MOST_COLUMNS)), *(fit.columns.index(name) for _, name, _ in worst if name)})
-    clouds = {}
+    clouds, made = {}, dict[int, Array]()
+    for _, group in groupby(sorted(shown), lambda k: design.members[k] if design.names else 0):
+        own = [*group]
+        when = [times[k] for k in own]
+        made |= zip(
+            own, fit.at_snapshot(own[0]).population(when, MODEL_POINTS, 0, observed=True, rough=True), strict=True
+        )
     for k in sorted(shown):
         title = f"t = {times[k]:g}" + f"\n{design.label(design.covariates(design.members[k]))}" * bool(design.names)
-        clouds[literal(title)] = frame.outward(fit.seen[k]), fit.at_snapshot(k).observe(times[k], MODEL_POINTS)
+        clouds[literal(title)] = frame.outward(fit.seen[k]), made[k]
     low, high = spanned(np.concatenate([seen for seen, _ in clouds.values()]))
     some = f", at {len(shown)} of the {len(times)} snapshots" * (len(shown) < len(times))
     some += f", under each {', '.join(design.names)}" * bool(design.names)

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from snapsde.analysis import annotation, destinations, fates, influence, perturbation
-from snapsde.analysis.destinations import Chooser, NoAttractor
+from snapsde.analysis.destinations import Chooser
 from snapsde.analysis.ensemble import Ensemble, linearised
 from snapsde.analysis.fate_map import FateMap
 from snapsde.analysis.states import LIKELY, States
@@ -191,7 +191,7 @@ class Fit(Fitted):
         if fates is True and cells.times is not None:
             try:
                 fates = fit.fate_map(adata, t1=max(*self.findings.times, cells.times.max()))
-            except NoAttractor as error:
+            except InputError as error:
                 warnings.warn(f"No fates were written. {error}", RuntimeWarning, stacklevel=2)
         if isinstance(fates, FateMap):
             if not fates.index.equals(adata.obs_names):
