@@ -41,3 +41,9 @@ def test_scores_against_integrals_by_hand(dim):
     share = {size: 0.01 / 3 / (1 / 3 - 2 * size**2 / 5 + size**4 / 7) for size in (2, 3)}
     expected = [share[2], 0.04 / 36, share[3] ** 0.5, share[3] ** 0.5, 0.04, 0.2, 0.2]
     assert list(found.values()) == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize("name", ["lopsided-switch", "three-fates", "turned-switch"])
+def test_a_switch_has_as_many_stable_states_as_it_says(name):
+    truth = problem(name)
+    assert len(truth.attractors()) == truth.states

@@ -98,8 +98,8 @@ class ThreeFates(Circuit):
     times, level, first = (0.0, 1.0, 2.0, 4.0, 6.0), 0.25, (0.7, 0.3)
 
     def drift(self, x: Array) -> Array:
-        squares = np.square(x[:, :3])
-        return np.c_[3 / (1 + squares.sum(1, keepdims=True) - squares), np.ones_like(x[:, 3:])] - x
+        powers = np.square(np.square(x[:, :3] / 0.7))
+        return np.c_[2.5 / (1 + powers.sum(1, keepdims=True) - powers), np.ones_like(x[:, 3:])] - x
 
 
 class TurnedSwitch(Circuit):
