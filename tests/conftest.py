@@ -56,7 +56,11 @@ def assert_recovers(fit, **truth):
 
 
 def user_environment(**extra):
-    """Without the variables by which MLflow silences itself in tests, and those that snapsde must set itself."""
+    """Without the variables by which MLflow silences itself in tests, and those that snapsde must set itself.
+
+    Ray lowers its workers' priority, so beside the other tests they would hardly run.
+    """
+    extra = {"RAY_worker_niceness": "0"} | extra
     hidden = ("PYTEST", "CI", "GITHUB", "GITLAB", "MLFLOW", "RAY", "DO_NOT_TRACK")
     return {name: value for name, value in os.environ.items() if not name.startswith(hidden)} | extra
 

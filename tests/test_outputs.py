@@ -72,7 +72,7 @@ def test_a_hostile_name_stays_text_everywhere(relaxing, tmp_path):
     fit.save(tmp_path / "fit")
     page = (tmp_path / "fit" / "report.html").read_text()
     assert "<b>" not in page + fit._repr_html_(figures=False)
-    assert page.count("data:image/png") == 6
+    assert page.count("data:image/png") == 7
     assert r"\input" not in fit.latex()
     assert json.loads((tmp_path / "fit" / "result.json").read_text())["equation"]["latex"] == fit.latex()
     predict = ["predict", str(tmp_path / "fit"), "--times", "2", "--n", "5", "--out"]

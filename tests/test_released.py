@@ -89,6 +89,7 @@ def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp
         again = json.loads((tmp_path / "result.json").read_text())
         for each in again["parameters"].values() if version < 5 else ():
             del each["interval"]
+        again["preparation"] = {key: again["preparation"][key] for key in written["preparation"]}
         for key in written.keys() - {"format", "equation", "model", "goodness_of_fit", "warnings"}:
             assert again[key] == written[key], (name, key)
 

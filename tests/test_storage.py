@@ -60,7 +60,7 @@ def test_other_files_are_never_replaced(relaxing_fit, tmp_path):
     [
         ("model.safetensors", "x", "damaged"),
         ("result.json", "{", "not a whole"),
-        ("result.json", '{"format": 6}', "Upgrade"),
+        ("result.json", '{"format": 7}', "Upgrade"),
     ],
 )
 def test_damaged_and_later_folders_are_refused(relaxing_fit, tmp_path, name, content, cause):

@@ -44,7 +44,7 @@ def test_from_a_table_to_a_report(tmp_path, monkeypatch):
 def test_from_an_h5ad_file_to_fates_drivers_and_a_knock_out(tmp_path, monkeypatch):
     shutil.copy(shared_data("semrau.h5ad"), tmp_path)
     monkeypatch.chdir(tmp_path)
-    names, endoderm = follow("tutorial-cells.md", hurry=["--steps", "5"]), "Extraembryonic_Endoderm"
+    names, endoderm = follow("tutorial-cells.md", hurry=["--pca", "1", "--steps", "15"]), "Extraembryonic_Endoderm"
     assert [*names["fates"].drivers.query(f"fate == '{endoderm}'").gene[:3]] == ["Sparc", "Lamb1", "Col4a2"]
     shift = names["shift"].set_index("name")
     assert shift.high[endoderm] < 0 < shift["shift"]["Neuroectoderm"]
