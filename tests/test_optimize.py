@@ -71,7 +71,8 @@ def test_gauss_newton_takes_a_jacobian_that_is_only_an_operator():
             return torch.func.jvp(rosenbrock, (self.theta,), (torch.as_tensor(step).double(),))[1]
 
         def step(self, r, radius):
-            operator = LinearOperator((2, 2), self.__matmul__, lambda v: self.back(torch.tensor(v))[0], dtype=float)
+            forth, back = lambda v: (self @ v).numpy(), lambda v: self.back(torch.tensor(v))[0].numpy()
+            operator = LinearOperator((2, 2), forth, back, dtype=float)
             whole = torch.tensor(lsqr(operator, -r.numpy())[0])
             return whole * min(1, radius / whole.norm())
 
