@@ -1,6 +1,7 @@
 """What a CUDA graph needs of a training step, checked without a GPU. `make gpu-check` runs the real thing."""
 
 import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -71,6 +72,7 @@ def test_a_step_that_is_replayed_never_waits_and_names_its_device(name, drift, m
     assert promises == {not waits}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this PyTorch's tracer takes no generator")
 @pytest.mark.parametrize(("drift", "method"), [("cubic", "sliced"), ("cubic", "wgan"), ("neural", "sliced")])
 def test_a_step_traces_as_one_graph_that_replays_to_the_same_fit(drift, method, monkeypatch):
     """As in a CUDA graph, a replay runs no Python, so whatever a step changes must be in a tensor."""
@@ -133,7 +135,7 @@ def test_the_pretend_gpu_refuses_what_a_real_one_would(fault):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_the_gpu_check_fails_without_a_gpu():
-    done = subprocess.run(["make", "gpu-check"], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(["make", "gpu-check", f"PYTHON={sys.executable}"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode
     assert "finds no GPU" in done.stderr
 
