@@ -2,12 +2,16 @@
 
 import argparse
 import io
+import resource
 import subprocess
+import sqlite3
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -36,12 +40,12 @@ def ours(out: Path, count: int, points: int = 0, wait: float = 0, workers: int |
         for step in range(1, points + 1):
             bench.report(Point(step, points, time.time(), {"loss": 1 / step}))
         time.sleep(wait)
-        return Outcome({"drift_rel_ise": (1 + trial.seed % 3) * trial.dim / trial.n}, True, 0.01 + wait, {})
+        return Outcome({"drift_rel_ise": (1 + trial.seed % 3) * trial.dim / trial.n, "diffusion_mse": 1 / trial.n}, True, 0.01 + wait, {"curves.csv": b""})
 
     out.mkdir()
     (out / "cost.yaml").write_text(STUDY.format(seeds=list(range(count // 4)), out=out))
     began, study = time.perf_counter(), load(str(out / "cost.yaml"), [f"workers={workers}"] * bool(workers))
-    if not run(study, Console(file=io.StringIO()), idle):
+    if (run(study, Console(file=io.StringIO()), idle).status != "finished").any():
         raise SystemExit(f"A trial failed. See snapsde status --out {out}")
     return time.perf_counter() - began
 
@@ -78,18 +82,30 @@ def apart(measure: Callable[..., float], *arguments: object, **options: object) 
         return pool.submit(measure, *arguments, **options).result()
 
 
-def command(*arguments: object) -> float:
+def command(*arguments: object, status: int = 0) -> float:
     began = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "snapsde_cli", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
+    done = subprocess.run([sys.executable, "-m", "snapsde_cli", *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode != status:
+        raise SystemExit(done.stderr)
     return time.perf_counter() - began
 
 
-def overhead(root: Path) -> None:
-    for count in (100, 1000):
-        seconds = apart(ours, out := root / f"trivial-{count}", count)
-        print(f"{count:,} trivial trials: {seconds:.1f} s, or {seconds / count:.3f} s each", flush=True)
+def trivial(out: Path, count: int) -> float:
+    seconds, peak = ours(out, count), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    with closing(sqlite3.connect(out / "mlflow.db")) as store:
+        ends = [end / 1000 for (end,) in store.execute("SELECT end_time FROM runs ORDER BY end_time")]
+    tenths = " ".join(f"{(b - a) / (count // 10):.3f}" for a, b in pairwise(ends[:: count // 10]))
+    print(f"{count:,} trivial trials: {seconds:.0f} s, or {seconds / count:.3f} s each. The driver's peak: {peak:.2f} GiB")
+    print(f"Seconds a trial, in each tenth of them: {tenths}", flush=True)
+    return seconds
+
+
+def overhead(root: Path, count: int = 10_000) -> None:
+    apart(trivial, out := root / "trivial", count)
     print(f"The same sweep again: {command('sweep', out / 'cost.yaml'):.1f} s")
     print(f"status: {command('status', '--out', out):.1f} s; report: {command('report', 'cost', '--out', out):.1f} s")
+    axes = (f"grid.{axis}={[*range(100, 100 + size)]}" for axis, size in {"seed": 1000, "n": 100, "steps": 50}.items())
+    print(f"A grid of 10⁷ trials is refused in {command('sweep', out / 'cost.yaml', *axes, status=2):.1f} s")
 
 
 def curves(root: Path, count: int = 24) -> None:

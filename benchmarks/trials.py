@@ -14,7 +14,8 @@ from pathlib import Path
 import torch
 
 from snapsde_sweeps.study import Study, load
-from snapsde_sweeps.trial import Bench, Trial, run
+from snapsde_sweeps.trial import Bench, Trial
+from snapsde_sweeps.work import run
 
 SCORES = "scores.json"
 

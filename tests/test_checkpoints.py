@@ -63,7 +63,7 @@ def test_pairings_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
     data = problem("rough-wells", fields={"snapshots": 8}).observe(12, 0, True)
     options = {"method": "pairings", "same_particles": True, "steps": 120, "settings": {"batch": 32}}
     calls, whole = assert_unchanged_by_interruptions(tmp_path, data, snapsde.SDE("neural"), **options)
-    assert (calls, whole.findings.refusal) == (70, "")
+    assert (calls, whole.findings.refusal) == (71, "")  # One step is by BFGS.
 
 
 def test_a_fit_that_runs_adam_twice_resumes_each_run_from_its_own_state(tmp_path):
@@ -74,6 +74,22 @@ def test_a_fit_that_runs_adam_twice_resumes_each_run_from_its_own_state(tmp_path
     )
     calls, whole = assert_unchanged_by_interruptions(tmp_path, data, snapsde.SDE("a", "s"), **options)
     assert (calls, whole.params["a"]) == (42, pytest.approx(0.2))
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "sde", "options"),
+    [
+        ("oscillator", 200, snapsde.SDE("x2; m*(1 - x1^2)*x2 - k*x1"), {}),
+        ("drifting-brownian", 200, snapsde.SDE("gp"), {}),
+        ("rough-wells", 15, snapsde.SDE("linear"), {"same_particles": True}),
+    ],
+    ids=["Gauss-Newton", "line search", "BFGS"],
+)
+def test_every_optimiser_goes_on_from_its_checkpoint(name, n, sde, options, tmp_path, monkeypatch, few_paths):
+    monkeypatch.setattr(Interrupting, "every", 1 if options else 3)
+    data = problem(name, fields={"snapshots": 8} if options else {}).observe(n, 0, bool(options))
+    calls, whole = assert_unchanged_by_interruptions(tmp_path, data, sde, **options)
+    assert calls == whole.findings.steps, "no step is done twice"
 
 
 def test_a_damaged_checkpoint_or_an_unwritable_place_costs_only_a_warning(tmp_path):

@@ -18,7 +18,7 @@ from snapsde.objectives.shooting import Fidelity, Shooting
 from snapsde.problems import problem
 from snapsde.rng import Seed
 from snapsde_cli.main import app
-from snapsde_sweeps import study, trial
+from snapsde_sweeps import study, trial, work
 
 DOSES, GENOTYPES = problem("doses"), problem("genotypes")
 
@@ -157,7 +157,7 @@ def test_a_study_fits_conditions_from_a_file_and_scores_a_problems_intervals(tmp
     (tmp_path / "s.yaml").write_text(f"{{name: s, arms: {{{arms}}}, grid: {{arm: [own, made]}}}}")
     trials = study.load(str(tmp_path / "s.yaml")).trials
     assert [trial.Trial.from_json(each.to_json()) for each in trials] == [*trials]
-    own, made = (trial.run(each).scores for each in trials)
+    own, made = (work.run(each).scores for each in trials)
     assert (own["param/k[mutant]"], own["held_out_energy"]) == (pytest.approx(0.6, abs=0.1), pytest.approx(0, abs=0.05))
     assert made["parameters_rel_max"] < 0.15
     assert {"covered/k[mutant] - k[control]", "interval_coverage"} <= made.keys()

@@ -20,7 +20,8 @@ from snapsde.simulation.initial import Empirical
 from snapsde.simulation.propagator import Grid
 from snapsde_cli.main import app
 from snapsde_sweeps.study import load
-from snapsde_sweeps.trial import HELD_OUT, run
+from snapsde_sweeps.trial import HELD_OUT
+from snapsde_sweeps.work import run
 
 EXAMPLES = ROOT / "docs" / "examples"
 

@@ -21,7 +21,8 @@ from snapsde_sweeps import holdout
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.resources import GIB, Share
 from snapsde_sweeps.study import load
-from snapsde_sweeps.trial import HELD_OUT, Trial, run
+from snapsde_sweeps.trial import HELD_OUT, Trial
+from snapsde_sweeps.work import run
 from sweeping import own_study
 
 RATES = ["trial.method=sliced", "trial.n=100", "search.space.learning_rate={low: 1e-5, high: 1, log: true}"]

@@ -3,8 +3,6 @@
 import importlib
 import json
 import shutil
-import sqlite3
-from contextlib import closing
 from io import StringIO
 
 import mlflow.pyfunc
@@ -49,13 +47,8 @@ def test_a_seeded_fit_gives_what_the_release_gave(name):
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    """The store names its artifacts' folder in full, so it is told where that now lies."""
+    """It lies elsewhere than where it was written."""
     shutil.unpack_archive(RELEASED / "format-1.tar.xz", root := tmp_path_factory.mktemp("stored"))
-    with closing(sqlite3.connect(root / "runs" / "mlflow.db")) as database, database:
-        (place,) = database.execute("SELECT artifact_location FROM experiments WHERE name = 'small'").fetchone()
-        moved = place.removesuffix("/runs/.artifacts/small"), root.as_uri()
-        database.execute("UPDATE experiments SET artifact_location = replace(artifact_location, ?, ?)", moved)
-        database.execute("UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?)", moved)
     return root
 
 
@@ -134,7 +127,7 @@ def test_a_stored_sweep_is_reported_reused_and_given_what_its_outbox_held(stored
     monkeypatch.setattr(sweep, "connect", lambda workers: pytest.fail("No trial should run again."))
     for asked in (["grid.seed=[1]", "grid.method=[moments]"], []):
         again = study.load(str(stored / "small.yaml"), [f"out={runs}", "reuse=true", *asked])
-        assert sweep.run(again, Console(file=StringIO()))
+        assert set(sweep.run(again, Console(file=StringIO())).status) == {"finished"}
     after = pd.read_csv(runs / "small/trials.csv", dtype={"key": str})
     pd.testing.assert_frame_equal(after[before.columns], before)
     assert not list(runs.glob("small/.outbox/*"))

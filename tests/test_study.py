@@ -14,8 +14,10 @@ from snapsde_dashboards.figures import OVERVIEW
 from snapsde_dashboards.records import Record
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.cache import cached
-from snapsde_sweeps.study import built_in, load
-from snapsde_sweeps.trial import Bench, run
+from snapsde_sweeps.config import built_in
+from snapsde_sweeps.study import load
+from snapsde_sweeps.trial import Bench
+from snapsde_sweeps.work import run
 
 
 def test_appendix_c_has_sixty_trials_on_fifteen_data_sets():
@@ -89,7 +91,8 @@ import sys
 sys.modules.update(dict.fromkeys(["ray", "mlflow", "omegaconf", "matplotlib", "ot", "optuna", "threadpoolctl"]))
 sys.modules["torch._inductor.compile_fx"] = None
 from snapsde import preset
-from snapsde_sweeps.trial import Trial, run
+from snapsde_sweeps.trial import Trial
+from snapsde_sweeps.work import run
 trial = Trial("double-well", 2, 10_000, "cubic", "diagonal", 0, "standard", "cpu", preset("moments", True))
 print(run(trial).scores["drift_rel_ise"])
 """

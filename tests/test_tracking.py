@@ -82,7 +82,7 @@ def test_results_of_other_code_are_kept_apart_unless_reused_and_then_the_page_sa
     assert b", =<i>$x$," in results.csv(plan.table({}))
     tracker.write(replace(ENDED, code="c2", scores=SCORES | {"seconds": 4.0}))
     assert tracker.store.state().records["ab"].scores["seconds"] == 4
-    parents = {parent.info.run_id: parent.data.tags["code"] for parent in tracker.store.parents()}
+    parents = {parent.run: parent.code for parent in tracker.store.parents()}
     assert sorted(parents[run.data.tags["mlflow.parentRunId"]] for run in tracker.store.runs()) == ["c1", "c2"]
 
 

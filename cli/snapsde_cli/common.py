@@ -1,9 +1,12 @@
 """What the commands that make or use a fit share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from snapsde_sweeps.inputs import Kit, Module
 
 NO_ANSWER = 3
 
@@ -12,14 +15,14 @@ Modules = Annotated[
 ]
 
 
-def prepare(modules: list[Path] | None) -> None:
-    """This process, which is ours to change."""
+def prepare(modules: list[Path] | None) -> tuple["Kit", list["Module"]]:
+    """This process, which is ours to change. Returns the modules, for any other that needs them."""
     from snapsde._accel.kernels import keep_freed_memory
     from snapsde_sweeps.inputs import Kit
 
     keep_freed_memory()
-    for path in modules or ():
-        Kit().module(str(path.expanduser().resolve()))
+    kit = Kit()
+    return kit, [kit.module(str(path.expanduser().resolve())) for path in modules or ()]
 
 
 def unused(folder: Path) -> Path:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from snapsde_cli.options import assignments
+from snapsde.lists import assignments
 
 app = typer.Typer()
 

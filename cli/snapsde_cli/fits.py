@@ -2,15 +2,15 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from snapsde_cli.common import NO_ANSWER, Modules, prepare, unused
-from snapsde_cli.options import assignments, items, limits
 
 app = typer.Typer()
 
@@ -118,9 +118,7 @@ def fit(
     same_particles: Annotated[
         bool, typer.Option("--same-particles", help="Every snapshot shows the same particles, unlabelled.")
     ] = False,
-    label: Annotated[
-        str | None, typer.Option("--id", help="The column that labels particles that were followed.")
-    ] = None,
+    id: Annotated[str | None, typer.Option(help="The column that labels particles that were followed.")] = None,
     transition: Annotated[
         str | None,
         typer.Option(help="refined, gaussian, fokker-planck, platen or euler, in place of the method's own."),
@@ -161,6 +159,14 @@ def fit(
     ] = None,
     seed: int = 0,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    cluster: Annotated[
+        bool,
+        typer.Option(
+            "--cluster",
+            help="Share the fits of validate, compare or --bootstrap among a Ray cluster's cores: the job's, the one "
+            "that is up, or else this machine's.",
+        ),
+    ] = False,
     out: Annotated[
         Path | None, typer.Option(help="The folder to write. By default, a new one named after DATA.")
     ] = None,
@@ -170,47 +176,32 @@ def fit(
     from rich.progress import Progress
 
     import snapsde
-    from snapsde.errors import whole
+    from snapsde.options import FITTING, MODEL, READING, chosen
     from snapsde.results.folders import check_free
 
-    prepare(modules)
+    given, own_code = context.params, prepare(modules)
     kind = {"validate": "validation", "compare": "comparison"}.get(str(context.info_name), "fit")
     stem = data[0].resolve().stem if len(data) == 1 else "snapshots"
     check_free(folder := out.expanduser() if out else unused(Path(f"{stem}-{kind}")))
     if hold_out and kind != "validation":
         raise snapsde.InputError("--hold-out is an option of validate.")
-    design = vary, hidden, walls, periodic, pair_potential, counts
+    if cluster and kind == "fit" and not bootstrap:
+        raise snapsde.InputError("One fit cannot be shared out. --cluster is for validate, compare and --bootstrap.")
+    shared: Any = chosen(given | {"drift": None, "diffusion": None, "noise": None}, MODEL)
     choices = [*product(drift or ["gp"], diffusion or ["diagonal"], noise or ["brownian"])]
     choices = choices if kind == "comparison" else choices[-1:]
     polynomial = [own[0].startswith(("linear", "cubic", "poly:")) for own in choices]
     models = [
-        snapsde.SDE(
-            *own, measurement_noise, window, observation, growth, *design, sparse and (can or not any(polynomial))
-        )
+        snapsde.SDE(*own, **shared | {"sparse": sparse and (can or not any(polynomial))})
         for own, can in zip(choices, polynomial, strict=True)
     ]
-    first, within = assignments(items(init or "")), limits(items(bounds or ""))
-    snapshots = snapsde.read(
-        data if data[1:] else data[0],
-        time,
-        items(columns) if columns else None,
-        label,
-        times=items(times) if times else None,
-        part=part,
-        weight=weight,
-        replicate=replicate,
-        log1p=log1p,
-        pca=pca,
-        standardize=standardize,
-        sizes=sizes,
-        growth_prior=growth_prior,
-        condition=items(condition or ""),
-        shared_start=shared_start,
-        arcsinh=arcsinh,
-        sep=sep,
-        decimal=decimal,
-    )
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    options, snapshots = chosen(given, FITTING), snapsde.read(data if data[1:] else data[0], **chosen(given, READING))
+    if cluster:
+        from snapsde_sweeps import pool
+    with (
+        pool.cluster(*own_code, device == "cuda") if cluster else nullcontext() as executor,
+        Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar,
+    ):
         task = bar.add_task("Fitting", total=None)
 
         def announce(what: float | str) -> None:
@@ -223,18 +214,8 @@ def fit(
             "comparison": partial(snapsde.compare, snapshots, models, announce),
         }
         result = commands[kind](
-            method=method,
-            budget=budget,
-            steps=None if steps is None else whole("--steps", steps, 1),
-            seed=seed,
-            device=device,
-            same_particles=same_particles,
-            transition=transition,
-            snapshot_weights=None if snapshot_weights is None else items(snapshot_weights),
-            t0=t0,
-            init=first,
-            bounds=within,
-            bootstrap=bootstrap,
+            **options,
+            executor=executor,
             progress=lambda state: bar.update(task, completed=state.step, total=state.steps),
         )
     try:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from snapsde.lists import assignments, items, number
 from snapsde_cli.common import NO_ANSWER, Modules, prepare, unused
-from snapsde_cli.options import assignments, items, number
 
 if TYPE_CHECKING:
     import pandas as pd

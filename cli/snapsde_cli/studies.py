@@ -2,13 +2,10 @@
 
 import atexit
 import gc
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
-
-LOG_WIDTH = 160
 
 app = typer.Typer()
 
@@ -24,16 +21,18 @@ def sweep(
 ) -> None:
     """Run a study's missing trials with Ray Tune, and record them in MLflow."""
     _collect_seldom()
-    from rich.console import Console
+    from snapsde_sweeps import config
 
-    from snapsde_sweeps.study import load
+    written = config.read(study, overrides or [])  # Before the slow imports, so that a mistake is refused at once.
+    from snapsde_sweeps.progress import console
+    from snapsde_sweeps.study import expanded
 
-    loaded, console = load(study, overrides or []), Console(width=None if sys.stdout.isatty() else LOG_WIDTH)
+    loaded = expanded(written)
     from snapsde_sweeps import sweep
 
     if dry_run:
-        sweep.dry_run(loaded, console)
-    elif not sweep.run(loaded, console):
+        sweep.dry_run(loaded, console())
+    elif (sweep.run(loaded, console()).status != "finished").any():
         raise typer.Exit(1)
 
 
@@ -61,20 +60,18 @@ def status(
 ) -> None:
     """Show what is done, running and failed, and the time left."""
     _collect_seldom()
-    from snapsde import InputError
-    from snapsde_dashboards import results
-    from snapsde_dashboards.tracking import store
+    from snapsde.errors import InputError
+    from snapsde_dashboards.status import status
+    from snapsde_dashboards.tracking import database
 
-    with store.explained():
-        mlflow = store.client(_folder(out))
-        for each in [name] if name else [study.name for study in store.studies(mlflow)]:
-            try:
-                state = store.Store(mlflow, each).state()
-                print(*results.status(state.plan, state.records, state.pulse), sep="\n")
-            except InputError as error:
-                if name:
-                    raise
-                print(error)
+    for each in [name] if name else database.names(_folder(out)):
+        try:
+            state = database.opened(_folder(out), each).state(brief=True)
+            print(*status(state.plan, state.records, state.pulse), sep="\n")
+        except InputError as error:
+            if name:
+                raise
+            print(error)
 
 
 @app.command()
@@ -82,11 +79,9 @@ def report(name: Annotated[str, typer.Argument(help="A study's name.")], out: Ou
     """Write a study's page, OUT/NAME/report.html, from the MLflow store alone."""
     _collect_seldom()
     from snapsde_dashboards import publishing
-    from snapsde_dashboards.tracking import store
+    from snapsde_dashboards.tracking import database
 
-    with store.explained():
-        path = _folder(out) / name / publishing.REPORT
-        publishing.report(store.Store(store.client(_folder(out)), name), path)
+    publishing.report(database.opened(_folder(out), name), path := _folder(out) / name / publishing.REPORT)
     print(f"Saved in {path}")
 
 
@@ -96,7 +91,7 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
     browser: Annotated[bool, typer.Option(help="Open a browser on it.")] = True,
 ) -> None:
-    """Serve the MLflow UI on the sweeps' runs, to this machine only."""
+    """Serve the MLflow UI on the sweeps' runs, to this machine only, behind a password that it prints."""
     from snapsde_dashboards.tracking.ui import serve
 
     serve(_folder(out), port, browser, lambda message: print(message, flush=True))

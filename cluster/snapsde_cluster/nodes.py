@@ -98,12 +98,12 @@ def _recorded() -> list[Node]:
     return [Node(**json.loads(path.read_text())) for path in _records().glob("*.json")]
 
 
-def _head() -> Node | None:
+def standing() -> Node | None:
     return next((node for node in _recorded() if node.jobs and node.process), None)
 
 
 def running() -> Node:
-    if head := _head():
+    if head := standing():
         return head
     raise ClusterError("No cluster is up. Start one with: snapsde cluster up")
 
@@ -112,7 +112,7 @@ def up(offer: Offer, address: str | None = None, port: int | None = None, token_
     """Starts a head whose jobs run in the current folder, unless it is already up. Jobs come in on loopback only."""
     settings = repr((offer, address, port, token_file and str(token_file)))
     with FileLock(_records() / ".lock"):
-        if head := _head():
+        if head := standing():
             if (head.root, head.settings) != (str(Path.cwd()), settings):
                 raise ClusterError(
                     f"A cluster is already up, for {head.root} or with other options. End it with: snapsde cluster down"

@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from snapsde_cluster.settings import OBJECT_STORE_BYTES, SHORT_FOLDER, environment, private_home
+from snapsde_cluster import nodes
+from snapsde_cluster.settings import NETWORKED, OBJECT_STORE_BYTES, SHORT_FOLDER, environment, private_home
 
 QUIET_TUNE = {  # MLflow is the record and the driver handles interrupts.
     "RAY_AIR_NEW_OUTPUT": "0",
@@ -73,14 +74,20 @@ def fleeting(path: Path) -> bool:
 
 
 @contextmanager
-def connect(cpus: int | None = None, gpus: int | None = None) -> Iterator[Session]:
-    """Outside a job, it joins no other Ray, and ends only its own, with `cpus` and `gpus`. Ray is not imported yet."""
-    joining = in_job()
-    if not joining and getattr(sys.modules.get("ray._private.ray_constants"), "ENABLE_RAY_CLUSTER", False):
+def connect(cpus: int | None = None, gpus: int | None = None, standing: bool = False) -> Iterator[Session]:
+    """Outside a job, it starts a Ray of its own, with `cpus` and `gpus`, and ends only that. Ray is not imported yet.
+
+    With `standing`, it first looks for the cluster that `snapsde cluster up` started.
+    """
+    head = nodes.standing() if standing and not in_job() else None
+    joining, own = in_job() or bool(head), {"RAY_AUTH_TOKEN": head.token.read_text() if head else _TOKEN}
+    if head:
+        own |= {"RAY_ADDRESS": head.head} | ({} if head.head.startswith(nodes.LOOPBACK) else NETWORKED)
+    if not in_job() and getattr(sys.modules.get("ray._private.ray_constants"), "ENABLE_RAY_CLUSTER", False):
         raise RuntimeError("Ray is already imported, and set to listen on the network. Run the sweep first.")
     with (
         tempfile.TemporaryDirectory(prefix="sde", dir=SHORT_FOLDER, ignore_cleanup_errors=True) as folder,
-        environment(QUIET_TUNE | ({} if joining else {**private_home(Path(folder)), "RAY_AUTH_TOKEN": _TOKEN})),
+        environment(QUIET_TUNE | ({} if in_job() else private_home(Path(folder)) | own)),
     ):
         import ray
 
@@ -96,8 +103,8 @@ def connect(cpus: int | None = None, gpus: int | None = None) -> Iterator[Sessio
                 logging_level=logging.CRITICAL,
             )
             signal.signal(signal.SIGTERM, terminate)  # Ray puts in a handler of its own.
-            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            yield Session(Path(folder) / "tune", nodes, _kinds())
+            alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            yield Session(Path(folder) / "tune", alive, _kinds())
         finally:
             # If another thread frees one of Ray's handles while Ray shuts down, Ray ends the whole process.
             gc.collect()

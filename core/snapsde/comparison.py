@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -151,11 +152,14 @@ def compare(
     data: Snapshots | Source,
     models: Sequence[SDE | str],
     announce: Callable[[str], None] | None = None,
+    *,
+    executor: Executor | None = None,
     **options: Any,
 ) -> Comparison:
     """Each of the `models` is an `SDE`, or a drift. `announce` is told each one's name before it is fitted.
 
     `options` are `fit`'s. Each model takes those of `init` and `bounds` that name its own parameters.
+    An `executor` fits them side by side.
     """
     data = data if isinstance(data, Snapshots) else read(data)
     sdes = [
@@ -166,13 +170,19 @@ def compare(
     parameters = [sde.outline(data.columns, data.times, data.conditions).names for sde in sdes]
     for name in {*given["init"], *given["bounds"]}.difference(*parameters):
         raise InputError(f"None of the models has a parameter {name}.")
-    fits: list[Fit] = []
-    for sde, name, known in zip(sdes, names, parameters, strict=True):
-        if announce:
-            announce(name)
+    calls = []
+    for sde, known in zip(sdes, parameters, strict=True):
         init, bounds = ({key: value for key, value in each.items() if key in known} for each in given.values())
-        fits.append(fit(data, sde, init=init, bounds=bounds, **options))
-        options["method"] = fits[0].findings.method.name  # What auto chose for one must score them all.
+        calls.append(partial(fit, data, sde, init=init, bounds=bounds, **options))
+    fits: list[Fit] = []
+    ahead = [executor.submit(call, progress=None) for call in calls] if executor else []
+    for k, call in enumerate(calls):
+        if announce:
+            announce(names[k])
+        done = ahead[k].result() if ahead else None
+        if fits and not (done and done.findings.method.name == fits[0].findings.method.name):
+            done = call(method=fits[0].findings.method.name)  # What auto chose for one must score them all.
+        fits.append(done or call())
     same = bool(options.get("same_particles"))
     misfits, dispersion = _misfits(usable(data if same else data.with_one_start(), sdes[0])[0], fits, same)
     costs = [own.findings.complexity or 0.0 for own in fits]

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -58,14 +60,15 @@ def fit(
     settings: Mapping[str, Any] | None = None,
     progress: Callable[[Progress], None] | None = None,
     checkpoint: Checkpoint | None = None,
+    executor: Executor | None = None,
 ) -> Fit:
     """Learns `sde` (by default a Gaussian process with diagonal noise) from snapshots.
 
     `method` is a name, or a `Method` with every setting; `settings` replace some of whichever runs. `t0` is the time of
     a learned initial law, and `init` has starting values for named parameters, as `bounds` has (lowest, highest), with
     None for no limit. With `same_particles`, every snapshot shows the same particles, unlabelled.
-    A fit that runs out of `steps` returns with `converged` false. One by Adam goes on from its `checkpoint`.
-    With `bootstrap`, the error bars come from so many refits to resampled data.
+    A fit that runs out of `steps` returns with `converged` false. An interrupted one goes on from its `checkpoint`.
+    With `bootstrap`, the error bars come from so many refits to resampled data, which an `executor` can share out.
     """
     data, sde = data if isinstance(data, Snapshots) else read(data), sde or SDE()
     began, monitor = time.perf_counter(), Monitor(checkpoint=checkpoint)
@@ -79,7 +82,11 @@ def fit(
         )
     if (t0 := data.times[0] if t0 is None else float(numbers(t0, "t0"))) > data.times[0]:
         raise InputError(f"t0 = {t0:g} is after the first snapshot, at t = {data.times[0]:g}.")
-    asked = {"steps": steps, "transition": transition, "weights": snapshot_weights}
+    asked = {
+        "steps": None if steps is None else whole("steps", steps, 1),
+        "transition": transition,
+        "weights": snapshot_weights,
+    }
     settings = {**(settings or {}), **{name: value for name, value in asked.items() if value is not None}}
     for name in settings.keys() - {*SETTINGS}:
         raise unknown("setting", name, SETTINGS)
@@ -103,7 +110,11 @@ def fit(
         estimator, found, why = auto.chosen(data, sde, options, assemble)
     else:
         found, why = (estimator := assemble(method)).estimate(), ""
-    found = bootstrapped(estimator, found, refits) if refits else found
+    if refits:
+        remade = partial(
+            assembled, data, sde, estimator.method.name if method == "auto" else method, options, Monitor()
+        )
+        found = bootstrapped(estimator, found, refits, executor, remade)
     result = Fit.of(found.warned(*notes), estimator, sde, data, options, why, time.perf_counter() - began)
 
     def refit(rival: SDE) -> Fit:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
-from snapsde_dashboards import arms, clouds, densities, drifts, matrices, overview, scaling, training
+from snapsde_dashboards import arms, benchmark, clouds, densities, drifts, matrices, overview, scaling, training
 from snapsde_dashboards.view import View
 
 OVERVIEW = ("scaling", "cost")
@@ -26,4 +26,5 @@ FIGURES: dict[str, Callable[[View], Figure]] = {
     "figure-1": matrices.figure_1,
     "arms": arms.scores,
     "factors": arms.factors,
+    "benchmark": benchmark.draw,
 }

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 import pandas as pd
 
 from snapsde.results.report import templates
+from snapsde_dashboards import benchmark
 from snapsde_dashboards.records import DATA, Plan, Record
+from snapsde_dashboards.status import counts, place
 
 
 def page(plan: Plan, records: Mapping[str, Record], figures: Mapping[str, bytes]) -> str:
@@ -25,16 +27,18 @@ def page(plan: Plan, records: Mapping[str, Record], figures: Mapping[str, bytes]
             reused=sum(code not in ("", plan.code) for code in table.code),
             failures={place(plan, key): records[key].tags for key in table.key[table.status == "failed"]},
             figures={name.replace("-", " ").capitalize(): png for name, png in figures.items()},
-            tables={"Means over seeds": means(plan, table), "Every trial": table[shown].map(_cell)},
+            tables={**summaries(plan, records), "Every trial": table[shown].map(_cell)},
         )
     )
 
 
-def counts(plan: Plan, records: Mapping[str, Record]) -> str:
-    statuses = [records[key].status if key in records else "pending" for key in plan.trials]
-    statuses += ["pending"] * plan.unproposed
-    kinds = ("finished", "running", "failed", "pending")
-    return ", ".join(f"{statuses.count(kind):,} {kind}" for kind in kinds) + f" of {len(statuses):,}"
+def summaries(plan: Plan, records: Mapping[str, Record]) -> dict[str, pd.DataFrame]:
+    """Tables of text, by their headings."""
+    found = {"Means over seeds": means(plan, plan.table(records))}
+    if "benchmark" not in plan.figures:
+        return found
+    rows = benchmark.scores(plan.everything(records), plan.axes, plan.published)
+    return {"Mean W1 to the snapshot left out": benchmark.table(rows), **found}
 
 
 def best(plan: Plan, table: pd.DataFrame) -> list[str]:
@@ -50,10 +54,6 @@ def best(plan: Plan, table: pd.DataFrame) -> list[str]:
     *point, score = scores.loc[scores.held_out_energy.idxmin()]
     where = ", ".join(f"{axis}={_cell(value) or 'none'}" for axis, value in zip(by, point, strict=True))
     return [f"The lowest mean held_out_energy is {score:.3g}, with {where}."]
-
-
-def place(plan: Plan, key: str) -> str:
-    return " ".join([key, *(f"{axis}={plan.trials[key].get(axis)}" for axis in plan.axes)])
 
 
 def _cell(value: object) -> str:

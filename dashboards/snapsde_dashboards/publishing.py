@@ -9,7 +9,7 @@ from snapsde_dashboards.figures import FIGURES, OVERVIEW
 from snapsde_dashboards.images import render
 from snapsde_dashboards.page import page
 from snapsde_dashboards.records import Plan, Record
-from snapsde_dashboards.tracking.store import Store
+from snapsde_dashboards.tracking.reader import Reader
 from snapsde_dashboards.view import View
 
 REPORT, TABLE = "report.html", "trials.csv"
@@ -35,7 +35,14 @@ def draw(
 ) -> dict[str, bytes]:
     """The figures' files, by name. `artifact(run, name)` is the path of a run's file or folder."""
     trials = plan.everything(records)
-    view = View(trials, (*plan.axes,), (*plan.scores,), plan.title, lambda key, name: artifact(records[key].run, name))
+    view = View(
+        trials,
+        (*plan.axes,),
+        (*plan.scores,),
+        plan.title,
+        lambda key, name: artifact(records[key].run, name),
+        plan.published,
+    )
     figures = {name: FIGURES[name](view) for name in which}
     return {f"{name}.{kind}": render(figure, kind) for name, figure in figures.items() for kind in kinds}
 
@@ -46,12 +53,13 @@ def files(plan: Plan, records: Mapping[str, Record], artifact: Callable[[str, st
     return drawn | {REPORT: page(plan, records, {name: drawn[f"{name}.png"] for name in names(plan)}).encode()}
 
 
-def report(store: Store, path: Path) -> None:
+def report(store: Reader, path: Path) -> None:
     """The study's own figures may need every fit, so they are the sweep's latest drawing. The rest is as of now."""
     state = store.state()
-    plan, parent = state.plan, state.parent.info.run_id
-    stored = {entry.path for entry in store.mlflow.list_artifacts(parent)}
-    drawn = draw(plan, state.records, store.artifact, OVERVIEW, ["png"])
+    plan, parent = state.plan, state.parent.run
+    stored = store.artifacts(parent)
+    fresh = [name for name in names(plan) if name in (*OVERVIEW, "benchmark")]
+    drawn = draw(plan, state.records, store.artifact, fresh, ["png"])
     own = {f"{name}.png" for name in plan.figures} & stored - drawn.keys()
     drawn |= {name: Path(store.artifact(parent, name)).read_bytes() for name in own}
     figures = {name: drawn[f"{name}.png"] for name in names(plan) if f"{name}.png" in drawn}

@@ -6,15 +6,26 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import pandas as pd
 import psutil
 
-from snapsde.problems.scores import OCCASIONAL, SCORES
+if TYPE_CHECKING:
+    import pandas as pd
 
-NUMBERS = ("seconds", *SCORES, *OCCASIONAL)
-DATA = ("problem", "data_sha256", "dim", "n", "particles", "missing", "snapshots", "gap", "speed", "holdout")
+DATA = (
+    "problem",
+    "data_sha256",
+    "dim",
+    "n",
+    "particles",
+    "missing",
+    "snapshots",
+    "gap",
+    "speed",
+    "holdout",
+    "leave_out",
+)
 """The fields that, with the seed, decide a trial's data."""
 SILENT_SECONDS = 60
 """A driver on another machine that has given no sign of life for this long has ended."""
@@ -33,7 +44,10 @@ class Record:
 
 @dataclass(frozen=True)
 class Plan:
-    """The current grid: each trial's fields, by its key. A search has yet to propose some more, `unproposed`."""
+    """The current grid: each trial's fields, by its key. A search has yet to propose some more, `unproposed`.
+
+    `published` has other methods' scores, by table and by method.
+    """
 
     name: str
     budget: str
@@ -44,6 +58,7 @@ class Plan:
     reuse: bool
     trials: dict[str, dict[str, Any]]
     unproposed: int = 0
+    published: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -52,24 +67,31 @@ class Plan:
     def to_json(self) -> bytes:
         return json.dumps(vars(self)).encode()
 
-    def table(self, records: Mapping[str, Record]) -> pd.DataFrame:
+    def table(self, records: Mapping[str, Record]) -> "pd.DataFrame":
         """A row for each trial, with the columns of trials.csv."""
-        rows = [self._row(key, records.get(key, Record("pending"))) for key in self.trials]
-        return pd.DataFrame(rows) if rows else pd.DataFrame(columns=list(self._row("", Record("pending"))))
+        import pandas as pd  # These take seconds to import, and `status` needs neither.
 
-    def _row(self, key: str, record: Record) -> dict[str, object]:
-        scores, config = record.scores if record.status == "finished" else {}, self.trials.get(key, {})
-        row = {"key": key, "status": record.status.replace("running", "pending")}
-        row |= {axis: config.get(axis) for axis in self.axes}  # type: ignore[misc]
-        ending = {"converged": bool(scores["converged"]) if scores else None, "seconds": None}
-        estimates = sorted(name for name in scores if config.get("data") and name.startswith(("param/", "stderr/")))
-        numbers = {name: scores.get(name, float("nan")) for name in (*NUMBERS, *estimates)}
-        return {**row, **ending, "error": record.tags.get("error", ""), **numbers, "code": record.code}
+        from snapsde.problems.scores import OCCASIONAL, SCORES
 
-    def everything(self, records: Mapping[str, Record]) -> pd.DataFrame:
+        own, configs = [records.get(key, Record("pending")) for key in self.trials], self.trials.values()
+        scores = [record.scores if record.status == "finished" else {} for record in own]
+        named = (name for found, config in zip(scores, configs, strict=True) if config.get("data") for name in found)
+        estimates = sorted({name for name in named if name.startswith(("param/", "stderr/"))})
+        numbers = pd.DataFrame(scores, columns=["seconds", *SCORES, *OCCASIONAL, *estimates], dtype=float)
+        first = {
+            "key": [*self.trials],
+            "status": [record.status.replace("running", "pending") for record in own],
+            **{axis: [config.get(axis) for config in configs] for axis in self.axes},
+            "converged": [bool(found["converged"]) if found else None for found in scores],
+            "seconds": numbers.pop("seconds"),
+            "error": [record.tags.get("error", "") for record in own],
+        }
+        return pd.DataFrame(first).join(numbers).assign(code=[record.code for record in own])
+
+    def everything(self, records: Mapping[str, Record]) -> "pd.DataFrame":
         """`table`, with every field too."""
         table = self.table(records)
-        return table.join(pd.DataFrame(list(self.trials.values())).drop(columns=list(table), errors="ignore"))
+        return table.join(type(table)(list(self.trials.values())).drop(columns=list(table), errors="ignore"))
 
 
 @dataclass(frozen=True)

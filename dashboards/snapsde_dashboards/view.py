@@ -30,6 +30,7 @@ class View:
     scores: tuple[str, ...]
     title: str
     artifact: Callable[[str, str], str]
+    published: dict[str, dict[str, float]]
 
     @property
     def varied(self) -> list[str]:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 
 from snapsde_dashboards.records import Plan, Record
+from snapsde_sweeps.halving import Rungs
 from snapsde_sweeps.identity import CODE
 from snapsde_sweeps.search import Explorer
 from snapsde_sweeps.study import Study
@@ -15,7 +16,10 @@ ROUNDS = 4
 
 
 class Agenda:
-    """Cheap trials go first. `records` say which are finished, and `history` has the runs of every version."""
+    """Cheap trials go first. `records` say which are finished, and `history` has the runs of every version.
+
+    Some trials are to run `alone` on a node, since they were under way when its memory ran out.
+    """
 
     def __init__(self, study: Study, records: Mapping[str, Record], history: Iterable[Record] = ()) -> None:
         self.study, self.records, self.open = study, records, list(study.explorers)
@@ -24,7 +28,10 @@ class Agenda:
             explorer.recall(each["point"] for each in proposed if each["name"] == explorer.name)
         self.owners = {trial.key: explorer for explorer in study.explorers for trial in explorer.trials}
         self.waiting = deque(sorted(filter(self._missing, self.trials), key=lambda trial: (trial.cost, trial.n)))
+        self.waiting_cost = sum(trial.cost for trial in self.waiting)
         self.taken: dict[str, Trial] = {}
+        self.alone: set[str] = set()
+        self.rungs = Rungs(self.trials, records)
         self._propose()
 
     @property
@@ -37,12 +44,14 @@ class Agenda:
 
     @property
     def spent(self) -> bool:
-        return not (self.waiting or self.unproposed)
+        return not (self.waiting or self.taken or self.unproposed)
 
     def plan(self) -> Plan:
         study, trials = self.study, {trial.key: trial.config for trial in self.trials}
         shown = [*study.axes], [*study.scores], [*study.figures]
-        return Plan(study.name, study.budget, *shown, CODE, study.running.reuse, trials, self.unproposed)
+        return Plan(
+            study.name, study.budget, *shown, CODE, study.running.reuse, trials, self.unproposed, study.published
+        )
 
     def tags(self, trial: Trial) -> dict[str, str]:
         """By which a later sweep takes up its search."""
@@ -56,8 +65,12 @@ class Agenda:
         self._propose()
         if not self.waiting:
             return None
-        trial = self.waiting.popleft()
+        self.waiting_cost -= (trial := self.waiting.popleft()).cost
         return self.taken.setdefault(trial.key, trial)
+
+    def retry(self, trial: Trial) -> None:
+        self.waiting.appendleft(self.taken.pop(trial.key))
+        self.waiting_cost += trial.cost
 
     def ended(self, trial: Trial, scores: Mapping[str, float]) -> None:
         self.taken.pop(trial.key, None)
@@ -81,5 +94,6 @@ class Agenda:
             if trial := explorer.propose():
                 self.owners[trial.key] = explorer
                 self.waiting.extend(filter(self._missing, [trial]))
+                self.waiting_cost = sum(trial.cost for trial in self.waiting)
             else:
                 self.open.remove(explorer)

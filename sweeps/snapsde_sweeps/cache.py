@@ -11,13 +11,15 @@ from snapsde import Snapshots
 
 LIMIT = 2**30
 """Bytes. It holds every data set of Appendix C."""
+MOST_FILES = 100
+"""So that looking through them stays quick."""
 
 
 def cached(folder: Path, name: str, make: Callable[[], Snapshots], limit: int = LIMIT) -> Snapshots:
     """The data called `name`, made once however many workers ask. The least recently used make room."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name}.npz"
-    with FileLock(folder / f".{name}.lock"):  # Making data can take long, so it holds up only those who want the same.
+    with FileLock(folder / f".{name[:2]}.lock"):  # Making data can take long, so it should hold up few others.
         with FileLock(folder / ".lock"):
             if path.exists():
                 os.utime(path)
@@ -30,8 +32,8 @@ def cached(folder: Path, name: str, make: Callable[[], Snapshots], limit: int = 
                 np.savez(file, *data.clouds, times=data.times, columns=data.columns)
             (folder / "draft").replace(path)
             total = 0
-            for kept in sorted(folder.glob("*.npz"), key=lambda other: -other.stat().st_mtime_ns):
+            for count, kept in enumerate(sorted(folder.glob("*.npz"), key=lambda other: -other.stat().st_mtime_ns)):
                 total += kept.stat().st_size
-                if total > limit:
+                if total > limit or count >= MOST_FILES:
                     kept.unlink()
         return data

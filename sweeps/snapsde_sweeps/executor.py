@@ -7,18 +7,17 @@ from typing import Any, Protocol
 from ray import tune
 from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.exceptions import RayActorError, RayError, RayTaskError
-from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from snapsde_cluster.nodes import ClusterError
-from snapsde_dashboards.records import DATA
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.resources import Share
 from snapsde_sweeps.trial import HELD_OUT, Trial
 from snapsde_sweeps.worker import Job, News, Worker
 
-RETRIES = 3
-"""Of a trial whose worker or node dies. Each goes on from its checkpoint."""
+FALSE_STARTS = 3
+"""For each place, so many workers in a row may fail to start."""
 _task_failed = RayActorManager._actor_task_failed
 
 
@@ -35,7 +34,7 @@ RayActorManager._actor_task_failed = _task_failed_safely  # type: ignore[method-
 class Listener(Protocol):
     def started(self, trial: Trial) -> None: ...
     def heard(self, trial: Trial, news: News, ended: bool) -> None: ...
-    def lost(self, trial: Trial) -> None: ...
+    def lost(self, trial: Trial, error: str) -> None: ...
     def tick(self) -> None: ...
 
 
@@ -47,12 +46,12 @@ def execute(
     def request(config: dict[str, Any]) -> tune.PlacementGroupFactory:
         return tune.PlacementGroupFactory([share(config["trial"]).bundle])
 
-    relay = _Relay(listener)
+    relay = _Relay(listener, FALSE_STARTS * slots)
     tune.Tuner(
         tune.with_resources(tune.with_parameters(Worker, job=job), request),
         tune_config=tune.TuneConfig(
             search_alg=_Source(agenda),
-            scheduler=_Halving(slots),
+            scheduler=_Scheduler(agenda, slots),
             num_samples=-1,
             reuse_actors=True,
             trial_dirname_creator=lambda trial: trial.trial_id,
@@ -62,7 +61,6 @@ def execute(
             storage_path=str(scratch),
             verbose=0,
             callbacks=[relay],
-            failure_config=tune.FailureConfig(max_failures=RETRIES),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     ).fit()
@@ -94,27 +92,19 @@ class _Source(_Unsaved, Searcher):
         """The store is the record."""
 
 
-class _Halving(_Unsaved, FIFOScheduler):
-    """Tune's ASHA, in which a trial competes only with those on the same data."""
+class _Scheduler(_Unsaved, FIFOScheduler):
+    """Tune's own ASHA cannot take up the rungs of an earlier sweep, so the agenda's decide."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, agenda: Agenda, slots: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.slots = slots
-        self.contests: dict[tuple[object, ...], ASHAScheduler] = {}
-
-    def _contest(self, trial: Any) -> ASHAScheduler:
-        if (data := tuple(map(trial.config["trial"].config.get, (*DATA, "seed")))) not in self.contests:
-            self.contests[data] = ASHAScheduler("ninths", HELD_OUT, "min", max_t=9, reduction_factor=3)
-        return self.contests[data]
-
-    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
-        if trial.config["trial"].stop:
-            self._contest(trial).on_trial_add(tune_controller, trial)
+        self.rungs, self.slots = agenda.rungs, slots
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        return (
-            self._contest(trial).on_trial_result(tune_controller, trial, result) if "ninths" in result else "CONTINUE"
-        )
+        news: News = result["news"]
+        if news.ninths and news.outcome:
+            promoted = self.rungs.promotes(trial.config["trial"], news.ninths, news.outcome.scores[HELD_OUT])
+            return self.CONTINUE if promoted else self.STOP
+        return self.CONTINUE
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
         """The next that is not about to have a worker. Tune gives it any idle one, and ends the one it was to have."""
@@ -127,10 +117,10 @@ class _Halving(_Unsaved, FIFOScheduler):
 class _Relay(_Unsaved, tune.Callback):
     """Tune would blame a trial for the listener's error, such as a full disk. So that ends the sweep between steps."""
 
-    def __init__(self, listener: Listener) -> None:
-        self.listener = listener
+    def __init__(self, listener: Listener, patience: int) -> None:
+        self.listener, self.patience, self.false_starts = listener, patience, 0
         self.error: Exception | None = None
-        self.begun = False
+        self.begun: set[str] = set()
 
     def _tell(self, method: Callable[..., None], trial: Any, *details: Any) -> None:
         try:
@@ -144,7 +134,8 @@ class _Relay(_Unsaved, tune.Callback):
         self.listener.tick()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self.begun = True
+        self.begun.add(trial.trial_id)
+        self.false_starts = 0
         self._tell(self.listener.started, trial)
 
     def on_trial_result(
@@ -152,15 +143,9 @@ class _Relay(_Unsaved, tune.Callback):
     ) -> None:
         self._tell(self.listener.heard, trial, result.pop("news"), result["done"])
 
-    def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._tell(self.listener.lost, trial)
-
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         error = Path(trial.error_file).read_text().rpartition("Failure # ")[2].partition("\n")[2]
-        if not self.begun:  # Every other trial would fail as slowly.
+        self.false_starts += trial.trial_id not in self.begun
+        if self.false_starts > self.patience:
             self.error = ClusterError(f"No worker can start. Is this snapsde on every node? Ray says:\n{error}")
-        why = "ran out of memory. Raise resources.memory" if "OutOfMemoryError" in error else None
-        cause = (
-            f"WorkerError: Its worker {why or 'died, perhaps for lack of memory'}. It was tried {RETRIES + 1} times."
-        )
-        self._tell(self.listener.heard, trial, News(failure=f"{error}\n{cause}"), True)
+        self._tell(self.listener.lost, trial, error)

@@ -2,17 +2,84 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snapsde import Fit, InputError, Snapshots
+from snapsde import SDE, Fit, InputError, Snapshots
 from snapsde.data.snapshots import Array
-from snapsde.results.equation import Equation
-from snapsde.validation import on_scale, pooled_scale
+from snapsde.errors import unknown
+from snapsde.folds import Fold, folds, on_scale, pooled_scale
+from snapsde.results.equation import Pushed
+from snapsde_sweeps.curves import FORECAST
+from snapsde_sweeps.trial import HELD_OUT, W1, Trial
 
 POINTS = 2000
 """In each cloud that is compared. A distance costs their square."""
+GLANCE_POINTS, GLANCE_GAPS = 500, 3
+"""For a point of a curve."""
+
+
+class Forecaster(Protocol):
+    def push(self, x: Any, t0: float, t1: float, seed: int = 0, condition: Any = None) -> Pushed: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The data that are `kept` for a fit of `sde`, and those `held` out: a share of them, or the time of a `fold`."""
+
+    kept: Snapshots
+    sde: SDE
+    held: Snapshots | None = None
+    fold: Fold | None = None
+
+    @classmethod
+    def of(cls, trial: Trial, data: Snapshots) -> Self:
+        if trial.leave_out is not None:
+            every = {fold.name: fold for fold in folds(data, trial.sde, "time", trial.seed, trial.particles == "same")}
+            if not (fold := every.get(trial.leave_out)):
+                raise unknown("inner time", trial.leave_out, map(str, every))
+            ends = {end for k, (before, _, _) in fold.left_out.items() for end in (before, k)}
+            held = fold.data.rows([np.full(count, k in ends) for k, count in enumerate(fold.data.counts)])
+            return cls(fold.rest, fold.model, _evened(held), fold)
+        if not trial.holdout:
+            return cls(data, trial.sde)
+        kept, held = split(data, trial.holdout, trial.particles != "fresh", trial.seed)
+        return cls(kept, trial.sde, _evened(held))
+
+    @property
+    def carries(self) -> bool:
+        return self.held is not None and not (self.sde.distorted or self.sde.hidden)
+
+    def energy(self, model: Forecaster) -> float:
+        assert self.held
+        return observed(model, self.held) if isinstance(model, Fit) and not self.carries else carried(model, self.held)
+
+    def glance(self, model: Forecaster) -> dict[str, float]:
+        return {FORECAST: carried(model, self.held, GLANCE_POINTS, GLANCE_GAPS)} if self.held and self.carries else {}
+
+    def scores(self, model: Forecaster) -> dict[str, float]:
+        """Each estimator's, on the same points."""
+        if not (fold := self.fold):
+            return {HELD_OUT: self.energy(model)} | self.glance(model) if self.held else {}
+        each = [
+            fold.w1(fold.forecast(model, k) if isinstance(model, Fit) else fold.carried(model.push, before, k), k)
+            for k, (before, _, _) in fold.left_out.items()
+        ]
+        energies = {HELD_OUT: self.energy(model)} | self.glance(model) if self.carries else {}
+        return {W1: float(np.mean(each))} | energies
+
+
+def _evened(held: Snapshots) -> Snapshots:
+    """Weighted rows are drawn again by their weights, so that a distance can count each row once."""
+    if not held.weights:
+        return held
+    rng, design = np.random.default_rng(0), held.conditions
+    clouds = [rng.choice(x, POINTS, p=w / w.sum(dtype=float)) for x, w in zip(held.clouds, held.weights, strict=True)]
+    conditions = [*map(design.covariates, design.members)]
+    return Snapshots(held.times, clouds, held.columns, conditions=conditions, shared_start=held.shared_start)
 
 
 def split(data: Snapshots, share: float, same: bool, seed: int) -> tuple[Snapshots, Snapshots]:
@@ -48,7 +115,7 @@ def _places(data: Snapshots, seed: int) -> list[NDArray[np.intp]]:
 
 
 def _times(data: Snapshots, which: slice) -> Snapshots:
-    return Snapshots(data.times[which], data.clouds[which], data.columns)
+    return Snapshots(data.times[which], data.clouds[which], data.columns, preparation=data.preparation)
 
 
 def _rows(data: Snapshots, chosen: Sequence[NDArray[np.bool_]]) -> Snapshots:
@@ -59,15 +126,15 @@ def _rows(data: Snapshots, chosen: Sequence[NDArray[np.bool_]]) -> Snapshots:
 
 def energy(x: Array, y: Array) -> float:
     """The energy distance between clouds (n, d) and (m, d): 2 E|X - Y| - E|X - X'| - E|Y - Y'|."""
-    from scipy.spatial.distance import cdist  # Slow to import.
+    from scipy.spatial.distance import cdist, pdist  # Slow to import.
 
-    return float(2 * cdist(x, y).mean() - cdist(x, x).mean() - cdist(y, y).mean())
+    return float(2 * (cdist(x, y).mean() - sum(pdist(own).sum() / len(own) ** 2 for own in (x, y))))
 
 
-def carried(equation: Equation, held: Snapshots) -> float:
-    """Each snapshot is carried to the next. With labels, the clouds are of each particle's start and move."""
-    pairs, rng = [], np.random.default_rng(0)
-    for k, (a, b) in enumerate(held.conditions.gaps):
+def carried(model: Forecaster, held: Snapshots, points: int = POINTS, gaps: int | None = None) -> float:
+    """Across every gap, or so many `gaps`. With labels, the clouds are of each particle's start and move."""
+    pairs, rng, every = [], np.random.default_rng(0), [*enumerate(held.conditions.gaps)]
+    for k, (a, b) in every[:: -(-len(every) // gaps) if gaps else 1]:
         before, after, condition = (
             held.clouds[a],
             held.clouds[b],
@@ -78,14 +145,14 @@ def carried(equation: Equation, held: Snapshots) -> float:
             before, after = before[i], after[j]
         if not len(before):
             continue
-        starts = before[np.resize(rng.permutation(len(before)), POINTS)]
+        starts = before[np.resize(rng.permutation(len(before)), points)]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            pushed = equation.push(starts, held.times[a], held.times[b], k, condition)
+            pushed = model.push(starts, held.times[a], held.times[b], k, condition)
         ends, shares = pushed.points, np.nan_to_num(pushed.weights, nan=1)
-        if equation.dynamics.growth:
-            ends = ends[rng.choice(POINTS, POINTS, p=shares / shares.sum())]
+        if np.ptp(shares):
+            ends = ends[rng.choice(points, points, p=shares / shares.sum())]
         pairs += [(np.c_[starts, ends - starts], np.c_[before, after - before]) if held.labelled else (ends, after)]
-    return _mean_energy(pairs)
+    return _mean_energy(pairs, points)
 
 
 def observed(fit: Fit, held: Snapshots) -> float:
@@ -97,12 +164,12 @@ def observed(fit: Fit, held: Snapshots) -> float:
     )
 
 
-def _mean_energy(pairs: Iterable[tuple[Array, Array]]) -> float:
+def _mean_energy(pairs: Iterable[tuple[Array, Array]], points: int = POINTS) -> float:
     """Between made clouds and seen ones, in columns scaled to the pooled spread of those seen."""
     made, seen = zip(*pairs, strict=True)
     (centre, spread), rng = pooled_scale(seen), np.random.default_rng(0)
 
     def scaled(cloud: Array) -> Array:
-        return on_scale(cloud[rng.permutation(len(cloud))[:POINTS]], centre, spread)
+        return on_scale(cloud[rng.permutation(len(cloud))[:points]], centre, spread)
 
     return float(np.mean([energy(scaled(x), scaled(y)) for x, y in zip(made, seen, strict=True)]))

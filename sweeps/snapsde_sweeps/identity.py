@@ -20,13 +20,22 @@ PACKAGES = ("torch", "numpy", "scipy", "pandas", "ray", "mlflow")
 def _fingerprint() -> str:
     digest, here = hashlib.sha256(), Path(__file__).parent
     kernel = sorted(Path(snapsde.__file__).parent.rglob("[!.]*.py"), key=Path.as_posix)
-    for path in (*kernel, here / "trial.py", here / "holdout.py", here / "curves.py"):
+    for path in (*kernel, *(here / f"{name}.py" for name in ("trial", "work", "outside", "holdout", "curves"))):
         digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
     return digest.hexdigest()[:12]
 
 
 CODE = _fingerprint()
 """A hash of the kernel's source and of the trial's, as this process imported them."""
+
+
+def check(code: str) -> None:
+    """On a worker, against its driver's."""
+    if code != CODE:
+        raise RuntimeError(
+            f"This worker has version {CODE} of snapsde's code, and its driver has {code}. Install the same on every "
+            "node, and do not change it while it runs."
+        )
 
 
 @cache

@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,13 +12,14 @@ from typing import TYPE_CHECKING
 
 from snapsde_dashboards import publishing, results
 from snapsde_dashboards.records import Plan, Pulse, Record
-from snapsde_dashboards.tracking import store
+from snapsde_dashboards.tracking.reader import current
 from snapsde_dashboards.tracking.update import RunUpdate
 from snapsde_dashboards.tracking.writer import BackgroundWriter
 from snapsde_sweeps.agenda import Agenda
+from snapsde_sweeps.halving import TAG
 from snapsde_sweeps.identity import CODE
 from snapsde_sweeps.progress import Display, say
-from snapsde_sweeps.trial import Trial
+from snapsde_sweeps.trial import HELD_OUT, Trial
 
 if TYPE_CHECKING:
     from snapsde_sweeps.worker import News
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 REST = 15
 """Rewriting the table, and redrawing, each wait this many times as long as they last took."""
 PULSE_SECONDS = 5
+RETRIES = 3
+"""Of a trial whose worker or node dies. Each goes on from its checkpoint."""
 TRIAL = "trial.json"
 
 
@@ -35,7 +39,8 @@ class Ledger:
         self.agenda, self.records, self.writer, self.display = agenda, records, writer, display
         self.study, self.tracker, self.plan = agenda.study, writer.tracker, agenda.plan()
         self.updates: dict[str, RunUpdate] = {}
-        self.warned: set[str] = set()
+        self.latest: dict[str, News] = {}
+        self.warned, self.deaths = set[str](), Counter[str]()
         self.discard: Callable[[Trial], object] = lambda trial: None
         """Deletes a trial's checkpoint."""
         self.painter = threading.Thread()
@@ -48,20 +53,46 @@ class Ledger:
         self._send(RunUpdate(trial.key, CODE, name, trial.config, tags, time.time()))
         self.display.advance(trial, 0.0)
 
-    def lost(self, trial: Trial) -> None:
-        say(self.display.console, f"{self.study.label(trial)}: its worker was lost. It goes on from its checkpoint.")
+    def lost(self, trial: Trial, error: str) -> None:
+        """Its worker has died, of which Ray says this."""
+        from snapsde_sweeps.worker import News
+
+        key, agenda = trial.key, self.agenda
+        if not (update := self.updates.get(key)):  # It had not begun.
+            return agenda.retry(trial)
+        last, starved = self.latest.pop(key, News()), "OutOfMemoryError" in error
+        over, peak = last.over or trial.exceeded(time.time() - update.began, 0), f"a peak of {last.peak:.2f} GiB"
+        self.deaths[key] += not starved
+        if over:
+            cause = over
+        elif starved and (key in agenda.alone or self.display.slots == 1):
+            cause = f"{error}\nMemoryError: It ran out of memory with a node to itself, at {peak}."
+        elif self.deaths[key] > RETRIES:
+            cause = f"{error}\nWorkerError: Its worker died {RETRIES + 1} times, perhaps for lack of memory, at {peak}."
+        else:
+            agenda.alone |= {key} if starved else set()
+            how = "its node ran out of memory. It goes on alone" if starved else "its worker was lost. It goes on"
+            say(self.display.console, f"{self.study.label(trial)}: {how}, from its checkpoint.")
+            self.display.running.pop(key, None)
+            self._send(replace(self.updates[key], status="KILLED", ended=time.time()))
+            del self.updates[key]
+            return agenda.retry(trial)
+        self.heard(trial, News(failure=cause, peak=last.peak), True)
 
     def heard(self, trial: Trial, news: "News", ended: bool) -> None:
-        if trial.key not in self.updates:  # Its worker died before it began.
-            self.started(trial)
+        self.latest[trial.key] = news
         update, name = self.updates[trial.key], self.study.label(trial)
         if news.warnings and trial.key not in self.warned:
             self.warned.add(trial.key)
             say(self.display.console, f"{name}: {news.warnings[0]}")
         points, tags = [(point.step, point.timestamp, point.values) for point in news.points], dict(news.tags)
         for point in news.points[-1:]:
-            tags["progress"] = f"step {point.step:,} of at most {point.steps:,}"
-            self.display.advance(trial, point.step / point.steps)
+            tags["progress"] = f"step {point.step:,}" + f" of at most {point.steps:,}" * bool(point.steps)
+            self.display.advance(trial, point.step / point.steps if point.steps else 0.5)
+        if news.ninths and news.outcome:
+            tags[f"{TAG}{news.ninths}"] = repr(news.outcome.scores[HELD_OUT])
+        if ended:
+            tags["peak_gib"] = f"{news.peak:.2f}"
         update = replace(update, points=[*update.points, *points], tags={**update.tags, **tags})
         if not ended:
             return self._send(update) if tags else None
@@ -79,7 +110,7 @@ class Ledger:
                 f"FAILED, {cause['error']}",
             )
         self._send(update)
-        del self.updates[trial.key]
+        del self.updates[trial.key], self.latest[trial.key]
         if outcome:  # Only now is its result safe.
             self.discard(trial)
         self.stale = self.undrawn = True
@@ -126,7 +157,7 @@ class Ledger:
     def draw(self, plan: Plan) -> None:
         """From what the store has, unless that is what was last drawn."""
         folder, tracker = self.study.folder, self.tracker
-        records = store.current(list(tracker.records.values()), CODE, plan.reuse)
+        records = current(list(tracker.records.values()), CODE, plan.reuse)
         digest, stamp = publishing.digest(plan, records), folder / ".drawn"
         wanted = [stamp.name, publishing.REPORT, *(f"{name}.png" for name in publishing.names(plan))]
         if (
@@ -134,7 +165,7 @@ class Ledger:
             and tracker.notes.get("drawn") == digest == stamp.read_text()
         ):
             return
-        files = publishing.files(plan, records, tracker.store.artifact)
+        files = publishing.files(plan, records, tracker.reader.artifact)
         for name, content in {**files, stamp.name: digest.encode()}.items():
             results.write(folder / name, content)
 

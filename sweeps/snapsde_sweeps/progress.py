@@ -1,5 +1,6 @@
 """How far a sweep has come: a live bar on a terminal, and a line for each trial everywhere."""
 
+import sys
 import time
 from datetime import timedelta
 
@@ -8,6 +9,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.trial import Trial
+
+LOG_WIDTH = 160
+
+
+def console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else LOG_WIDTH)
 
 
 def say(console: Console, text: str) -> None:
@@ -42,9 +49,10 @@ class Display:
         seconds, cost = sum(now - began for _, began, _ in taken), sum(cost * share for cost, _, share in taken)
         # A minute's work at the nominal pace is counted in, so that the first trials' start-up does not set the rate.
         pace = (60 + self.seconds + seconds) / (60 + self.cost + cost)
-        rest = [cost * (1 - share) for cost, _, share in taken] + [trial.cost for trial in agenda.waiting] or [0]
-        unproposed = agenda.unproposed * (self.cost / self.ended if self.ended else max(rest))
-        return pace * max((sum(rest) + unproposed) / max(self.slots, len(self.running)), *rest)
+        rest = [cost * (1 - share) for cost, _, share in taken]
+        longest = max(0, *rest, agenda.waiting[-1].cost if agenda.waiting else 0)
+        unproposed = agenda.unproposed * (self.cost / self.ended if self.ended else longest)
+        return pace * max((sum(rest) + agenda.waiting_cost + unproposed) / max(self.slots, len(self.running)), longest)
 
     def _total(self) -> int:
         return self.ended + len(self.agenda.taken) + len(self.agenda.waiting) + self.agenda.unproposed

@@ -7,7 +7,7 @@ from pathlib import Path
 from snapsde.errors import InputError
 from snapsde_dashboards.records import Record
 from snapsde_dashboards.tracking import store
-from snapsde_sweeps import identity, trial
+from snapsde_sweeps import identity, work
 from snapsde_sweeps.ledger import TRIAL
 from snapsde_sweeps.study import Study
 from snapsde_sweeps.trial import Bench, Outcome, Trial
@@ -54,7 +54,7 @@ def run(found: Trial, record: Record | None, say: Callable[[str], None]) -> Outc
 
     try:
         with identity.threads(found.threads):
-            outcome = trial.run(found, Bench(judge=judge))
+            outcome = work.run(found, Bench(judge=judge))
     except _StoppedError as stopped:
         outcome = stopped.args[0]
     for name, value in outcome.scores.items():

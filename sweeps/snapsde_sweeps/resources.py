@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from snapsde import InputError
+from snapsde.folds import MOST_POINTS
 from snapsde_sweeps.study import Running
 from snapsde_sweeps.trial import Trial
 
@@ -31,12 +32,16 @@ class Share:
     gib: float
 
     @classmethod
-    def of(cls, trial: Trial, asked: Running, nodes: Sequence[Node]) -> Self:
+    def of(cls, trial: Trial, asked: Running, nodes: Sequence[Node], alone: bool = False) -> Self:
+        """One that is to run `alone` takes all of the largest node's memory."""
         gib = _memory(trial) if asked.memory is None else asked.memory
         able = trial.device != "cpu" and not trial.cpu_only
         wanted = able and (trial.device == "cuda" or any(node.get("GPU") for node in nodes))
         gpus = wanted * min(_memory(trial) / GIB_PER_GPU, 1) if asked.gpus is None else asked.gpus * able
-        return cls(trial.threads, gpus, gib)
+        able_nodes = [node for node in nodes if cls(trial.threads, gpus, gib).slots([node])] if alone else []
+        return cls(
+            trial.threads, gpus, max([gib, *(math.floor(100 * node["memory"] / GIB) / 100 for node in able_nodes)])
+        )
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -66,4 +71,5 @@ def _memory(trial: Trial) -> float:
     method, points = trial.method, trial.n * trial.times
     links = min(PER_LINKED_POINT * points, MOST_FOR_LINKS) if method.likelihood else 0
     pairs = PER_PAIR * method.batch**2 * trial.times * method.pairwise
+    pairs += PER_PAIR * min(trial.n, MOST_POINTS) ** 2 * (trial.leave_out is not None)
     return 2 ** math.ceil(math.log2((BASE + PER_VALUE * points * trial.dim + links + pairs) / GIB))

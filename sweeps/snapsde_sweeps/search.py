@@ -9,30 +9,19 @@ from typing import Any, Self
 
 from snapsde import Method
 from snapsde.errors import InputError, number, unknown, whole
+from snapsde.options import READING
+from snapsde.problems import OPTIONS
+from snapsde_sweeps.config import SEARCH_TRIALS
 from snapsde_sweeps.fields import FIELDS
 from snapsde_sweeps.trial import Trial
 
 METHODS = ("random", "optuna")
 ATTEMPTS = 100
 """Proposals in a row that are repeats, or make no sense together, after which the space counts as spent."""
-_DEFAULTS: dict[str, Any] = {"method": "random", "trials": 20, "seed": 0, "space": {}}
+_DEFAULTS: dict[str, Any] = {"method": "random", "trials": SEARCH_TRIALS, "seed": 0, "space": {}}
 _WHOLE = {field.name for field in fields(Method) if field.type is int}
-_FIXED = (
-    "problem",
-    "data",
-    "time",
-    "columns",
-    "id",
-    "condition",
-    "dim",
-    "n",
-    "particles",
-    "missing",
-    "snapshots",
-    "gap",
-    "speed",
-)
-_FIXED_TOO = ("seed", "holdout", "measurement_noise", "window", "observation", "init", "weights")
+_FIXED = (*READING, *OPTIONS, "problem", "data", "dim", "n", "particles", "same_particles", "missing", "seed")
+_FIXED_TOO = ("holdout", "leave_out", "measurement_noise", "window", "observation", "init", "weights")
 
 Point = dict[str, Any]
 

@@ -1,43 +1,26 @@
-"""A study: YAML and overrides, checked and expanded into trials."""
+"""A study, checked and expanded into trials."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib.resources import files
 from itertools import product
 from pathlib import Path
+from statistics import fmean
 from typing import Any
-
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from snapsde.errors import InputError, number, unknown, whole
 from snapsde.estimators.presets import BUDGETS
 from snapsde.problems.experiments import EXPERIMENTS
 from snapsde.problems.scores import OCCASIONAL, SCORES
 from snapsde_cluster.session import input_path, output_path
-from snapsde_sweeps.fields import FIELDS, Maker
+from snapsde_sweeps.config import MAX_TRIALS, RESOURCES, check_size, listed, read
+from snapsde_sweeps.fields import Maker
 from snapsde_sweeps.inputs import Kit
 from snapsde_sweeps.search import Explorer, Search
-from snapsde_sweeps.trial import HELD_OUT, Trial
+from snapsde_sweeps.trial import HELD_OUT, OWN, W1, Trial
 
-MAX_TRIALS = 10_000
 STOPS = ("asha",)
-
-_RESOURCES = {"cpus": 1, "gpus": None, "memory": None}
-_STUDY: dict[str, Any] = {
-    **{key: {} for key in ("trial", "arms", "grid", "search", "budgets")},
-    **dict.fromkeys(("name", "stop", "figures", "scores", "workers", "storage_path")),
-    "budget": "standard",
-    "out": "runs",
-    "modules": [],
-    "resources": _RESOURCES,
-    "reuse": False,
-    "checkpoint_seconds": 60,
-    "patience_seconds": 600,
-}
 
 
 @dataclass(frozen=True)
@@ -59,7 +42,7 @@ class Study:
     """`axes` are the fields that vary, and `scores` are those that its tables show.
 
     The `explorers` have more trials to propose, as they learn the scores of earlier ones. The `examples` lie at the
-    edges of what they can propose.
+    edges of what they can propose. `published` has other methods' `w1`, by table and by method.
     """
 
     name: str
@@ -73,6 +56,7 @@ class Study:
     examples: tuple[Trial, ...]
     kit: Kit
     running: Running
+    published: dict[str, dict[str, float]]
 
     @property
     def folder(self) -> Path:
@@ -82,26 +66,33 @@ class Study:
         """Short, because the MLflow UI has little room for a run's name."""
         values = {axis: trial.config.get(axis) for axis in self.axes}
         words = (value[:30] if isinstance(value, str) else f"{axis}={value}" for axis, value in values.items())
-        return re.sub(r"(?<==[1-9])000+\b", lambda zeros: f"e{len(zeros[0])}", " ".join(words)) or self.name
+        return re.sub(r"(?<==[1-9])(?<!seed=.)000+\b", lambda zeros: f"e{len(zeros[0])}", " ".join(words)) or self.name
 
 
-def built_in() -> dict[str, Path]:
-    return {path.stem: path for path in Path(str(files(__package__) / "studies")).glob("*.yaml")}
+def load(source: str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Study:
+    return expanded(read(source, overrides))
 
 
-def load(source: str, overrides: Sequence[str] = ()) -> Study:
-    """A built-in study's name or a YAML file, then its entry under `budgets`, then `key=value` overrides."""
-    config = _config(source, overrides)
-    search, kit = Search.of(config["search"]) if config["search"] else None, Kit()
-    grid = {axis: _listed(values) for axis, values in config["grid"].items() if not (search and axis in search.space)}
-    if not 0 < (size := math.prod(map(len, grid.values())) * (search.trials if search else 1)) <= MAX_TRIALS:
-        raise InputError(f"The study has {size:,} trials, and must have from 1 to {MAX_TRIALS:,}.")
+def expanded(config: Mapping[str, Any]) -> Study:
+    for budget in (config["budget"], *config["budgets"]):
+        if budget not in BUDGETS:
+            raise unknown("budget", budget, BUDGETS)
     if config["stop"] not in (None, *STOPS):
         raise unknown("rule for stopping", config["stop"], STOPS)
+    search, kit = Search.of(config["search"]) if config["search"] else None, Kit()
     running, threads = _running(config), whole("resources.cpus", config["resources"]["cpus"], 1)
-    modules = tuple(kit.module(str(input_path(str(path)))) for path in _listed(config["modules"]))
-    make = Maker(config["arms"], config["budget"], kit, modules, threads, config["stop"], bool(search))
-    points = [config["trial"] | dict(zip(grid, point, strict=True)) for point in product(*grid.values())]
+    (tables, published), grid, fixed = _tables(config), dict(config["grid"]), dict(config["trial"])
+    grid = {"data": [*tables]} | {axis: own for axis, own in grid.items() if axis != "data"} if tables else grid
+    if others := listed(config["estimators"]):
+        grid["estimator"] = [*grid.get("estimator", [fixed.get("estimator", OWN)]), *others]
+    check_size((size := math.prod(map(len, grid.values()))) * (each := search.trials if search else 1))
+    paths = (*listed(config["modules"]), *listed(fixed.pop("module", [])))
+    modules = tuple(kit.module(str(input_path(str(path)))) for path in paths)
+    make = Maker(config["arms"], tables, config["budget"], kit, modules, threads, config["stop"], bool(search))
+    points = [fixed | dict(zip(grid, point, strict=True)) for point in product(*grid.values())]
+    if len(points := [own for point in points for own in make.folds(point)]) != size:
+        check_size(len(points) * each)
+        grid.setdefault("leave_out", [])
 
     explorers = []
     if search:
@@ -116,7 +107,7 @@ def load(source: str, overrides: Sequence[str] = ()) -> Study:
     axes, unique = (*grid, *(search.space if search else ())), {trial.key: trial for trial in trials}.values()
     name, out = str(config["name"]), output_path(config["out"])
     searches = tuple(explorers), tuple(examples if explorers else ())
-    return Study(name, config["budget"], out, figures, scores, axes, tuple(unique), *searches, kit, running)
+    return Study(name, config["budget"], out, figures, scores, axes, tuple(unique), *searches, kit, running, published)
 
 
 def _trials(make: Maker, points: Sequence[Mapping[str, Any]]) -> list[Trial]:
@@ -130,38 +121,33 @@ def _trials(make: Maker, points: Sequence[Mapping[str, Any]]) -> list[Trial]:
     return trials
 
 
-def _config(source: str, overrides: Sequence[str]) -> dict[str, Any]:
-    path = built_in().get(source) or input_path(source)
-    if not path.is_file():
-        raise InputError(f"There is no file {source}.") if path.suffix else unknown("study", source, built_in())
-    for override in overrides:
-        if "=" not in override:
-            raise InputError(f"An override is key=value, as in budget=quick, not {override!r}.")
-    try:
-        written = _beside(_plain(OmegaConf.load(path)), path.parent)
-        asked = _plain(OmegaConf.from_dotlist(list(overrides)))
-    except (OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read the study {source}: {error}") from error
-    if not written:
-        raise InputError(f"The study {source} is empty.")
-    both = _merge(_merge({**_STUDY, "name": path.stem}, written), asked)
-    for budget in (both["budget"], *both["budgets"]):
-        if budget not in BUDGETS:
-            raise unknown("budget", budget, BUDGETS)
-    config = _merge(_merge(both, both["budgets"].get(both["budget"], {})), asked)
-    if not re.fullmatch(r"\w[\w.-]*", str(config["name"])):
-        raise InputError(
-            f"A study's name is also its folder's: use letters, digits, '-' and '_', not {config['name']!r}."
-        )
-    for key in ("out", "storage_path"):
-        if not isinstance(config[key], str) and config[key] is not _STUDY[key]:
-            raise InputError(f"{key} must be a folder's path, not {config[key]!r}.")
-    return config
+def _tables(config: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], dict[str, dict[str, float]]]:
+    """The fields of each that is asked for and is in the folder `data`, by its path; and what has been published."""
+    known, folder = config["tables"], config["data"] and input_path(str(config["data"]))
+    if not known:
+        if folder:
+            raise InputError("data= is the folder of a study's tables. To fit one file, give trial.data=.")
+        return {}, {}
+    asked = [Path(str(name)).name for name in listed(config["grid"].get("data") or config["trial"].get("data") or [])]
+    for name in {*asked} - {*known}:
+        raise unknown("table", name, known)
+    if not (names := asked or [name for name in known if folder and (folder / name).exists()]) or not folder:
+        raise InputError(f"Give data=FOLDER, a folder with some of these tables: {', '.join(known)}.")
+    tables, published = {}, {}
+    for name in names:
+        if not isinstance(own := known[name] or {}, dict) or not isinstance(figures := own.get("published", {}), dict):
+            raise InputError(f"The table {name} must be a mapping of a trial's fields, and its published a mapping.")
+        tables[str(folder / name)] = {field: value for field, value in own.items() if field != "published"}
+        published[name] = {
+            str(method): fmean(number("A published w1", value, 0) for value in listed(values))
+            for method, values in figures.items()
+        }
+    return tables, {name: own for name, own in published.items() if own}
 
 
 def _running(config: Mapping[str, Any]) -> Running:
-    for key in config["resources"].keys() - _RESOURCES.keys():
-        raise unknown("resource", key, _RESOURCES)
+    for key in config["resources"].keys() - RESOURCES.keys():
+        raise unknown("resource", key, RESOURCES)
     gpus, memory = (
         None if (value := config["resources"][key]) is None else number(f"resources.{key}", value, 0)
         for key in ("gpus", "memory")
@@ -179,54 +165,19 @@ def _shown(config: Mapping[str, Any], trials: Sequence[Trial]) -> tuple[tuple[st
     """The figures and the scores."""
     truthful = all(trial.problem for trial in trials)
     drifts = truthful and not any(trial.problem in EXPERIMENTS for trial in trials)
-    usual = [HELD_OUT] * any(trial.holdout for trial in trials)
+    usual = [W1] * any(trial.leave_out is not None for trial in trials)
+    usual += [HELD_OUT] * any(trial.holdout for trial in trials)
     usual += (
         ["drift_rel_ise", "drift_rel_mse_data", "diffusion_mse"]
         if drifts
         else ["interval_coverage"] * truthful + ["p_value"]
     )
-    figures, scores = (
-        tuple(map(str, _listed(names))) for names in (config["figures"] or [], config["scores"] or usual)
-    )
+    figures, scores = (tuple(map(str, listed(names))) for names in (config["figures"] or [], config["scores"] or usual))
     for score in set(scores) - {*SCORES, *OCCASIONAL}:
         raise unknown("score", score, (*SCORES, *OCCASIONAL))
-    if figures and not truthful:
-        raise InputError(
-            f"The figure {figures[0]} compares with the truth, which a data file lacks. Leave figures out."
-        )
+    for figure in (figure for figure in figures if figure != "benchmark"):
+        if not truthful:
+            raise InputError(f"The figure {figure} compares with the truth, which a data file lacks. Leave it out.")
+        if any(trial.outside for trial in trials):
+            raise InputError(f"The figure {figure} needs equations, which an outside estimator lacks. Leave it out.")
     return figures, scores
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _plain(config: Any) -> Any:
-    """Interpolations are left as text: configs are logged, and `${oc.env:...}` would copy secrets into them."""
-    return OmegaConf.to_container(config, resolve=False)
-
-
-def _beside(written: Any, folder: Path, is_path: bool = False) -> Any:
-    """The files that a study's own file names are looked for beside it."""
-    if isinstance(written, dict):
-        return {key: _beside(value, folder, key in ("data", "modules")) for key, value in written.items()}
-    if is_path and isinstance(written, list):
-        return [_beside(value, folder, True) for value in written]
-    return str(input_path(written, folder)) if is_path and isinstance(written, str) else written
-
-
-def _merge(base: Mapping[str, Any], layer: object) -> dict[str, Any]:
-    """`layer` over `base`. Fixing a field under `trial` takes it off an earlier grid."""
-    if not isinstance(layer, dict):
-        raise InputError(f"A study is a mapping with keys such as trial and grid, not {layer!r}.")
-    merged = dict(base)
-    for key, value in layer.items():
-        if key not in _STUDY:
-            raise unknown("key", key, [*_STUDY, *(f"trial.{field}" for field in FIELDS)])
-        if isinstance(_STUDY[key], dict) and not isinstance(value, dict):
-            raise InputError(f"{key} must be a mapping, not {value!r}.")
-        merged[key] = {**base[key], **value} if isinstance(_STUDY[key], dict) else value
-    if isinstance(old := base["search"].get("space"), dict) and isinstance(merged["search"]["space"], dict):
-        merged["search"] = merged["search"] | {"space": old | merged["search"]["space"]}
-    fixed = layer.get("trial", {}).keys() - layer.get("grid", {}).keys()
-    return {**merged, "grid": {axis: values for axis, values in merged["grid"].items() if axis not in fixed}}

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
+import pandas as pd
 from filelock import FileLock, Timeout
 from rich.console import Console
 
@@ -14,12 +15,14 @@ from snapsde.errors import InputError, unknown
 from snapsde_cluster.session import connect, fleeting, in_job, output_path
 from snapsde_dashboards import results
 from snapsde_dashboards.figures import FIGURES, NEED_FITS
-from snapsde_dashboards.page import best, counts
+from snapsde_dashboards.page import best
 from snapsde_dashboards.records import Record
-from snapsde_dashboards.tracking import store
+from snapsde_dashboards.status import counts, lines
+from snapsde_dashboards.tracking import database, store
+from snapsde_dashboards.tracking.reader import current
 from snapsde_dashboards.tracking.tracker import Tracker
 from snapsde_dashboards.tracking.writer import BackgroundWriter
-from snapsde_sweeps import checkpoints, trial
+from snapsde_sweeps import checkpoints
 from snapsde_sweeps.agenda import Agenda
 from snapsde_sweeps.identity import CODE
 from snapsde_sweeps.ledger import Ledger
@@ -27,6 +30,7 @@ from snapsde_sweeps.progress import Display, say
 from snapsde_sweeps.resources import Share
 from snapsde_sweeps.study import Study
 from snapsde_sweeps.trial import Bench, Outcome, Trial
+from snapsde_sweeps.work import run as run_trial
 
 HURRY_SECONDS = 2
 """The patience with the store after an interrupt or an error. `ray job stop` allows 3 seconds."""
@@ -34,8 +38,8 @@ LOCAL_SECONDS = 30
 """The patience with a file, which outlasts SQLite's wait for a reader."""
 
 
-def run(study: Study, console: Console, work: Callable[[Trial, Bench], Outcome] = trial.run) -> bool:
-    """Returns whether every trial is finished. `work` is what a worker does with a trial."""
+def run(study: Study, console: Console, work: Callable[[Trial, Bench], Outcome] = run_trial) -> pd.DataFrame:
+    """Returns the table of trials. `work` is what a worker does with a trial."""
     _check_figures(study)
     with _locked(study), store.explained():
         tracker = Tracker(study.out, study.name, CODE)
@@ -51,20 +55,20 @@ def run(study: Study, console: Console, work: Callable[[Trial, Bench], Outcome] 
                 _finish(ledger, patience)
     console.print(results.terminal_table(ledger.plan, records))
     for line in (
-        *best(ledger.plan, ledger.plan.table(records)),
-        *results.lines(ledger.plan, records, "failed"),
+        *best(ledger.plan, table := ledger.plan.table(records)),
+        *lines(ledger.plan, records, "failed"),
         f"Results are in {study.folder}",
     ):
         say(console, line)
-    return _complete(ledger)
+    return table
 
 
 def dry_run(study: Study, console: Console) -> None:
     """Lists the trials, with how each stands. It starts nothing and writes nothing."""
     _check_figures(study)
     history = []
-    with store.explained(), suppress(InputError):
-        history = [*map(store.record, store.Store(store.client(study.out), study.name).runs())]
+    with suppress(InputError):
+        history = database.opened(study.out, study.name).records()
     agenda, records = _agenda(study, history, console)
     for each in agenda.trials:
         say(console, f"{each.key}  {records.get(each.key, Record('pending')).status:8}  {study.label(each)}")
@@ -80,11 +84,11 @@ def _check_figures(study: Study) -> None:
 
 
 def _agenda(study: Study, history: list[Record], console: Console) -> tuple[Agenda, dict[str, Record]]:
-    records = store.current(history, CODE, study.running.reuse)
+    records = current(history, CODE, study.running.reuse)
     agenda = Agenda(study, records, history)
     missing, total = len(agenda.waiting) + agenda.unproposed, len(agenda.trials) + agenda.unproposed
     say(console, f"{study.name}, {study.budget} budget: {missing} of {total} trials to run")
-    others = store.current(history, CODE, reuse=True)
+    others = current(history, CODE, reuse=True)
     if old := sum(each.key in others and others[each.key].code != CODE for each in agenda.trials):
         fate = (
             "They are reused" if study.running.reuse else "Those are kept, and the trials run again unless reuse=true"
@@ -123,7 +127,10 @@ def _run_missing(ledger: Ledger, work: Callable[[Trial, Bench], Outcome]) -> Non
         from snapsde_sweeps.executor import execute
         from snapsde_sweeps.worker import Job
 
-        share = partial(Share.of, asked=asked, nodes=session.possible)
+        def share(trial: Trial) -> Share:
+            alone = trial.key in agenda.alone  # An autoscaler's nodes may be of unknown size.
+            return Share.of(trial, asked, (session.nodes if alone else session.possible), alone)
+
         shares = {share(each) for each in (*agenda.waiting, *study.examples)}
         for each in shares:
             each.check(session.possible)

@@ -177,7 +177,7 @@ class Bayes(Estimator):
         def ended(now: Searched) -> bool:
             return now.settled or (self.monitor.steps >= until and now.gain < SETTLED)
 
-        end = self.monitor.run(optimizer, objective, theta, most + more, ended)
+        end = self.monitor.run(optimizer, objective, theta, most + more, ended, objective)
         self.monitor.report = report
         if not objective.begun:  # The steps had run out.
             objective.propose(theta)

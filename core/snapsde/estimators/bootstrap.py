@@ -1,7 +1,9 @@
 """Error bars for any method, from refits to resampled data."""
 
+from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pandas as pd
 import torch
@@ -23,20 +25,27 @@ CPU = torch.device("cpu")
 
 
 @torch.no_grad()
-def bootstrapped(estimator: Estimator, found: Estimate, count: int) -> Estimate:
-    """Each refit has a seed of its own, so the chance in the method counts too."""
+def bootstrapped(
+    estimator: Estimator, found: Estimate, count: int, executor: Executor | None, remade: Callable[[], Estimator]
+) -> Estimate:
+    """Each refit has a seed of its own, so the chance in the method counts too.
+
+    An `executor`'s workers have the estimator `remade`, since it cannot be sent to them.
+    """
     if found.refusal:
         return found
-    dynamics, pilot, thetas = found.experiment.dynamics, estimator.pilot and cache(estimator.pilot), []
-    monitor = Monitor()
+    dynamics, monitor = found.experiment.dynamics, Monitor()
     monitor.report = estimator.monitor.report
-    for turn in range(count):
-        seed = Seed(int(estimator.seed.of(Stream.BOOTSTRAP, turn)))
-        space = replace(estimator.space, series=_resampled(estimator, found, seed.on(CPU)))
-        again = replace(estimator, space=space, seed=seed, monitor=monitor, pilot=pilot)
-        refit = again.within_bounds(again.attempt(again.starts))
-        if not refit.refusal and refit.theta.isfinite().all():  # A Gaussian process may gain or lose its growth.
-            thetas.append(torch.nn.functional.pad(refit.theta, (0, dynamics.size - len(refit.theta))))
+    if executor:
+        refits = [*executor.map(partial(_refit_elsewhere, remade, found.theta), range(count))]
+    else:
+        own = replace(estimator, monitor=monitor, pilot=estimator.pilot and cache(estimator.pilot))
+        refits = [estimator.monitor.once(f"refit-{k}", partial(_refit, own, found.theta, k)) for k in range(count)]
+    thetas = [  # A Gaussian process may gain or lose its growth.
+        torch.nn.functional.pad(theta, (0, dynamics.size - len(theta))).to(found.theta.device)
+        for theta in refits
+        if theta.isfinite().all()
+    ]
     if len(thetas) < FEWEST:
         return found.warned(f"Only {len(thetas)} of the {count} refits gave an answer, so the bootstrap was not used.")
     values, each = dynamics.report(found.theta), torch.stack([*map(dynamics.report, thetas)])
@@ -50,11 +59,25 @@ def bootstrapped(estimator: Estimator, found: Estimate, count: int) -> Estimate:
     return replace(found, errors=errors, intervals=intervals, draws=torch.stack(thetas), refits=len(thetas))
 
 
-def _resampled(estimator: Estimator, found: Estimate, rng: torch.Generator) -> Series:
+@torch.no_grad()
+def _refit(estimator: Estimator, theta: Tensor, turn: int) -> Tensor:
+    """It is NaN if there is no answer."""
+    seed = Seed(int(estimator.seed.of(Stream.BOOTSTRAP, turn)))
+    space = replace(estimator.space, series=_resampled(estimator, theta, seed.on(CPU)))
+    again = replace(estimator, space=space, seed=seed)
+    refit = again.within_bounds(again.attempt(again.starts))
+    return theta.new_full((1,), torch.nan) if refit.refusal else refit.theta
+
+
+def _refit_elsewhere(remade: Callable[[], Estimator], theta: Tensor, turn: int) -> Tensor:
+    return _refit(remade(), theta, turn).cpu()
+
+
+def _resampled(estimator: Estimator, theta: Tensor, rng: torch.Generator) -> Series:
     """Whole tracks, whole replicates, or else single points, drawn with replacement."""
     series = estimator.space.series
     if series.same and not series.ids:
-        return _simulated(estimator, found, rng)
+        return _simulated(estimator, theta, rng)
     if units := series.ids or series.groups:
         known = torch.cat(units).unique().cpu()
         chosen = pd.Series(known[torch.randint(len(known), known.shape, generator=rng)].numpy(), name="unit")
@@ -76,9 +99,9 @@ def _rows(units: Tensor, chosen: pd.Series, rng: torch.Generator, in_line: bool)
     return rows[order], labels[order].to(units.device)
 
 
-def _simulated(estimator: Estimator, found: Estimate, rng: torch.Generator) -> Series:
+def _simulated(estimator: Estimator, theta: Tensor, rng: torch.Generator) -> Series:
     """Unlabelled particles cannot be drawn again, so the fit carries the first ones on (a parametric bootstrap)."""
-    series, theta = estimator.space.series, found.theta
+    series = estimator.space.series
     experiment = replace(estimator, method=Method("moments")).experiment().resolved(theta)
     noise, clouds = Seed(rng.initial_seed()).of(Stream.BOOTSTRAP).on(theta.device), [*series.clouds]
     made = experiment.simulate(theta[None], experiment.pool(0), noise)

@@ -90,11 +90,11 @@ class Matching:
             model, steps = LowFidelity(stepped, loss, self.space, theta, paths, self.seed), stepped.grid.steps
             objective = model.least_squares(loss.target, white, theta)
             optimizer, until = GaussNewton(lambda chi2: 0.05 + 0.005 * chi2), self.monitor.steps + BRISK_STEPS
-            theta = self.monitor.run(optimizer, objective, theta, BRISK_STEPS).theta
+            theta = self.monitor.run(optimizer, objective, theta, BRISK_STEPS, memory=model).theta
             if self.monitor.steps == until:
                 if not self.experiment.start.learned:
                     model.smooth_if_rough(theta, white)
-                theta = self.monitor.run(optimizer, objective, theta, SEARCH_STEPS - BRISK_STEPS).theta
+                theta = self.monitor.run(optimizer, objective, theta, SEARCH_STEPS - BRISK_STEPS, memory=model).theta
         return float((white @ (model(theta) - loss.target)).square().mean()), theta
 
     def restarts(self, guesses: Tensor) -> Iterator[tuple[float, Tensor]]:
@@ -155,7 +155,8 @@ class Matching:
             if precision is None and not self.experiment.start.learned:
                 model.smooth_if_rough(theta, white)
             target = loss.target + model(theta) - ahead.means
-            theta = self.monitor.run(optimizer, model.least_squares(target, white, theta, precision), theta).theta
+            objective = model.least_squares(target, white, theta, precision)
+            theta = self.monitor.run(optimizer, objective, theta, memory=model).theta
             chi2 = float((white @ (model(theta) - target)).square().sum())
             misfit = chi2 / max(len(white) - p, 1)
             # The offset holds, to a small share of a standard error, over a move of three in each direction.

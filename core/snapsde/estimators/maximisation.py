@@ -96,7 +96,8 @@ class Maximisation:
                 basis = torch.block_diag(basis, self.prior.update(self.density, self.pairing.transitions, self.x))
             basis = torch.block_diag(basis, self.x.new_full((1, int(turnover)), (8 * n) ** -0.5))
             optimizer = BFGS((2 * STRIDE * size) ** 0.5, slack * NEGLIGIBLE * (5 + unknowns))
-            end = self.monitor.run(optimizer, Smooth(surprise, basis, self.pairing.noise, n), self.x, ROUND, far)
+            objective = Smooth(surprise, basis, self.pairing.noise, n)
+            end = self.monitor.run(optimizer, objective, self.x, ROUND, far, self.pairing)
             left, self.x, self.value, self.settled = far(end), end.theta, -end.loss * n, False
             self.value -= self.prior(self.x)[0] if self.prior else 0
             if self.monitor.exhausted:

@@ -10,13 +10,14 @@ import torch
 
 from snapsde.data.frame import Ranges
 from snapsde.errors import InputError
+from snapsde.lists import items
 from snapsde.model import syntax
 from snapsde.model.hidden import Hidden
 
 
 def _items(spec: Any, option: str) -> list[Any]:
     if isinstance(spec, str):
-        return [item.strip() for item in next(csv.reader([" ".join(spec.split())], skipinitialspace=True), [])]
+        return items(" ".join(spec.split()))
     if spec is not None and not isinstance(spec, Iterable):
         raise InputError(f"{option} must be text, a list or a mapping, not {spec!r}.")
     return [*spec.items()] if isinstance(spec, Mapping) else [*(spec or ())]
@@ -80,12 +81,12 @@ def text(found: tuple[Any, ...]) -> str:
     >>> text(ranges({"x": (0, None)}, "walls", False)), text(hidden(["p=2*x", "q"]))
     ('x=0.0:', 'p=2*x,q')
     """
-    items, line = [], io.StringIO()
+    typed, line = [], io.StringIO()
     for name, *rest in ((item,) if isinstance(item, str) else item for item in found):
-        items.append(
+        typed.append(
             name if rest in ([], [None]) else f"{name}=" + ":".join("" if end is None else str(end) for end in rest)
         )
-    csv.writer(line, lineterminator="").writerow(items)
+    csv.writer(line, lineterminator="").writerow(typed)
     return line.getvalue()
 
 

@@ -6,6 +6,7 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,9 +29,13 @@ def _power(base: Tensor, exponent: Tensor | float) -> Tensor:
     return (base if integral else base.clamp(min=TINY)) ** exponent
 
 
+def _of_positive(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(x.clamp(min=TINY))
+
+
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "sqrt": lambda x: x.clamp(min=TINY).sqrt(),
-    "log": lambda x: x.clamp(min=TINY).log(),
+    "sqrt": partial(_of_positive, Tensor.sqrt),
+    "log": partial(_of_positive, Tensor.log),
     "softplus": torch.nn.functional.softplus,
     **{
         name: getattr(torch, name)
@@ -84,33 +89,42 @@ def tree(text: str) -> ast.expr:
 
 
 def build(node: ast.expr, depth: int = 0) -> Compiled:
-    """The function that a tree describes."""
+    """The function that a tree describes. It has no closure, so a fit can be pickled."""
     if depth > MAX_DEPTH:
         raise InputError(TOO_DEEP)
     if (number := literal(node)) is not None:
-        return lambda values: values["1"] * number
+        return partial(_fixed, operator.mul, operator.itemgetter("1"), number)
     match node:
         case ast.Name(name) if name not in FUNCTIONS:
-            return lambda values: values[name]
+            return operator.itemgetter(name)
         case ast.UnaryOp(sign, operand) if type(sign) in OPERATORS:
-            unary, inner = OPERATORS[type(sign)], build(operand, depth + 1)
-            return lambda values: unary(inner(values))
+            return partial(_unary, OPERATORS[type(sign)], build(operand, depth + 1))
         case ast.BinOp(left, symbol, right) if type(symbol) in OPERATORS:
             binary, first = OPERATORS[type(symbol)], build(left, depth + 1)
             second, fixed = build(right, depth + 1), literal(right)
-            return lambda values: binary(first(values), second(values) if fixed is None else fixed)
+            return partial(_binary, binary, first, second) if fixed is None else partial(_fixed, binary, first, fixed)
         case ast.Call(ast.Name("mean"), [argument], []):
-            inner = build(argument, depth + 1)
-            return lambda values: _mean(inner, values)
+            return partial(_mean, build(argument, depth + 1))
         case ast.Call(ast.Name(name), [argument], []):
             if name not in FUNCTIONS:
                 raise unknown("function", requoted(name), [*FUNCTIONS, "mean"])
-            function, inner = FUNCTIONS[name], build(argument, depth + 1)
-            return lambda values: function(inner(values))
+            return partial(_unary, FUNCTIONS[name], build(argument, depth + 1))
     raise InputError(
         f"{requoted(ast.unparse(node))[:80]!r} is not allowed in a formula. Use numbers, names, + - * / ^ and these "
         f"functions of one argument: {', '.join(FUNCTIONS)}. Separate formulas with ';'."
     )
+
+
+def _unary(function: Callable[..., Tensor], inner: Compiled, values: Mapping[str, Any]) -> Tensor:
+    return function(inner(values))
+
+
+def _binary(function: Callable[..., Tensor], first: Compiled, second: Compiled, values: Mapping[str, Any]) -> Tensor:
+    return function(first(values), second(values))
+
+
+def _fixed(function: Callable[..., Tensor], first: Compiled, second: float, values: Mapping[str, Any]) -> Tensor:
+    return function(first(values), second)
 
 
 def _mean(inner: Compiled, values: Mapping[str, Any]) -> Tensor:

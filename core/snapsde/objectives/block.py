@@ -67,6 +67,8 @@ class Block:
         self.transitions = Transitions.certain(z, t, later - t, ahead, condition)
         self.messages: Tensor | None = None
         self.drawn: Tensor | None = None
+        self.last: dict[str, Tensor] = {}
+        """From which the latest sum can be done again."""
         self.log_density = torch.cat([densities[k] for k in sides[1]])
         self.missed = torch.zeros_like(t)
         self.expect_back(0, t.new_zeros(()))
@@ -99,6 +101,7 @@ class Block:
         rows = torch.cat([rows + a.start for a, _, rows, _, _ in found])
         columns = torch.cat([columns + b.start for _, b, _, columns, _ in found])
         self.links, self.messages, self.drawn = Links(rows, columns, (self.gap_of, self.gap_before)), None, None
+        self.last = {}
         self.correct(density, theta)
         return float(torch.cat([hidden for *_, hidden in found])[self.present].sum())
 
@@ -137,6 +140,12 @@ class Block:
         self.messages = beliefs.messages
         self._believe(ahead, beliefs.chances)
         return beliefs.log_sum + float(self.rates(turnover)[0].sum() + self.log_density.sum()) + self.unreturned
+
+    def expect_at(self, density: TransitionDensity, x: Tensor) -> float:
+        warm = {} if self.messages is None else {"messages": self.messages}
+        if not math.isnan(value := self.expect(density.at(x, self.transitions), x[-1])):
+            self.last = {"x": x.clone(), **warm}
+        return value
 
     def draw(self, ahead: Gaussians, turnover: Tensor, count: int, rng: np.random.Generator) -> None:
         """As `expect`, by so many pairings from a chain, which goes on from its last or else begins at the best."""

@@ -17,6 +17,7 @@ from snapsde.objectives.block import Block, UnpairableError, lost
 from snapsde.objectives.pairing_filter import Recalled
 from snapsde.objectives.track_filter import Sightings
 from snapsde.objectives.transition_density import TransitionDensity, Transitions
+from snapsde.optimize.optimizer import State, nested, part
 
 BLOCK = 2048
 """Small snapshots are worked on together, up to about this many points."""
@@ -66,6 +67,13 @@ class Known:
     def __call__(self, density: TransitionDensity, x: Tensor) -> tuple[float, Tensor]:
         """The log likelihood and its gradient."""
         return density.value_and_slope(x, self.transitions)
+
+    def state(self) -> State:
+        """What evaluating it has changed since it was linked."""
+        return {}
+
+    def restore(self, state: State) -> None:
+        pass
 
 
 def labelled(series: Series, filtered: Frame | None = None) -> Known:
@@ -185,12 +193,22 @@ class Unknown(Known):
             links, starts = links + len(block.links.rows), starts + int(block.present.sum())
             if hidden > 2 * HIDDEN * len(self.transitions) or links > MOST_LINKS:
                 raise UnpairableError
-        self.crowded = hidden > HIDDEN * starts
+        self.crowded, self._linked = hidden > HIDDEN * starts, density
 
     def expect(self, density: TransitionDensity, x: Tensor) -> float:
-        value = sum(block.expect(density.at(x, block.transitions), x[-1]) for block in self.blocks)
+        value = sum(block.expect_at(density, x) for block in self.blocks)
         self.transitions = Transitions.joined([block.transitions for block in self.blocks])
         return value
+
+    def state(self) -> State:
+        return nested(**{str(k): block.last for k, block in enumerate(self.blocks)})
+
+    def restore(self, state: State) -> None:
+        for k, block in enumerate(self.blocks):
+            if last := part(state, str(k)):
+                block.messages = last.get("messages")
+                block.expect_at(self._linked, last["x"])
+        self.transitions = Transitions.joined([block.transitions for block in self.blocks])
 
     def draw(self, density: TransitionDensity, x: Tensor, count: int, rng: np.random.Generator) -> None:
         if isinstance(self.transitions, Recalled):

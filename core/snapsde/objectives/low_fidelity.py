@@ -13,6 +13,7 @@ from snapsde.objectives.ensemble import Ensemble
 from snapsde.objectives.finite_differences import perturbed_means
 from snapsde.objectives.space import Basis, ParameterSpace
 from snapsde.optimize.gauss_newton import DenseJacobian, LeastSquares
+from snapsde.optimize.optimizer import State, nested, part
 from snapsde.rng import Seed, Stream
 from snapsde.simulation.experiment import Experiment
 
@@ -72,10 +73,19 @@ class LowFidelity:
             ones = torch.ones_like(law)
             directions, lengths = torch.block_diag(basis.directions, ones.diag()), torch.cat([basis.lengths, ones])
             basis = replace(basis, directions=directions, lengths=lengths)
-            self._slopes = Slopes(theta, fields, basis, self._halves(theta, basis.directions))
+            self._slopes = Slopes(theta, fields, basis, self._halves(theta, basis.directions).contiguous())
         taken = self._slopes
         directions = self.formulas.transported(taken.basis.directions, taken.theta, theta)
         return replace(taken, theta=theta, basis=replace(taken.basis, directions=directions))
+
+    def state(self) -> State:
+        if not (taken := self._slopes):
+            return {}
+        return {"theta": taken.theta, "fields": taken.fields, "halves": taken.halves} | nested(basis=vars(taken.basis))
+
+    def restore(self, state: State) -> None:
+        if state:
+            self._slopes = Slopes(state["theta"], state["fields"], Basis(**part(state, "basis")), state["halves"])
 
     def _halves(self, theta: Tensor, directions: Tensor) -> Tensor:
         if affine_slopes.suits(self.experiment):

@@ -1,7 +1,7 @@
 """The posterior of a model with Gaussian processes, given the features. It is linearised about θ, for Gauss-Newton."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -14,6 +14,7 @@ from snapsde.objectives.priors import ERRORS, FLAT, NoisePrior, Unknowns
 from snapsde.objectives.shooting import Shooting, Shot
 from snapsde.optimize.evidence import LinearModel, Posterior, denoised, gram, inverse_root
 from snapsde.optimize.line_search import Proposal
+from snapsde.optimize.optimizer import State, nested, part
 
 TEMPERING = 0.15
 """While the features are far off, each gains this share of their mean squared excess as variance. That mutes the fine
@@ -165,6 +166,10 @@ class FeaturePosterior:
     posterior: Posterior = field(init=False)
     _shots: tuple[Tensor, Shooting, list[Shot]] | None = None
     _mean: tuple[int, Tensor, list[Tensor]] | None = None
+    _before: State = field(default_factory=dict)
+    """What the last proposal set out from."""
+    _resolved: list[Tensor] = field(default_factory=list)
+    """Where the steps have been shortened."""
 
     @property
     def begun(self) -> bool:
@@ -184,12 +189,30 @@ class FeaturePosterior:
         if earlier and before.shape == directions.shape:
             turned, share = (torch.linalg.pinv(before) @ directions).float(), max(1 / (1 + turn), FORGETTING)
             for new, old in zip(found, earlier, strict=True):
-                old[..., :q] = old[..., :q] @ turned
-                new.lerp_(old, 1 - share)
+                new[..., :q].lerp_(old[..., :q] @ turned, 1 - share)
+                new[..., q:].lerp_(old[..., q:], 1 - share)
         self._mean = turn + 1, directions, found
         return found
 
-    def linearised(self, theta: Tensor) -> Linearisation:
+    def state(self) -> State:
+        turn, _, means = self._mean or (0, None, [])
+        lists = {"resolved": self._resolved, "means": means}
+        parts = {name: {str(k): x for k, x in enumerate(own)} for name, own in lists.items()}
+        return self._before | {"turn": torch.tensor(turn)} | nested(**parts)
+
+    def restore(self, state: State) -> None:
+        """It makes the last proposal again."""
+        resolved, means = (
+            [own[str(k)] for k in range(len(own))] for own in (part(state, "resolved"), part(state, "means"))
+        )
+        for theta in resolved[len(self._resolved) :]:
+            self.shooting = self.shooting.resolved(theta)
+        self._resolved, self.determined = resolved, float(state["determined"])
+        self.eta = self.eta | dict(zip(self.unknowns.hyperprior.names, state["eta"].tolist(), strict=True))
+        self._proposal(self.linearised(state["theta"], means), 0)
+        self._mean = (int(state["turn"]), self.last.directions, means) if means else None
+
+    def linearised(self, theta: Tensor, jacobians: Sequence[Tensor] = ()) -> Linearisation:
         shooting, unknowns, shots = self.shooting, self.unknowns, self.shots(theta)
         directions, omega, plain = unknowns.directions(theta), shooting.covariance(shots), shooting.plain
         variances = unknowns.variances(unknowns.hyperprior.vector(self.eta), directions)
@@ -197,7 +220,7 @@ class FeaturePosterior:
         heat = TEMPERING * self.rough * torch.where(plain > 0, excess @ plain / plain.sum(), excess).clamp(min=0)
         seen = omega + (shooting.floor(omega) + heat + unknowns.discrepancy(variances) * plain).diag()
         whites = [inverse_root(seen[rows, rows]) for rows in shooting.blocks]
-        parts = zip(whites, self._jacobians(theta, directions), strict=True)
+        parts = zip(whites, jacobians or self._jacobians(theta, directions), strict=True)
         groups = torch.cat([product(white.float().expand(len(own), -1, -1), own) for white, own in parts], 1)
         design = groups[0] if self.rough else denoised(groups, unknowns.reach(variances))
         noise = NoisePrior.at(unknowns.space, theta, directions)
@@ -205,11 +228,14 @@ class FeaturePosterior:
 
     def propose(self, theta: Tensor) -> Proposal:
         heat = float(self.last.heat.sum()) if self.begun else 0
-        if heat:  # The field is still changing fast.
-            self.shooting = self.shooting.resolved(theta)
-        last = self.linearised(theta)
+        if heat and (finer := self.shooting.resolved(theta)) is not self.shooting:  # The field is still changing fast.
+            self.shooting, self._resolved = finer, [*self._resolved, theta]
+        return self._proposal(self.linearised(theta), heat)
+
+    def _proposal(self, last: Linearisation, heat: float) -> Proposal:
         unknowns, prior, q = self.unknowns, self.unknowns.hyperprior, last.directions.shape[1]
-        eta = prior.vector(self.eta)
+        theta, eta = last.theta, prior.vector(self.eta)
+        self._before = {"theta": theta, "eta": eta, "determined": eta.new_tensor(self.determined)}
 
         def solved(eta: Tensor, near: Linearisation) -> tuple[Posterior, Linearisation]:
             posterior = near.model.at(unknowns.variances(eta, near.directions))

@@ -66,7 +66,6 @@ class Adam(Optimizer[Stochastic, "Run"]):
     betas: tuple[float, float] = (0.9, 0.999)
     one_cycle: bool = False
     clip: bool = True
-    resumable = True
 
     def steps(self, objective: Stochastic, theta: Tensor, saved: State) -> Iterator["Run"]:
         run, every = Run(self, objective, theta), math.ceil(self.count / REPORTS)

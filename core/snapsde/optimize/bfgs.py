@@ -28,9 +28,16 @@ class Smooth:
 
 @dataclass(frozen=True, eq=False)
 class Reached(Point):
-    """`distance` is from the beginning, along the directions."""
+    """It has `moved` so far along each direction. There the function has that `value`, `slope` and `curvature`."""
 
-    distance: float
+    moved: Tensor
+    value: float
+    slope: Tensor
+    curvature: Tensor
+
+    @property
+    def distance(self) -> float:
+        return float(self.moved.norm())
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,13 @@ class BFGS(Optimizer[Smooth, Reached]):
             value, gradient = objective.function(theta + directions @ v)
             return value, gradient @ directions
 
-        v = directions.new_zeros(directions.shape[1])
-        (value, slope), curvature = along(v), torch.eye(len(v)).to(v)
+        if saved:
+            _, _, v, value, slope, curvature = vars(Reached.restored(saved, theta.device)).values()
+        else:
+            v = directions.new_zeros(directions.shape[1])
+            (value, slope), curvature = along(v), torch.eye(len(v)).to(v)
         while True:
-            yield Reached(theta + directions @ v, value / objective.count, float(v.norm()))
+            yield Reached(theta + directions @ v, value / objective.count, v, value, slope, curvature)
             step = -torch.linalg.solve_ex(curvature, slope).result
             if not -slope @ step / 2 > self.negligible:
                 return

@@ -38,16 +38,25 @@ class LeastSquares:
     jacobian: Callable[[Tensor], Jacobian]
 
 
+@dataclass(frozen=True, eq=False)
+class Trusted(Point):
+    residual: Tensor
+    radius: float
+
+
 @dataclass(frozen=True)
-class GaussNewton(Optimizer[LeastSquares, Point]):
+class GaussNewton(Optimizer[LeastSquares, Trusted]):
     """It ends once the next step could gain only `negligible(|r|²)`. A step that is taken back counts too."""
 
     negligible: Callable[[float], float]
 
-    def steps(self, objective: LeastSquares, theta: Tensor, saved: State) -> Iterator[Point]:
-        r, radius = objective.residual(theta), FIRST_RADIUS
+    def steps(self, objective: LeastSquares, theta: Tensor, saved: State) -> Iterator[Trusted]:
+        if saved:
+            theta, _, r, radius = vars(Trusted.restored(saved, theta.device)).values()
+        else:
+            r, radius = objective.residual(theta), FIRST_RADIUS
         while True:
-            yield Point(theta, loss := float(r @ r))
+            yield Trusted(theta, loss := float(r @ r), r, radius)
             jacobian = objective.jacobian(theta)
             step = jacobian.step(r, radius)
             promised = loss - float((r + jacobian @ step).square().sum())

@@ -38,10 +38,11 @@ class Proposing(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Searched(Point):
-    """`gain` is the last step's, for each unknown."""
+    """`gain` is the last step's, for each unknown, and it was `slow` if that was negligible."""
 
     settled: bool = False
     gain: float = math.inf
+    slow: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class LineSearch(Optimizer[Proposing, Searched]):
     negligible: float
 
     def steps(self, objective: Proposing, theta: Tensor, saved: State) -> Iterator[Searched]:
-        yield Searched(theta, math.nan)
-        slow = False
+        yield (first := Searched.restored(saved, theta.device) if saved else Searched(theta, math.nan))
+        theta, slow = first.theta, first.slow
         while True:
             proposal = objective.propose(theta)
             before, slack = proposal.merit(theta), SLACK * proposal.unknowns
@@ -76,5 +77,5 @@ class LineSearch(Optimizer[Proposing, Searched]):
             settled = promise < little or (slow and before - after < little)
             theta, slow = best.theta, before - after < little
             yield Searched(
-                theta, after, settled and not proposal.provisional, (before - after) / (1 + proposal.unknowns)
+                theta, after, settled and not proposal.provisional, (before - after) / (1 + proposal.unknowns), slow
             )

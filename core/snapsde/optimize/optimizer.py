@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
 State = dict[str, Tensor]
@@ -23,13 +25,28 @@ class Iterate(Protocol):
         """All that the optimiser needs to go on from here with the same numbers."""
 
 
+class Stateful(Protocol):
+    """The part of an objective that evaluating it changes, such as a warm start."""
+
+    def state(self) -> State: ...
+
+    def restore(self, state: State) -> None: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Point:
+    """A subclass adds whatever else its optimiser carries from step to step: numbers, and tensors with some axis."""
+
     theta: Tensor
     loss: float
 
     def state(self) -> State:
-        return {}
+        return {name: x if isinstance(x, Tensor) else torch.tensor(np.array(x)) for name, x in vars(self).items()}
+
+    @classmethod
+    def restored(cls, state: State, device: torch.device) -> Self:
+        own: dict[str, Any] = {name: x.to(device) if x.ndim else x.item() for name, x in state.items()}
+        return cls(**own)
 
 
 Minimised = TypeVar("Minimised")
@@ -37,9 +54,7 @@ Yielded = TypeVar("Yielded", bound=Iterate)
 
 
 class Optimizer(ABC, Generic[Minimised, Yielded]):
-    """Its settings. The `Monitor` runs it: that counts the steps, reports them, and saves them if it is `resumable`."""
-
-    resumable = False
+    """Its settings. The `Monitor` runs it: that counts the steps, reports them, and saves them."""
 
     @abstractmethod
     def steps(self, objective: Minimised, theta: Tensor, saved: State) -> Iterator[Yielded]:

@@ -50,7 +50,6 @@ class EarlyStopping(Optimizer[Validated, Best]):
     adam: Adam
     patience: int
     decay: float = 1
-    resumable = True
 
     def steps(self, objective: Validated, theta: Tensor, saved: State) -> Iterator[Best]:
         path = self.adam.steps(objective, theta, part(saved, "run"))

@@ -54,6 +54,8 @@ OCCASIONAL = (
     "average_precision",
     *circuits.SCORES,
     "held_out_energy",
+    "forecast_energy",
+    "w1",
     "stopped_at",
 )
 """Scores that only some problems, models or methods have."""

@@ -1,4 +1,4 @@
-"""All that imports MLflow. Importing it changes the environment, so showing or saving a fit never does."""
+"""All that reads or writes MLflow. Importing it changes the environment, so showing or saving a fit never does."""
 
 import os
 

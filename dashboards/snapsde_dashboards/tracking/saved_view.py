@@ -13,8 +13,16 @@ def of(plan: Plan) -> str:
     """The current code's runs side by side, with the grid's axes, the scores, and the curves on logarithmic axes."""
     columns = [f"params.`{axis}`" for axis in plan.axes[:MOST_COLUMNS]]
     columns += [f"metrics.`{score}`" for score in (*plan.scores[:MOST_COLUMNS], "converged", "seconds")]
-    curves = ["drift_rel_ise", "diffusion_mse"] if any(trial.get("problem") for trial in plan.trials.values()) else []
-    line = {"type": "LINE", "scaleType": "log", "xAxisKey": "step", "xAxisScaleType": "linear", "lineSmoothness": 0}
+    trials = plan.trials.values()
+    curves = ["forecast_energy"] * any(trial.get("holdout") or "leave_out" in trial for trial in trials)
+    curves += ["drift_rel_ise", "diffusion_mse"] * any(trial.get("problem") for trial in trials)
+    line = {
+        "type": "LINE",
+        "scaleType": "log",
+        "xAxisKey": "step",
+        "xAxisScaleType": "log" if "forecast_energy" in curves else "linear",
+        "lineSmoothness": 0,
+    }
     line |= {"metricSectionId": NAME, "runsCountToCompare": 20, "deleted": False, "isGenerated": True}
     state = {
         "searchFilter": "" if plan.reuse else f"tags.code = '{plan.code}'",

@@ -16,7 +16,8 @@ from mlflow.exceptions import MlflowException
 from snapsde import InputError
 from snapsde_dashboards import flavour
 from snapsde_dashboards.records import SILENT_SECONDS, Plan, Pulse, Record
-from snapsde_dashboards.tracking import saved_view, store
+from snapsde_dashboards.tracking import database, saved_view, store
+from snapsde_dashboards.tracking.reader import ARTIFACTS, FORMAT, FORMAT_TAG, PLAN, TRIALS, named_store, pulse
 from snapsde_dashboards.tracking.update import RunUpdate
 
 BATCH = 800
@@ -50,68 +51,72 @@ class Tracker:
 
     def __init__(self, out: Path, name: str, code: str) -> None:
         self.mlflow, self.code = store.client(out, create=True), code
-        self.local = store.store_uri(out).startswith("sqlite")
+        self.local = bool(database.file(out))
         with FileLock(out / ".store.lock"):
             if not self.mlflow.get_experiment_by_name(name):
-                artifacts = None if store.store_uri(out).startswith("http") else (out / ".artifacts" / name).as_uri()
+                artifacts = None if named_store().startswith("http") else (out / ARTIFACTS / name).as_uri()
                 try:
-                    self.mlflow.create_experiment(name, artifacts, {"snapsde_format": store.FORMAT})
+                    self.mlflow.create_experiment(name, artifacts, {FORMAT_TAG: str(FORMAT)})
                 except MlflowException as error:
                     if error.error_code != "RESOURCE_ALREADY_EXISTS":
                         raise
-        self.store = store.Store(self.mlflow, name)
+        self.store, self.reader = store.Store(self.mlflow, name), database.opened(out, name)
         self.written: dict[tuple[str, str], _Written] = {}
         self.records: dict[tuple[str, str], Record] = {}
         self.doubtful: set[tuple[str, str]] = set()
         self._claim()
+        if self.store.version != str(FORMAT):
+            self.mlflow.set_experiment_tag(self.store.experiment, FORMAT_TAG, str(FORMAT))
         self.reconcile()
 
     def _claim(self) -> None:
         """Becomes the study's only driver."""
         mine, name = Pulse.now(None), self.store.name
 
-        def refuse_rivals(parents: list[Run]) -> None:
-            for other in filter(None, map(store.pulse, parents)):
+        def refuse_rivals(parents: list[Record]) -> None:
+            for other in filter(None, map(pulse, parents)):
                 if (other.host, other.pid) != (mine.host, mine.pid):
                     raise InputError(
                         f"The study {name} is already running, as process {other.pid} on {other.host}. If that has "
                         f"just been killed, try again in {SILENT_SECONDS} s."
                     )
 
-        refuse_rivals(parents := self.store.parents())
-        self.parents = {parent.data.tags["code"]: parent for parent in parents}
+        refuse_rivals(parents := self.reader.parents())
+        self.parents = {parent.code: parent for parent in parents}
         tags = {"study": name, "code": self.code, "began": str(time.time_ns()), "pulse": str(mine)}
         if new := self.code not in self.parents:
             title = f"{name} (code {self.code[:6]})"
-            self.parents[self.code] = self.mlflow.create_run(self.store.experiment, tags=tags, run_name=title)
-        self.parent, self.notes = self.parents[self.code].info.run_id, dict(self.parents[self.code].data.tags)
+            self.parents[self.code] = store.record(
+                self.mlflow.create_run(self.store.experiment, tags=tags, run_name=title)
+            )
+        self.parent, self.notes = self.parents[self.code].run, dict(self.parents[self.code].tags)
         self.note(tags)
         self.mlflow.update_run(self.parent, "RUNNING")
         if not self.local:
             time.sleep(CLAIM_SECONDS)
             try:
-                refuse_rivals(
-                    [parent for parent in self.store.parents() if parent.info.run_id <= self.parent or not new]
-                )
+                refuse_rivals([parent for parent in self.store.parents() if parent.run <= self.parent or not new])
             except InputError:
                 if new:
                     self.mlflow.delete_run(self.parent)
                 raise
         for parent in parents:
-            if parent.info.status == "RUNNING" and parent.info.run_id != self.parent:
-                self.mlflow.set_terminated(parent.info.run_id, "KILLED")
+            if parent.status == "running" and parent.run != self.parent:
+                self.mlflow.set_terminated(parent.run, "KILLED")
 
     def reconcile(self) -> None:
         """Reads the runs. It ends those of a driver that was killed, and drops any that a lost reply made twice."""
         self.written.clear()
-        for run in sorted(self.store.runs(), key=lambda run: run.info.status != "FINISHED"):
-            if (which := (run.data.tags["trial_key"], run.data.tags.get("code", ""))) in self.written:
-                self.mlflow.delete_run(run.info.run_id)
-                continue
-            if run.info.status == "RUNNING":
-                self.mlflow.set_terminated(run.info.run_id, "KILLED")
-                run = self.mlflow.get_run(run.info.run_id)
-            self.written[which], self.records[which] = _Written.of(run), store.record(run)
+        for record in sorted(self.reader.records(), key=lambda record: record.status != "finished"):
+            if (which := (record.tags[TRIALS], record.code)) in self.written:
+                self.mlflow.delete_run(record.run)
+            elif record.status == "finished":
+                self.written[which], self.records[which] = _Written(record.run, "FINISHED"), record
+            else:
+                if record.status == "running":
+                    self.mlflow.set_terminated(record.run, "KILLED")
+                run = self.mlflow.get_run(record.run)
+                self.written[which], self.records[which] = _Written.of(run), store.record(run)
 
     def write(self, update: RunUpdate) -> None:
         if (which := (update.key, update.code)) in self.doubtful:
@@ -121,7 +126,7 @@ class Tracker:
         self.doubtful.add(which)
         if which not in self.written:
             tags = {**_clipped(update.tags), "trial_key": update.key, "code": update.code}
-            tags |= {"mlflow.parentRunId": parent.info.run_id} if (parent := self.parents.get(update.code)) else {}
+            tags |= {"mlflow.parentRunId": parent.run} if (parent := self.parents.get(update.code)) else {}
             run = self.mlflow.create_run(self.store.experiment, int(1000 * update.began), tags, update.name)
             self.written[which] = _Written(run.info.run_id, "RUNNING", tags=tags)
         if (written := self.written[which]).status != "FINISHED":
@@ -145,6 +150,8 @@ class Tracker:
         elif written.status != update.status:
             self.mlflow.update_run(run, update.status)
         written.status, written.described, written.tags = update.status, True, tags
+        if update.status == "FINISHED":  # It is never written again.
+            written.tags, written.last = {}, {}
 
     def upload(self, run: str, files: Mapping[str, bytes]) -> None:
         if not files:
@@ -163,7 +170,7 @@ class Tracker:
     def announce(self, plan: Plan) -> None:
         text = plan.to_json()
         if self.notes.get("plan") != (digest := hashlib.sha256(text).hexdigest()[:16]):
-            self.upload(self.parent, {store.PLAN: text})
+            self.upload(self.parent, {PLAN: text})
             self.mlflow.set_experiment_tag(self.store.experiment, saved_view.TAG, saved_view.of(plan))
             self.note({"plan": digest, "budget": plan.budget})
 

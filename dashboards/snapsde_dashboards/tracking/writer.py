@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from snapsde_dashboards.tracking.store import StoreError, cause
+from snapsde_dashboards.tracking.reader import StoreError
+from snapsde_dashboards.tracking.store import cause
 from snapsde_dashboards.tracking.tracker import Tracker
 from snapsde_dashboards.tracking.update import RunUpdate
 

@@ -1,8 +1,8 @@
-"""Options that hold lists."""
+"""Lists as they are typed in an option."""
 
 import csv
 
-import typer
+from snapsde.errors import InputError
 
 
 def items(text: str) -> list[str]:
@@ -14,7 +14,7 @@ def number(text: str, form: str) -> float:
     try:
         return float(text)
     except ValueError:
-        raise typer.BadParameter(f"expected {form}, and {text!r} is no number.") from None
+        raise InputError(f"Expected {form}, and {text!r} is no number.") from None
 
 
 def assignments(pairs: list[str]) -> dict[str, float]:
@@ -25,7 +25,7 @@ def limits(pairs: list[str]) -> dict[str, tuple[float | None, float | None]]:
     found, form = {}, "name=low:high, as in a=0:10 or b=0:"
     for name, _, ends in (pair.rpartition("=") for pair in pairs):
         if ends.count(":") != 1:
-            raise typer.BadParameter(f"expected {form}, not {ends!r}.")
+            raise InputError(f"Expected {form}, not {ends!r}.")
         low, high = (number(end, form) if end.strip() else None for end in ends.split(":"))
         found[name.strip()] = low, high
     return found
