@@ -3,14 +3,15 @@
 import argparse
 import io
 import resource
-import subprocess
 import sqlite3
+import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
@@ -40,7 +41,12 @@ def ours(out: Path, count: int, points: int = 0, wait: float = 0, workers: int |
         for step in range(1, points + 1):
             bench.report(Point(step, points, time.time(), {"loss": 1 / step}))
         time.sleep(wait)
-        return Outcome({"drift_rel_ise": (1 + trial.seed % 3) * trial.dim / trial.n, "diffusion_mse": 1 / trial.n}, True, 0.01 + wait, {"curves.csv": b""})
+        return Outcome(
+            {"drift_rel_ise": (1 + trial.seed % 3) * trial.dim / trial.n, "diffusion_mse": 1 / trial.n},
+            True,
+            0.01 + wait,
+            {"curves.csv": b""},
+        )
 
     out.mkdir()
     (out / "cost.yaml").write_text(STUDY.format(seeds=list(range(count // 4)), out=out))
@@ -91,12 +97,27 @@ def command(*arguments: object, status: int = 0) -> float:
 
 
 def trivial(out: Path, count: int) -> float:
-    seconds, peak = ours(out, count), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    with closing(sqlite3.connect(out / "mlflow.db")) as store:
-        ends = [end / 1000 for (end,) in store.execute("SELECT end_time FROM runs ORDER BY end_time")]
-    tenths = " ".join(f"{(b - a) / (count // 10):.3f}" for a, b in pairwise(ends[:: count // 10]))
-    print(f"{count:,} trivial trials: {seconds:.0f} s, or {seconds / count:.3f} s each. The driver's peak: {peak:.2f} GiB")
-    print(f"Seconds a trial, in each tenth of them: {tenths}", flush=True)
+    arrivals: list[float] = []
+
+    def watch() -> None:
+        """When each further tenth of the results is in the store."""
+        while len(arrivals) < 10:
+            time.sleep(0.25)
+            with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{out}/mlflow.db?mode=ro", uri=True)) as store:
+                (ended,) = store.execute("SELECT count(*) FROM runs WHERE status = 'FINISHED'").fetchone()
+                arrivals.extend([time.perf_counter()] * (10 * ended // count - len(arrivals)))
+
+    threading.Thread(target=watch, daemon=True).start()
+    began, seconds, peak = (
+        time.perf_counter(),
+        ours(out, count),
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    )
+    tenths = " ".join(f"{(b - a) / (count / 10):.3f}" for a, b in pairwise([began, *arrivals]))
+    print(
+        f"{count:,} trivial trials: {seconds:.0f} s, or {seconds / count:.3f} s each. The driver's peak: {peak:.2f} GiB"
+    )
+    print(f"Seconds a trial, in each tenth of them, with start-up in the first: {tenths}", flush=True)
     return seconds
 
 

@@ -41,6 +41,7 @@ def steps(tracker, name):
 @pytest.mark.parametrize("lost", ["create_run", "log_batch", "log_artifacts", "set_terminated"])
 def test_a_write_whose_reply_is_lost_is_repeated_with_no_duplicate(out, lost):
     tracker = Tracker(out, lost, "c1")
+    tracker.reader = tracker.store  # As for a server.
     real = getattr(tracker.mlflow, lost)
 
     def unanswered(*arguments):

@@ -1,12 +1,15 @@
 """Runs trials as Ray Tune trials, and relays what they report to the driver. Import it once Ray is set up."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
 from ray import tune
 from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.tune import registry
+from ray.tune.experiment import trial as tune_trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
@@ -47,6 +50,8 @@ def execute(
         return tune.PlacementGroupFactory([share(config["trial"]).bundle])
 
     relay = _Relay(listener, FALSE_STARTS * slots)
+    # Tune would fetch the worker's class and unpickle it twice for each trial, which takes longer than all the rest.
+    vars(tune_trial).update(get_trainable_cls=cache(registry.get_trainable_cls), validate_trainable=lambda name: None)
     tune.Tuner(
         tune.with_resources(tune.with_parameters(Worker, job=job), request),
         tune_config=tune.TuneConfig(
@@ -108,10 +113,20 @@ class _Scheduler(_Unsaved, FIFOScheduler):
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
         """The next that is not about to have a worker. Tune gives it any idle one, and ends the one it was to have."""
+        _forget_ended(tune_controller)
         live = sorted(tune_controller.get_live_trials(), key=lambda trial: int(trial.experiment_tag.partition("_")[0]))
         waiting = [trial for trial in live if trial.status == "PENDING"]
         starting = self.slots - 1 - sum(trial.status == "RUNNING" for trial in live)
         return waiting[min(max(starting, 0), len(waiting) - 1)] if waiting else None
+
+
+def _forget_ended(controller: Any) -> None:
+    """Tune keeps every trial, looks through them all at each step, and saves them all at the end."""
+    for ended in (controller._stopped_trials, controller._failed_trials):
+        for trial in [trial for trial in ended if trial not in controller._trial_to_actor and len(ended) > 1]:
+            for kept in (ended, controller._trials_to_cache, controller._live_trials):
+                kept.discard(trial)
+            controller._trials.remove(trial)
 
 
 class _Relay(_Unsaved, tune.Callback):

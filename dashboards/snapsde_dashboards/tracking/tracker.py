@@ -14,6 +14,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from snapsde import InputError
+from snapsde.results.folders import replacing
 from snapsde_dashboards import flavour
 from snapsde_dashboards.records import SILENT_SECONDS, Plan, Pulse, Record
 from snapsde_dashboards.tracking import database, saved_view, store
@@ -156,10 +157,10 @@ class Tracker:
     def upload(self, run: str, files: Mapping[str, bytes]) -> None:
         if not files:
             return
+        if isinstance(self.reader, database.Database):  # MLflow would only copy them there, after reading the run.
+            return _put(Path(self.reader.artifact(run, "")), files)
         with tempfile.TemporaryDirectory() as folder:
-            for name, content in files.items():
-                (Path(folder) / name).parent.mkdir(exist_ok=True)
-                (Path(folder) / name).write_bytes(content)
+            _put(Path(folder), files)
             self.mlflow.log_artifacts(run, folder)
 
     def note(self, tags: Mapping[str, str]) -> None:
@@ -176,6 +177,13 @@ class Tracker:
 
     def end(self, status: str) -> None:
         self.mlflow.set_terminated(self.parent, status)
+
+
+def _put(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / name) as draft:
+            draft.write_bytes(content)
 
 
 def _clipped(values: Mapping[str, object]) -> dict[str, str]:
