@@ -40,6 +40,8 @@ ARMS = 4
 LAST_FAULT = 0.7
 """As a share of the trials that have ended."""
 OUTAGE_SECONDS = 3
+BUSY = ".train"
+"""In the title of a Ray worker that has a trial."""
 NAMESPACE = ("unshare", "--map-root-user", "--mount")
 QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
@@ -74,6 +76,11 @@ class Rig:
     def uri(self) -> str:
         return f"http://{nodes.LOOPBACK}:{self.port}"
 
+    def study(self, count: int) -> tuple[Trial, ...]:
+        (path := self.root / "faults.yaml").write_text(STUDY.format(seeds=[*range(count // ARMS)]))
+        self.job, self.trials = None, load(str(path)).trials
+        return self.trials
+
     def done(self) -> bool:
         """Whether a sweep has ended well. If none is running and the server is up, it submits one."""
         if self.job and (status := self.job.poll()) in (None, 0):
@@ -100,11 +107,11 @@ class Rig:
                         yield process
 
     def kill_worker(self, rng: random.Random) -> bool:
-        busy = [*self.processes("ray::Worker.train", self.nodes)]
+        busy = [*self.processes(BUSY, self.nodes)]
         return bool(busy) and killed(rng.choice(busy))
 
     def kill_node(self, rng: random.Random) -> bool:
-        if not (busy := [node for node in self.nodes[1:] if any(self.processes("ray::Worker.train", [node]))]):
+        if not (busy := [node for node in self.nodes[1:] if any(self.processes(BUSY, [node]))]):
             return False
         self.nodes.remove(node := rng.choice(busy))
         found = killed(node.process)
@@ -112,18 +119,18 @@ class Rig:
         return found
 
     def kill_driver(self, rng: random.Random) -> bool:
-        return any(self.processes("ray::Worker.train", self.nodes)) and any(
+        return any(self.processes(BUSY, self.nodes)) and any(
             map(killed, [*self.processes("snapsde sweep", self.nodes[:1])])
         )
 
     def kill_tracker(self, rng: random.Random) -> bool:
-        if found := any(self.processes("ray::Worker.train", self.nodes)) and killed(self.server):
+        if found := any(self.processes(BUSY, self.nodes)) and killed(self.server):
             time.sleep(OUTAGE_SECONDS)
             self.serve()
         return found
 
     def fill_disk(self, rng: random.Random) -> bool:
-        if not any(self.processes("ray::Worker.train", self.nodes)):
+        if not any(self.processes(BUSY, self.nodes)):
             return False
         with suppress(OSError), (self.out / "filler").open("wb", buffering=0) as filler:
             while True:
@@ -176,14 +183,14 @@ def disturbed(rig: Rig, faults: list[Callable[[random.Random], bool]], count: in
     """Each fault comes a moment after a random number of trials have ended, so they all come on any machine."""
     rng.shuffle(faults)
     plan = [*zip(sorted(rng.uniform(0, LAST_FAULT * count) // 1 for _ in faults), faults, strict=True)]
-    while not rig.done():
-        if rig.sweeps > 2 * len(faults) + 1:
+    while not (done := rig.done()) or plan:
+        if done:  # The trials were too few for the faults.
+            rig.study(len(rig.trials) + 2 * ARMS)
+        if rig.sweeps > 3 * len(faults):
             raise SystemExit(f"The sweep keeps failing:\n{(rig.root / 'sweep.log').read_text()[-3000:]}")
         time.sleep(rng.uniform(0.1, 0.5))
         if plan and (ended := rig.ended()) >= plan[0][0] and plan[0][1](rng):
             print(f"After {ended} trials: {plan.pop(0)[1].__name__.replace('_', ' ')}", flush=True)
-    if plan:
-        raise SystemExit(f"The sweep ended before {len(plan)} of the faults. Give it more trials.")
 
 
 def main() -> None:
@@ -198,13 +205,11 @@ def main() -> None:
     os.chdir(root)
     os.environ.update(HOME=str(root))  # So its cluster is known to no other command.
     os.environ.pop("MLFLOW_TRACKING_URI", None)
-    Path("faults.yaml").write_text(STUDY.format(seeds=[*range(count // ARMS)]))
     (rig := Rig(root)).out.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={32 + count}m", "tmpfs", rig.out], check=True)
-    trials = load("faults.yaml").trials
     try:
         with ThreadPoolExecutor(1) as aside:
-            expected = aside.map(undisturbed, trials)
+            expected = aside.map(undisturbed, trials := rig.study(count))
             rig.start()
             faults = [rig.kill_worker] * options.workers + [
                 rig.kill_node,
@@ -212,13 +217,14 @@ def main() -> None:
                 rig.kill_tracker,
             ] * options.others
             disturbed(rig, [*faults, rig.fill_disk], count, random.Random(options.seed))
-            wrong = [*differences(rig, {trial.key: own for trial, own in zip(trials, expected, strict=True)})]
+            outcomes = [*expected, *map(undisturbed, more := [own for own in rig.trials if own not in trials])]
+            wrong = [*differences(rig, {own.key: x for own, x in zip([*trials, *more], outcomes, strict=True)})]
     finally:
         rig.close()
     if wrong:
         raise SystemExit("\n".join(wrong))
     took = f"{rig.sweeps} sweeps and {time.perf_counter() - began:.0f} s"
-    print(f"All {count} results are in the store once, and equal an undisturbed run's. It took {took}.")
+    print(f"All {len(rig.trials)} results are in the store once, and equal an undisturbed run's. It took {took}.")
 
 
 if __name__ == "__main__":
