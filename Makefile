@@ -8,19 +8,21 @@ ARGS ?=
 
 BIN := .venv/bin
 READY := .venv/.installed
-STUDIES := $(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml)))
+STUDIES := $(filter-out benchmark,$(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml))))
 
-.PHONY: help install test test-lowest test-latest test-cells lint reproduce-appendix-c reproduce ui bench evidence gpu-check
+.PHONY: help install test test-lowest test-latest test-cells lint reproduce-appendix-c reproduce ui bench faults test-moscot evidence gpu-check
 
 help:
 	@echo "make install               create .venv, with the snapsde command in .venv/bin"
 	@echo "make reproduce-appendix-c  run Appendix C (BUDGET=quick|standard|paper, OUT=runs)"
-	@echo "make reproduce             run every study"
+	@echo "make reproduce             run every study that needs no data"
 	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
 	@echo "make test                  run the linters and the tests"
 	@echo "make test-lowest           run the tests on the oldest libraries that pyproject.toml allows"
 	@echo "make test-latest           run them on the newest (PYTHON=python3.13)"
 	@echo "make test-cells            test the export to scanpy and CellRank (PYTHON=python3.12 or later)"
+	@echo "make test-moscot           test the estimator that calls moscot"
+	@echo "make faults                kill parts of a sweep of 300 trials, and check every result"
 	@echo "make bench                 time the kernel beside plain PyTorch, and torchsde with POT"
 	@echo "make evidence              measure coverage, the networks, the default fit, pairings, each heuristic and a sweep's overhead"
 	@echo "make gpu-check             check CUDA against the CPU, and time it"
@@ -62,6 +64,12 @@ test-cells:
 	.venv-cells/bin/python -c 'import cellrank'
 	.venv-cells/bin/python -m pytest tests/test_fates.py
 
+test-moscot:
+	$(PYTHON) -m venv .venv-moscot
+	.venv-moscot/bin/python -m pip install --quiet --disable-pip-version-check $$(grep '^torch==' constraints.txt) pytest hypothesis --editable '.[moscot]'
+	.venv-moscot/bin/python -c 'import moscot'
+	.venv-moscot/bin/python -m pytest tests/test_trial_is_fit.py -k moscot
+
 reproduce-appendix-c: $(READY)
 	$(BIN)/snapsde sweep appendix-c budget=$(BUDGET) 'out=$(OUT)' $(ARGS)
 
@@ -76,6 +84,9 @@ ui: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+faults: $(READY)
+	$(BIN)/python benchmarks/faults.py $(ARGS)
 
 evidence: $(READY)
 	$(BIN)/python benchmarks/intervals.py

@@ -76,6 +76,11 @@ class Hoarding(Loss):
         time.sleep(30)
 
 
+class Stuck(Loss):
+    def __call__(self, clouds, rng):
+        time.sleep(600)
+
+
 class Dying(Loss):
     def __call__(self, clouds, rng):
         os.kill(os.getpid(), 9)

@@ -13,8 +13,10 @@ import pandas as pd
 import psutil
 import pytest
 
-from conftest import ROOT, command, user_environment
+import snapsde
+from conftest import ROOT, command, ornstein_uhlenbeck, user_environment
 from network import assert_loopback_only, traced
+from snapsde.data.readers import to_table
 from sweeping import STEPS, assert_finished_once, assert_none_left, own_study, running, runs, until, waiting
 
 APART = ("unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs none "$GATE/runs" && exec "$@"', "sh")
@@ -109,6 +111,14 @@ def test_a_trial_that_cannot_see_its_gpu_fails_with_that_reason(cluster):
     assert "Ray gave this trial a GPU, and PyTorch finds no GPU" in " ".join(
         cluster.job("submit", "--", "sh", "-c", sweep).split()
     )
+
+
+def test_validate_shares_its_fits_among_the_cluster_that_is_up(cluster, tmp_path):
+    to_table(data := ornstein_uhlenbeck(200, 0, (0, 0.3, 0.6, 1))).to_csv(tmp_path / "cells.csv", index=False)
+    arguments = "validate", tmp_path / "cells.csv", "--drift=linear", "--cluster", "--out", tmp_path / "out"
+    done = command(*arguments, before=traced(tmp_path / "network.log"), **cluster.here)
+    assert str(snapsde.validate(data, snapsde.SDE("linear"))) in done.stdout, done.stdout + done.stderr
+    assert_loopback_only(tmp_path / "network.log")
 
 
 def test_a_private_home_keeps_the_users_credentials_and_packages(tmp_path):

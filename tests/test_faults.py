@@ -4,12 +4,13 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import boto3
 import psutil
 import pytest
 
-from conftest import command
+from conftest import ROOT, command, user_environment
 from rig import STRETCH
 from snapsde_sweeps import rerun, study
 from sweeping import (
@@ -72,24 +73,28 @@ def test_a_trial_outlives_its_worker_an_interrupt_and_its_driver_with_the_same_n
 
 
 def test_bad_trials_are_recorded_with_their_causes_and_stop_no_other(own, tmp_path):
-    """With HOARD=1, Ray may use only 4 GiB more than is in use, and kills the first trial for taking that."""
+    """With HOARD=1, the first has no limit of its own: Ray may use only 4 GiB more than is in use, and kills it."""
     memory, limit = psutil.virtual_memory(), {}
     if roomy := "HOARD" in os.environ:
         limit["RAY_memory_usage_threshold"] = str(1 - (memory.available - 4 * 2**30) / memory.total)
-    names = ("Hoarding" if roomy else "Dying", "Raising", "Diverging", "Greedy", "Sorted")
-    losses = f"grid.loss={[f'mine:{name}' for name in names]}"
-    done = command("sweep", own, losses, *["workers=1"] * roomy, cwd=tmp_path, GATE=str(tmp_path), **limit)
+    causes = {
+        "Hoarding": "ran out of memory" + (" with a node to itself" if roomy else ", at a peak of 1."),
+        "Stuck": "TimeoutError: It was ended after",
+        "Dying": "worker died",
+        "Raising": "ArithmeticError: <b>no</b> good",
+        "Diverging": "diverged",
+        "Greedy": "MemoryError: It ran out of memory, at a peak",
+        "Sorted": None,
+    }
+    limits = {"Hoarding": {} if roomy else {"memory_limit": 1}, "Stuck": {"timeout_seconds": 1}}
+    arms = {name: {"loss": f"mine:{name}", **limits.get(name, {})} for name in causes}
+    own.write_text(own.read_text().replace('loss: "mine:Gated", ', ""))
+    done = command("sweep", own, f"arms={arms}", f"grid.arm={[*arms]}", cwd=tmp_path, GATE=str(tmp_path), **limit)
     assert done.returncode == 1, done.stdout + done.stderr
-    assert list(table(tmp_path).status) == ["failed"] * 4 + ["finished"]
-    causes = (
-        "ran out of memory" if roomy else "worker died",
-        "ArithmeticError: <b>no</b> good",
-        "diverged",
-        "MemoryError",
-    )
-    assert all(cause in error for cause, error in zip(causes, table(tmp_path).error, strict=False))
+    assert list(table(tmp_path).status) == ["failed"] * 6 + ["finished"]
+    assert all(cause in error for cause, error in zip(causes.values(), table(tmp_path).error[:6], strict=False))
     _, trials, parents = runs(tmp_path)
-    assert sorted(run.info.status for run in (*trials, *parents)) == ["FAILED"] * 5 + ["FINISHED"]
+    assert sorted(run.info.status for run in (*trials, *parents)) == ["FAILED"] * 7 + ["FINISHED"]
     page = (tmp_path / "runs/own/report.html").read_text()
     assert "raise ArithmeticError(&#34;&lt;b&gt;no" in page
     assert "<b>no" not in page
@@ -181,6 +186,15 @@ def test_a_full_disk_and_an_unwritable_one_give_clear_errors_and_lose_no_finishe
     shutil.rmtree(tmp_path / "runs")
     (tmp_path / "kept").rename(tmp_path / "runs")
     assert_finished_once(tmp_path)
+    assert_none_left(tmp_path)
+
+
+def test_a_short_run_of_the_benchmark_of_faults_loses_and_changes_nothing(tmp_path):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "--map-root-user", "--mount", "true"]).returncode:
+        pytest.skip("there are no mount namespaces, in which to make a small disk")
+    script = [sys.executable, ROOT / "benchmarks/faults.py", "--trials=16", "--workers=1", "--others=1"]
+    done = subprocess.run(script, env=user_environment(GATE=str(tmp_path)), capture_output=True, text=True, timeout=600)
+    assert (done.returncode, done.stdout.count("After ")) == (0, 5), done.stdout + done.stderr
     assert_none_left(tmp_path)
 
 

@@ -17,7 +17,7 @@ from released.cases import CASES, measured, module
 from snapsde.results import folders
 from snapsde.validation import HeldOut
 from snapsde_dashboards import publishing
-from snapsde_dashboards.tracking import store
+from snapsde_dashboards.tracking import database, store
 from snapsde_sweeps import rerun, study, sweep
 
 RELEASED = ROOT / "tests" / "released"
@@ -117,6 +117,14 @@ def test_a_stored_fate_map_is_known_as_ours_and_a_stored_clamp_holds(tmp_path):
     fit = snapsde.load(tmp_path / "fits" / "a gene held")
     assert fit.preparation.undo(fit.sample(1, 20))[:, 0] == pytest.approx(0.5)
     assert (fit.preparation.embedding, fit.preparation.embedded.shape) == ("umap", (750, 5))
+
+
+def test_a_stored_benchmark_is_reported_and_its_trials_are_todays(tmp_path):
+    shutil.unpack_archive(RELEASED / "store-2.tar.xz", tmp_path)
+    publishing.report(database.opened(tmp_path / "runs", "small"), tmp_path / "report.html")
+    assert "theirs 0.250" in (tmp_path / "report.html").read_text()
+    for trial in study.load(str(tmp_path / "small.yaml")).trials:
+        assert rerun.in_store(trial.key, tmp_path / "runs")[0].config == trial.config
 
 
 def test_a_stored_sweep_is_reported_reused_and_given_what_its_outbox_held(stored, monkeypatch):

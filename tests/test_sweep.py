@@ -1,15 +1,18 @@
 """Sweeps through real Ray and real MLflow, run as a user would run them."""
 
+import base64
 import platform
 import shutil
 import urllib.error
 import urllib.request
 from importlib.metadata import version
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import snapsde
+import snapsde_sweeps
 from conftest import ROOT, command, ornstein_uhlenbeck
 from network import assert_loopback_only, traced
 from snapsde.data.readers import to_table
@@ -98,39 +101,54 @@ def test_a_grown_grid_needs_only_its_new_trials_and_changed_code_needs_them_all(
     assert "2 have results from another version" in said
 
 
-def test_the_ui_serves_the_runs_on_loopback_with_the_assistant_off(swept, tmp_path):
-    port = free_port()
+def test_the_ui_serves_the_runs_of_a_copied_folder_on_loopback_behind_a_password(swept, tmp_path):
+    port, login = free_port(), {}
+    shutil.copytree(swept / "runs", tmp_path / "runs")
+    (result,) = tmp_path.glob(f"runs/.artifacts/*/{(run := runs(swept, NAME)[1][0].info.run_id)}/*/model/result.json")
+    result.write_text("the copy")
 
     def get(path, **headers):
         try:
-            request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", headers=headers)
+            request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", headers=login | headers)
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
                 return reply.read().decode()
         except urllib.error.HTTPError as error:
             return error.code
 
-    with running("ui", "--port", port, "--no-browser", cwd=swept, before=traced(tmp_path / "network.log")) as server:
-        assert f"{port}/snapsde#/experiments/1/runs" in server.stdout.readline()
-        assert "<title>MLflow" in get("")
-        assert '"format": 6' in get(
-            f"get-artifact?path=model/result.json&run_uuid={runs(swept, NAME)[1][0].info.run_id}"
+    with running("ui", "--port", port, "--no-browser", cwd=tmp_path, before=traced(tmp_path / "network.log")) as server:
+        assert f"{port}/snapsde#/experiments/1/runs" in (said := server.stdout.readline())
+        secret, artifact = (
+            said.partition("://")[2].partition("@")[0],
+            f"get-artifact?path=model/result.json&run_uuid={run}",
         )
+        for wrong in ({}, {"Authorization": f"Basic {base64.b64encode(secret[:-1].encode()).decode()}"}):
+            paths = "", "snapsde", "graphql", artifact, f"api/2.0/mlflow/runs/get?run_id={run}"
+            assert {get(path, **wrong) for path in paths} == {401}
+        login["Authorization"] = f"Basic {base64.b64encode(secret.encode()).decode()}"
+        assert "<title>MLflow" in get("")
+        assert get(artifact) == "the copy"
         assert get("ajax-api/3.0/mlflow/assistant/config") == 404
         assert get("api/2.0/mlflow/experiments/get?experiment_id=1", Host="other.invalid") == 403
     assert_loopback_only(tmp_path / "network.log")
 
 
-def test_a_search_of_a_users_file_stops_poor_trials_early_by_their_held_out_scores(tmp_path, with_store):
+def test_a_search_from_python_stops_poor_trials_early_and_goes_on_in_a_second_call(
+    tmp_path, with_store, monkeypatch, capsys
+):
     with_store(tmp_path / "runs")
     to_table(ornstein_uhlenbeck(300, 0)).to_csv(tmp_path / "cells.csv", index=False)
     (tmp_path / "own.yaml").write_text(SEARCH)
-    done = command("sweep", "own.yaml", cwd=tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
-    rows = table(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_worker_niceness", "0")
+    first, rows = (snapsde_sweeps.run("own.yaml", search={"trials": count}) for count in np.array([4, 8]))
+    pd.testing.assert_frame_equal(first, rows[:4], check_like=True)
+    said, scores = capsys.readouterr().out, [float(run.data.tags["rung.1"]) for run in runs(tmp_path)[1]][::-1]
+    assert list(rows.stopped_at == 10) == [k > 0 and x > np.quantile(scores[:k], 1 / 3) for k, x in enumerate(scores)]
+    assert (said.count("[4/4, "), [*rows.key]) == (2, [*table(tmp_path).key])
     stopped, whole = rows[rows.stopped_at.notna()], rows[rows.stopped_at.isna()]
     assert (list(rows.status), len(runs(tmp_path)[1])) == (["finished"] * 8, 8)
     assert {10, 30} >= set(stopped.stopped_at) != set()
     assert whole.held_out_energy.min() < stopped.held_out_energy.min()
-    assert f"with learning_rate={whole.learning_rate[whole.held_out_energy.idxmin()]:g}." in done.stdout
+    assert f"with learning_rate={whole.learning_rate[whole.held_out_energy.idxmin()]:g}." in said
     again = rerun.run(*rerun.in_store(stopped.key.iloc[0], tmp_path / "runs"), print)
     assert again.scores["held_out_energy"] == stopped.held_out_energy.iloc[0]

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlflow.pyfunc
 import numpy as np
@@ -17,7 +18,7 @@ from packaging.requirements import Requirement
 
 from snapsde_dashboards import publishing, results
 from snapsde_dashboards.records import Plan
-from snapsde_dashboards.tracking import store
+from snapsde_dashboards.tracking import database, store
 from snapsde_dashboards.tracking.tracker import Tracker, _metric_name
 from snapsde_dashboards.tracking.update import RunUpdate
 from snapsde_dashboards.tracking.writer import BackgroundWriter
@@ -117,6 +118,29 @@ def test_any_folder_holds_its_own_store_and_an_infinite_score(name, with_store, 
     tracker.upload(run.info.run_id, {"note.txt": b"kept"})
     assert Path(tracker.store.artifact(run.info.run_id, "note.txt")).read_text() == "kept"
     assert [*tmp_path.iterdir()] == [out] and any(out.rglob("note.txt"))
+
+
+def test_the_tables_read_as_mlflows_client_does(out):
+    tracker = Tracker(out, "both", "c1")
+    for key, update in {"a": BEGUN, "b": replace(ENDED, scores={"x": math.nan, "y": -math.inf}), "c": ENDED}.items():
+        tracker.write(replace(update, key=key, began=ord(key)))
+    tracker.mlflow.delete_run(tracker.records["c", "c1"].run)
+    ours, theirs = (
+        [(own.status, own.run, dict(own.tags), repr(sorted(own.scores.items()))) for own in reader.records()]
+        for reader in (database.Database(out / "mlflow.db", "both"), tracker.store)
+    )
+    assert (ours, len(ours)) == (theirs, 2)
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_a_store_that_was_moved_finds_its_artifacts(with_store, tmp_path, monkeypatch, writable):
+    (tracker := Tracker(with_store(tmp_path / "a%20"), "moved", "c1")).write(ENDED)
+    tracker.end("FINISHED")
+    before = ((out := (tmp_path / "a%20").rename(tmp_path / "b é")) / "mlflow.db").read_bytes()
+    monkeypatch.setattr(database, "os", SimpleNamespace(access=lambda path, mode: writable, W_OK=2))
+    for reader in (database.opened(out, "moved"), store.Store(store.client(out), "moved")):
+        assert Path(reader.artifact(tracker.records["ab", "c1"].run, "curves.csv")).read_text() == "step"
+    assert ((out / "mlflow.db").read_bytes() != before) == writable
 
 
 @given(st.text(max_size=300))

@@ -10,6 +10,7 @@ from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.tune import registry
 from ray.tune.experiment import trial as tune_trial
+from ray.tune.progress_reporter import TrialProgressCallback
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
@@ -65,7 +66,7 @@ def execute(
             name="sweep",
             storage_path=str(scratch),
             verbose=0,
-            callbacks=[relay],
+            callbacks=[relay, _Silent()],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     ).fit()
@@ -127,6 +128,15 @@ def _forget_ended(controller: Any) -> None:
             for kept in (ended, controller._trials_to_cache, controller._live_trials):
                 kept.discard(trial)
             controller._trials.remove(trial)
+
+
+class _Silent(TrialProgressCallback):
+    """In place of Tune's own, which keeps every trial that it has heard of."""
+
+    def on_trial_result(self, *arguments: Any, **info: Any) -> None:
+        pass
+
+    on_trial_complete = on_trial_error = on_trial_result
 
 
 class _Relay(_Unsaved, tune.Callback):

@@ -128,6 +128,7 @@ class Ledger:
         self.updates.clear()
 
     def tick(self) -> None:
+        self.writer.keep_up()
         now = time.monotonic()
         if self.stale and now > self.due["table"]:
             self.write_table()

@@ -1,6 +1,6 @@
 """Writes fixtures: in `tests`, with a release on the path, `python -m released.record KIND`.
 
-The kinds are `results`, `folders`, `second`, `third`, `fourth`, `fifth` and `sixth`.
+The kinds are `results`, `folders`, `second`, `third`, `fourth`, `fifth`, `sixth` and `store`.
 The first two ran at commit bac3f4b, and `second` needs docs/examples on the path too.
 An archive must never be written again: a new format gets a new one.
 """
@@ -44,6 +44,13 @@ trial: {problem: double-well, dim: 1, n: 200, drift: cubic}
 grid: {method: [moments, sliced], seed: [0]}
 budget: quick
 figures: [drifts]
+"""
+BENCHMARK = """
+data: .
+tables: {wells.csv: {standardize: true, published: {theirs: [0.2, 0.3]}}}
+trial: {drift: a*x - x^3, diffusion: s, bounds: "a=0:", leave_out: 0.3}
+estimators: [previous]
+figures: [benchmark]
 """
 LEAVING_THE_OUTBOX = """
 import shutil, sys
@@ -173,6 +180,19 @@ def sixth_format(root):
     shutil.make_archive(HERE / "format-6", "xztar", root)
 
 
+def second_store(root):
+    """What it adds: a table's options, a time left out, an outside estimator and published scores."""
+    from snapsde.data.readers import to_table
+    from snapsde.problems import problem
+
+    to_table(problem("bistable").observe(40, 0)).to_csv(root / "wells.csv", index=False)
+    (root / "small.yaml").write_text(BENCHMARK)
+    subprocess.run([sys.executable, "-m", "snapsde_cli", "sweep", "small.yaml"], cwd=root, check=True)
+    for drawn in [*root.rglob("*.p[nd][gf]"), *root.rglob("report.html")]:
+        drawn.unlink()
+    shutil.make_archive(HERE / "store-2", "xztar", root)
+
+
 def folders(root):
     from snapsde.reading import to_table
 
@@ -192,7 +212,7 @@ def folders(root):
 
 if __name__ == "__main__":
     later = {"second": second_format, "third": third_format, "fourth": fourth_format, "fifth": fifth_format}
-    if write := {"folders": folders, "sixth": sixth_format, **later}.get(sys.argv[1]):
+    if write := {"folders": folders, "sixth": sixth_format, "store": second_store, **later}.get(sys.argv[1]):
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder))
     else:

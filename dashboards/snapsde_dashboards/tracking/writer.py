@@ -12,6 +12,7 @@ from snapsde_dashboards.tracking.tracker import Tracker
 from snapsde_dashboards.tracking.update import RunUpdate
 
 RETRY_SECONDS = 1
+BACKLOG = 50
 
 
 class BackgroundWriter:
@@ -68,6 +69,11 @@ class BackgroundWriter:
             elif was and not trouble:
                 self.say("MLflow is taking records again.")
             time.sleep(RETRY_SECONDS * bool(trouble))
+
+    def keep_up(self) -> None:
+        """Waits a moment if a store on this machine is far behind, since it needs the caller's core to catch up."""
+        with self.change:
+            self.change.wait_for(lambda: len(self.pending) < BACKLOG or self.trouble or not self.tracker.local, 1)
 
     def flush(self, patience: float) -> None:
         """Waits until all is delivered, or until `patience` seconds go by with nothing delivered."""
