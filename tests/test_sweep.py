@@ -116,7 +116,8 @@ def test_the_ui_serves_the_runs_of_a_copied_folder_on_loopback_behind_a_password
             return error.code
 
     with running("ui", "--port", port, "--no-browser", cwd=tmp_path, before=traced(tmp_path / "network.log")) as server:
-        assert f"{port}/snapsde#/experiments/1/runs" in (said := server.stdout.readline())
+        said = server.stdout.readline()
+        assert f"{port}/snapsde#/experiments/1/runs" in said
         secret, artifact = (
             said.partition("://")[2].partition("@")[0],
             f"get-artifact?path=model/result.json&run_uuid={run}",
