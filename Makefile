@@ -10,7 +10,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 STUDIES := $(filter-out benchmark,$(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml))))
 
-.PHONY: help install test test-lowest test-latest test-cells lint reproduce-appendix-c reproduce ui bench faults test-moscot evidence gpu-check
+.PHONY: help install test test-lowest test-latest test-cells lint docs reproduce-appendix-c reproduce ui bench faults test-moscot evidence gpu-check
 
 help:
 	@echo "make install               create .venv, with the snapsde command in .venv/bin"
@@ -18,6 +18,7 @@ help:
 	@echo "make reproduce             run every study that needs no data"
 	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
 	@echo "make test                  run the linters and the tests"
+	@echo "make docs                  build the manual in site/"
 	@echo "make test-lowest           run the tests on the oldest libraries that pyproject.toml allows"
 	@echo "make test-latest           run them on the newest (PYTHON=python3.13)"
 	@echo "make test-cells            test the export to scanpy and CellRank (PYTHON=python3.12 or later)"
@@ -40,6 +41,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 # The tests of Ray and MLflow mostly wait, so two cores keep three workers busy.
 PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
