@@ -24,7 +24,7 @@ help:
 	@echo "make test-cells            test the export to scanpy and CellRank (PYTHON=python3.12 or later)"
 	@echo "make test-moscot           test the estimator that calls moscot"
 	@echo "make faults                kill parts of a sweep of 300 trials, and check every result"
-	@echo "make bench                 time the kernel beside plain PyTorch, and torchsde with POT"
+	@echo "make bench                 time every feature, and the kernel beside plain PyTorch and torchsde with POT"
 	@echo "make evidence              measure coverage, the networks, the default fit, pairings, each heuristic and a sweep's overhead"
 	@echo "make gpu-check             check CUDA against the CPU, and time it"
 

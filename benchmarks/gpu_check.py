@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -155,10 +156,36 @@ def check_likelihood(name: str, device: str) -> dict[str, float]:
     return {"estimates": float((cpu.theta - gpu.theta).abs().max()) / 1e-9}
 
 
+def check_uses(name: str, device: str) -> dict[str, float]:
+    """What fits many times, or asks a fit a question."""
+    data, sde, _, _ = prepare(("bistable", {}, "moments", "fresh"), 10_000)
+    uses = {
+        "validate": lambda **on: [snapsde.validate(data, sde, **on).mean_w1],
+        "compare": lambda **on: [own.weight for own in snapsde.compare(data, ["linear", "cubic"], **on).models],
+        "a bootstrap": lambda **on: [*snapsde.fit(data, sde, bootstrap=10, **on).stderr.values()],
+        "fates": lambda **on: snapsde.fit(data, **on).fates(data.clouds[0][:50], 0, 2).mean().tolist(),
+    }
+    cpu, gpu = (np.array(uses[name](device=where)) for where in ("cpu", device))
+    return {"answers": float(abs(cpu - gpu).max()) / TOLERANCE}
+
+
+def check_checkpoint(name: str, device: str) -> dict[str, float]:
+    """A fit that goes on from its last checkpoint, which is kept on the CPU, ends where it would have."""
+    data, sde, _, _ = prepare(("bistable", {"drift": "gp"} if "process" in name else {}, "moments", "fresh"), 2000)
+    saved: dict[str, torch.Tensor] = {}
+    keeper = SimpleNamespace(
+        load=saved.copy, due=lambda: True, save=lambda state: saved.update({k: x.cpu() for k, x in state.items()})
+    )
+    first, again = (snapsde.fit(data, sde, device=device, checkpoint=keeper).drift(data.clouds[1]) for _ in range(2))
+    return {"drifts": float(abs(first - again).mean()) / TOLERANCE}
+
+
 CHECKS = {
     **dict.fromkeys(reversed(ADAM), check_adam),
     **dict.fromkeys(GAUSS_NEWTON, check_gauss_newton),
     **dict.fromkeys(LIKELIHOODS, check_likelihood),
+    **dict.fromkeys(("validate", "compare", "a bootstrap", "fates"), check_uses),
+    **dict.fromkeys(("a formula's checkpoint", "a Gaussian process's checkpoint"), check_checkpoint),
 }
 
 

@@ -1,4 +1,4 @@
-"""Times snapsde beside the published recipe in plain PyTorch, and on torchsde with POT. See docs/speed.md."""
+"""Times every feature, and the kernel beside plain PyTorch and torchsde with POT. See docs/speed.md."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+import features
 from snapsde.estimators.presets import PUBLISHED_STEPS
 from timing import Timing, measured, moments, simulation, step
 
@@ -103,14 +104,15 @@ def processor() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--tables", nargs="+", choices=["features", *TABLES], default=["features", *TABLES])
+    features.add_options(parser)
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, torch.get_num_threads()}))
     options = parser.parse_args()
     print(f"{processor()}, {torch.backends.cpu.get_cpu_capability()}, PyTorch {torch.__version__}.")
     print(f"A table with no column for them uses {options.threads[-1]} thread(s).")
     for name in options.tables:
         print(f"\n## {name}\n")
-        for k, row in enumerate(TABLES[name](options.threads)):
+        for k, row in enumerate(TABLES[name](options.threads) if name in TABLES else features.table(options)):
             print("| " + " | ".join(map(str, row)) + " |" + ("\n" + "|---" * len(row) + "|") * (k == 0), flush=True)
 
 

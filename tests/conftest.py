@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from snapsde.optimize.monitor import Monitor
 from snapsde.results.equation import Equation
 from snapsde_dashboards.tracking import store  # It silences MLflow before any test imports that.
 
+gc.set_threshold(20_000)  # As the command does.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

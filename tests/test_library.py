@@ -40,8 +40,9 @@ def mapped_apart():
     return libc.mallinfo2().field3 > before
 
 kept = []
-import snapsde
+from snapsde import *
 print(mapped_apart())
+import snapsde._accel.kernels
 snapsde._accel.kernels.keep_freed_memory()
 print(mapped_apart())
 """

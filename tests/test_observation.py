@@ -1,4 +1,4 @@
-"""Measurement noise, windows and learned initial laws, on data from exact laws."""
+"""Measurement noise, windows and learned initial distributions, on data from exact laws."""
 
 from dataclasses import replace
 

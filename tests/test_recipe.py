@@ -82,7 +82,7 @@ def reordered(draws, method):
     def simulation(some, batch=slice(None)):
         return [some[0][:, batch].T, *(noise[:, batch].T for noise in torch.cat(some[1:]))]
 
-    played, each = [], 101  # The initial law's, and one for each time step.
+    played, each = [], 101  # The initial distribution's, and one for each time step.
     if method == "wgan":
         *rows, shares = draws[each : each + 4]
         for k in range(CRITIC_STEPS):

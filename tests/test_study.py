@@ -21,10 +21,10 @@ from snapsde_sweeps.trial import Bench
 from snapsde_sweeps.work import run
 
 
-def test_appendix_c_has_sixty_trials_on_fifteen_data_sets():
+def test_appendix_c_has_five_fits_of_fifteen_data_sets():
     trials = load("appendix-c").trials
-    assert len({trial.key for trial in trials}) == 60
-    assert Counter((trial.n, trial.seed) for trial in trials) == {(10**k, s): 4 for k in range(3, 8) for s in range(3)}
+    assert len({trial.key for trial in trials}) == 75
+    assert Counter((trial.n, trial.seed) for trial in trials) == {(10**k, s): 5 for k in range(3, 8) for s in range(3)}
 
 
 def test_overrides_beat_the_budget():
@@ -32,7 +32,15 @@ def test_overrides_beat_the_budget():
         (10**k, 0) for k in (3, 4, 5)
     }
     trials = load("appendix-c", ["budget=quick", "grid.seed=[4]", "trial.steps=1e2", "trial.n=500"]).trials
-    assert [(trial.seed, trial.method.steps, trial.n) for trial in trials] == [(4, 100, 500)] * 4
+    assert [(trial.seed, trial.method.steps, trial.n) for trial in trials] == [(4, 100, 500)] * 5
+
+
+def test_a_point_that_is_included_gives_way_to_an_override_of_its_fields():
+    def kinds(*overrides):
+        return {(trial.drift, trial.method.name) for trial in load("appendix-c", ["budget=quick", *overrides]).trials}
+
+    assert kinds() - kinds("grid.drift=[cubic,neural]") == {("gp", "moments")}
+    assert kinds("trial.method=sliced") == {("cubic", "sliced"), ("neural", "sliced")}
 
 
 def test_an_arm_is_a_named_set_of_defaults():
@@ -106,7 +114,7 @@ print(run(trial).scores["drift_rel_ise"])
 def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path, few_paths):
     """With few steps and points. The last trial is left pending, as in mid-sweep."""
     data = [f"data={shared_data('gene_growth.csv').parent}"] if name == "benchmark" else []
-    study, records = load(name, ["budget=quick", "trial.steps=3", *data]), {}
+    study, records = load(name, ["budget=quick", "trial.steps=3", *data, *["trial.leave_out=2"] * bool(data)]), {}
     for trial in study.trials[:-1]:
         outcome = run(replace(trial, n=min(trial.n, 300)), Bench(tmp_path / "data"))
         scores = {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}

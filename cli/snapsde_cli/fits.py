@@ -146,7 +146,7 @@ def fit(
     ] = None,
     modules: Modules = None,
     t0: Annotated[
-        float | None, typer.Option(help="The time of a learned initial law. By default, the first snapshot's.")
+        float | None, typer.Option(help="The time of a learned initial distribution. By default, the first snapshot's.")
     ] = None,
     init: Annotated[str | None, typer.Option(help="Starting values, as a=1,b=2.")] = None,
     bounds: Annotated[str | None, typer.Option(help="Limits on parameters, as a=0:10,b=0:.")] = None,
@@ -218,11 +218,11 @@ def fit(
             executor=executor,
             progress=lambda state: bar.update(task, completed=state.step, total=state.steps),
         )
-    try:
-        result.save(folder)
-    finally:  # Neither a closed pipe nor a full disk may lose both.
+    try:  # The report takes seconds to draw, so the summary comes first.
         heading = [f"{snapshots}", *snapshots.preparation.notes, ""] * (kind != "fit")
-        print(*heading, result, "", sep="\n")
+        print(*heading, result, "", sep="\n", flush=True)
+    finally:  # Neither a closed pipe nor a full disk may lose both.
+        result.save(folder)
     print(f"Saved in {folder}")
     if isinstance(result, snapsde.Fit) and (not result.converged or result.findings.undetermined):
         raise typer.Exit(NO_ANSWER)

@@ -1,5 +1,7 @@
 """The `snapsde` command, and its exit status."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -27,6 +29,8 @@ app.add_typer(cluster.app, name="cluster")
 def main(arguments: list[str] | None = None) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):  # Clean up and exit with 130, in a script's background too.
         signal.signal(stop, signal.default_int_handler)
+    gc.set_threshold(20_000)  # Otherwise the garbage collector takes a third of the time, on the libraries' objects.
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="snapsde")
     except ClusterError as error:

@@ -1,7 +1,5 @@
 """The commands that run studies, and look at them."""
 
-import atexit
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +18,6 @@ def sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the trials, and run none.")] = False,
 ) -> None:
     """Run a study's missing trials with Ray Tune, and record them in MLflow."""
-    _collect_seldom()
     from snapsde_sweeps import config
 
     written = config.read(study, overrides or [])  # Before the slow imports, so that a mistake is refused at once.
@@ -59,7 +56,6 @@ def status(
     out: Out = Path("runs"),
 ) -> None:
     """Show what is done, running and failed, and the time left."""
-    _collect_seldom()
     from snapsde.errors import InputError
     from snapsde_dashboards.status import status
     from snapsde_dashboards.tracking import database
@@ -77,7 +73,6 @@ def status(
 @app.command()
 def report(name: Annotated[str, typer.Argument(help="A study's name.")], out: Out = Path("runs")) -> None:
     """Write a study's page, OUT/NAME/report.html, from the MLflow store alone."""
-    _collect_seldom()
     from snapsde_dashboards import publishing
     from snapsde_dashboards.tracking import database
 
@@ -95,12 +90,6 @@ def ui(
     from snapsde_dashboards.tracking.ui import serve
 
     serve(_folder(out), port, browser, lambda message: print(message, flush=True))
-
-
-def _collect_seldom() -> None:
-    """Python's garbage collector otherwise takes a third of the time, on the libraries' objects and the store's."""
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
 
 
 def _folder(out: Path) -> Path:

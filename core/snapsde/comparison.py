@@ -219,8 +219,8 @@ def _check(sdes: list[SDE], method: object) -> None:
         raise InputError(f"The models must have the same {name}, or they are not models of the same data.")
     if len({sde.distorted or bool(sde.hidden and sde.processes) for sde in sdes}) > 1:
         raise InputError(
-            "Only some of these models learn their initial law, so they do not explain the same snapshots. Give "
-            "measurement noise to all or to none, and with hidden coordinates compare formulas alone."
+            "Only some of these models learn their initial distribution, so they do not explain the same snapshots. "
+            "Give measurement noise to all or to none, and with hidden coordinates compare formulas alone."
         )
 
 

@@ -65,8 +65,9 @@ def fit(
     """Learns `sde` (by default a Gaussian process with diagonal noise) from snapshots.
 
     `method` is a name, or a `Method` with every setting; `settings` replace some of whichever runs. `t0` is the time of
-    a learned initial law, and `init` has starting values for named parameters, as `bounds` has (lowest, highest), with
-    None for no limit. With `same_particles`, every snapshot shows the same particles, unlabelled.
+    a learned initial distribution, and `init` has starting values for named parameters, as `bounds` has
+    (lowest, highest), with None for no limit.
+    With `same_particles`, every snapshot shows the same particles, unlabelled.
     A fit that runs out of `steps` returns with `converged` false. An interrupted one goes on from its `checkpoint`.
     With `bootstrap`, the error bars come from so many refits to resampled data, which an `executor` can share out.
     """

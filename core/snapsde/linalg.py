@@ -32,6 +32,15 @@ class Covariance:
                 rows = slice(first, min(first + tile, end))
                 self._upper[rows, first:end].addmm_(x[rows], x[first:end].T)
 
+    def __add__(self, other: "Covariance") -> "Covariance":
+        both = Covariance(blocks=self.blocks or other.blocks)
+        both.count, both._total, both._upper = (
+            self.count + other.count,
+            self._total + other._total,
+            self._upper + other._upper,
+        )
+        return both
+
     @property
     def mean(self) -> Tensor:
         return self._total / self.count

@@ -65,7 +65,7 @@ def _histograms(
                 edges = np.arange(np.floor(max(low[i], 0)), high[i] + 1 + width, width) - 0.5
             seen, made = (np.histogram(x[:, i], edges)[0] / max(len(x), 1) for x in both)
             plot.stairs(seen, edges, fill=True, color=GREY, label="data")
-            plot.stairs(made, edges, color=COLOURS[0], linewidth=1.5, label="model, from its initial law")
+            plot.stairs(made, edges, color=COLOURS[0], linewidth=1.5, label="model, from its initial distribution")
             plot.set(yticks=[], ylabel=literal(fit.columns[i]) if plot in grid[:, 0] else None)
             plot.locator_params(axis="x", nbins=3)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)

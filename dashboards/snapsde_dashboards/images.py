@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 
@@ -12,11 +13,16 @@ from snapsde.data.snapshots import Array
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#000000")
 GREY = "#c5ced6"
+DPI = 130
 
 
 def render(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=kind, dpi=130)
+    if kind == "png":  # savefig would draw it twice, and compress it harder than is worth the time.
+        figure.set_dpi(DPI)
+        FigureCanvasAgg(figure).print_png(buffer, pil_kwargs={"compress_level": 2})
+    else:
+        figure.savefig(buffer, format=kind, dpi=DPI)
     return buffer.getvalue()
 
 

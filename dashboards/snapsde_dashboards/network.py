@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
-from scipy.stats import norm
+from scipy.special import ndtr
 
 from snapsde import Fit
 from snapsde.analysis.influence import Variables
@@ -26,7 +26,7 @@ def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
     links = table[(table.source != table.target) & (table.effect != 0)]
     links = links.assign(size=links.effect.abs() * links.source.map(spreads) / links.target.map(spreads))
     if errors := bool(links.stderr.notna().any()):  # Benjamini and Hochberg (1995).
-        links = links.assign(p=2 * norm.sf(links.effect.abs() / links.stderr)).sort_values("p")
+        links = links.assign(p=2 * ndtr(-links.effect.abs() / links.stderr)).sort_values("p")
         passed = links.p <= FALSE_DISCOVERIES * (1 + np.arange(len(links))) / len(links)
         links = links[passed[::-1].cummax()[::-1]]
     links = links[links["size"] > 1e-3 * links["size"].max()]

@@ -23,6 +23,7 @@ _STUDY: dict[str, Any] = {
     **dict.fromkeys(("name", "data", "stop", "figures", "scores", "workers", "storage_path")),
     "budget": "standard",
     "out": "runs",
+    "include": [],
     "modules": [],
     "estimators": [],
     "resources": RESOURCES,
@@ -95,7 +96,10 @@ def _beside(written: Any, folder: Path, key: str = "") -> Any:
 
 
 def _merge(base: Mapping[str, Any], layer: object) -> dict[str, Any]:
-    """`layer` over `base`. Fixing a field under `trial` takes it off an earlier grid."""
+    """`layer` over `base`. Fixing a field under `trial` takes it off an earlier grid.
+
+    Giving a field at all drops any earlier point of `include` that has it.
+    """
     if not isinstance(layer, dict):
         raise InputError(f"A study is a mapping with keys such as trial and grid, not {layer!r}.")
     merged = dict(base)
@@ -109,5 +113,9 @@ def _merge(base: Mapping[str, Any], layer: object) -> dict[str, Any]:
         merged[key] = {**base[key], **value} if isinstance(_STUDY[key], dict) else value
     if isinstance(old := base["search"].get("space"), dict) and isinstance(merged["search"]["space"], dict):
         merged["search"] = merged["search"] | {"space": old | merged["search"]["space"]}
+    if not isinstance(merged["include"], list) or not all(isinstance(own, dict) for own in merged["include"]):
+        raise InputError(f"include must be a list of mappings, as in [{{drift: gp}}], not {merged['include']!r}.")
+    given = set() if "include" in layer else {*layer.get("trial", {}), *layer.get("grid", {})}
+    merged["include"] = [own for own in merged["include"] if not own.keys() & given]
     fixed = layer.get("trial", {}).keys() - layer.get("grid", {}).keys()
     return {**merged, "grid": {axis: values for axis, values in merged["grid"].items() if axis not in fixed}}

@@ -85,11 +85,14 @@ def expanded(config: Mapping[str, Any]) -> Study:
     grid = {"data": [*tables]} | {axis: own for axis, own in grid.items() if axis != "data"} if tables else grid
     if others := listed(config["estimators"]):
         grid["estimator"] = [*grid.get("estimator", [fixed.get("estimator", OWN)]), *others]
-    check_size((size := math.prod(map(len, grid.values()))) * (each := search.trials if search else 1))
+    grids = [grid, *(grid | {axis: [value] for axis, value in own.items()} for own in config["include"])]
+    size, each = sum(math.prod(map(len, own.values())) for own in grids), search.trials if search else 1
+    check_size(size * each)
     paths = (*listed(config["modules"]), *listed(fixed.pop("module", [])))
     modules = tuple(kit.module(str(input_path(str(path)))) for path in paths)
     make = Maker(config["arms"], tables, config["budget"], kit, modules, threads, config["stop"], bool(search))
-    points = [fixed | dict(zip(grid, point, strict=True)) for point in product(*grid.values())]
+    points = [fixed | dict(zip(own, point, strict=True)) for own in grids for point in product(*own.values())]
+    grid = {axis: [] for own in grids for axis in own}
     if len(points := [own for point in points for own in make.folds(point)]) != size:
         check_size(len(points) * each)
         grid.setdefault("leave_out", [])

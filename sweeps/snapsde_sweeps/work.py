@@ -102,7 +102,8 @@ class _Fitter:
         for ninths in RUNGS if self.trial.stop and self.split.held else ():
             if 9 * before < ninths * state.steps <= 9 * state.step:
                 found = {HELD_OUT: self.split.energy(equation), "stopped_at": state.step}
-                found |= scores(equation, truth, self.points) if truth else {}
+                found |= scores(equation, truth, self.points) if truth else {f"param/{k}": x for k, x in values.items()}
+                found |= self.split.glance(equation)
                 self.bench.judge(ninths, Outcome(found, False, curves.seconds, {"curves.csv": curves.table()}))
 
     def outcome(self, fit: Fit, known: Snapshots | None) -> Outcome:

@@ -1,6 +1,7 @@
 """A trial on a Ray worker. It runs in a thread of its own, so that it never waits for the driver to take a report."""
 
 import faulthandler
+import gc
 import os
 import queue
 import sys
@@ -75,6 +76,7 @@ class Worker(tune.Trainable):
         self.job, self.failed = job, False
         self.thread: threading.Thread | None = None
         keep_freed_memory()
+        gc.freeze()  # Otherwise each full collection looks through all that was imported.
         if not ray.get_gpu_ids():  # Ray hides GPUs only from those that it has given one.
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self.lock, self.ready, self.verdicts = threading.Lock(), threading.Event(), queue.SimpleQueue[bool]()

@@ -22,16 +22,21 @@ def whole_jobs() -> Iterator[None]:
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        token = _pool.set(pool if threads > 1 else _pool.get())
-        try:
-            yield
-        finally:
-            _pool.reset(token)
-            torch.set_num_threads(threads)
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    token = _pool.set(pool if threads > 1 else _pool.get())
+    try:
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
+        _pool.reset(token)
+        torch.set_num_threads(threads)
 
 
 def shared(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
     """`map`. The results keep their order, so that a sum does not depend on the number of threads."""
     pool, jobs = _pool.get(), list(jobs)
-    return pool.map(work, jobs) if pool and len(jobs) > 1 else map(work, jobs)
+    return (
+        pool.map(torch.set_grad_enabled(torch.is_grad_enabled())(work), jobs)
+        if pool and len(jobs) > 1
+        else map(work, jobs)
+    )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, silu
 
+from snapsde._accel.threads import whole_jobs
 from snapsde.data.snapshots import Array
 from snapsde.rng import generator
 
@@ -74,7 +75,8 @@ class Regression:
                 raise StopIteration
 
         options = {"maxfun": MOST_STEPS, "ftol": 0, "gtol": 1e-6}
-        minimize(objective, first.double().numpy(), jac=True, method="L-BFGS-B", callback=stop, options=options)
+        with whole_jobs():  # PyTorch's waiting threads would hold up SciPy's.
+            minimize(objective, first.double().numpy(), jac=True, method="L-BFGS-B", callback=stop, options=options)
         return network(min(tried, key=lambda own: own[0])[1])
 
     def features(self, x: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ PACE = 20
 class Options:
     """As for `fit`. `settings` replace those of whichever method runs.
 
-    `unseen_start` says that the initial law is what is sought, or lies before the snapshots.
+    `unseen_start` says that the initial distribution is what is sought, or lies before the snapshots.
     """
 
     budget: str

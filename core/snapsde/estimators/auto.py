@@ -49,7 +49,7 @@ def first(sde: SDE, model: Dynamics, seen_again: bool, unseen_start: bool, label
         return "moments", "it is the most accurate, and it tests the model"
     if (
         beyond := unfiltered(sde, labelled)
-        or "an initial law" * unseen_start
+        or "an initial distribution" * unseen_start
         or "growth" * bool(model.growth and sde.neural)
     ):
         return "moments", f"pairings cannot model {beyond}"

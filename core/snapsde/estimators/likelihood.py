@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import compress
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snapsde._accel.threads import shared, whole_jobs
 from snapsde.data.particles import Particles
 from snapsde.data.snapshots import Array
 from snapsde.errors import InputError
@@ -96,6 +98,11 @@ class Likelihood(Estimator):
         """Whether each snapshot has as many points as the one before."""
         series = self.space.series
         return all(series.clouds[a].count == series.clouds[b].count for a, b in series.gaps)
+
+    def attempt(self, first: Sequence[Tensor]) -> Estimate:
+        """Where there are pairings to sum, the threads share the gaps."""
+        with nullcontext() if self.space.series.ids or self.space.dynamics.networks else whole_jobs():
+            return super().attempt(first)
 
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         pairing = self._pairing(first[0])
@@ -307,7 +314,7 @@ def _remembers(fit: Maximisation, pairing: Unknown) -> bool:
     if not math.isfinite(pairing.expect(fit.density, fit.x)):
         return False
     memory, dynamics = (
-        sum(block.memory(fit.x[-1], bethe(block.links, block.log_odds)) for block in pairing.blocks),
+        sum(shared(lambda block: block.memory(fit.x[-1], bethe(block.links, block.log_odds)), pairing.blocks)),
         fit.space.dynamics,
     )
     affine = dynamics.frame.dim * (dynamics.frame.dim + 1) * bool(dynamics.networks)  # Held-out data restrain the rest.

@@ -1,4 +1,4 @@
-"""First guesses at an initial law that must be learned."""
+"""First guesses at an initial distribution that must be learned."""
 
 import math
 from collections.abc import Iterator
@@ -44,7 +44,9 @@ def _mixtures(series: Series, k: int) -> Iterator[Mixture]:
         z = z + lattice * (torch.arange(z.shape[1]).to(z) * GOLDEN % 1 - 0.5)  # Between the whole numbers.
     width = Mixture.width(len(z))
     if width > MAX_PARAMETERS:
-        raise InputError(f"In {len(z)}D an initial law has {width:,} parameters and the limit is {MAX_PARAMETERS:,}.")
+        raise InputError(
+            f"In {len(z)}D an initial distribution has {width:,} parameters and the limit is {MAX_PARAMETERS:,}."
+        )
     most = max(1, min(MOST_GAUSSIANS, MOST_WEIGHTS // width // len(series.design.starts), z.shape[1] // (4 * width)))
     fits = map(partial(_most_likely, series.tapers[k] if series.tapers else _everywhere, z), range(1, most + 1))
     best, score = next(fits)

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from torch import Tensor
 
+from snapsde._accel.threads import whole_jobs
 from snapsde.estimators import coarse
 from snapsde.estimators.estimator import Estimator
 from snapsde.estimators.matching import GOOD, Matching
@@ -34,6 +36,10 @@ class Moments(Estimator):
     slack = math.inf
     """Gauss-Newton steps along a bound, and never leaves it."""
     enough = GOOD
+
+    def estimate(self) -> Estimate:
+        with whole_jobs() if self.space.dynamics.frame.device.type == "cpu" else nullcontext():
+            return super().estimate()
 
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         """While the model is rejected, a learned law gains a Gaussian, and keeps it if Akaike's rule does."""
@@ -75,9 +81,12 @@ class Moments(Estimator):
             and (width := coarse.spread(experiment, loss)) < coarse.TIGHT
         ):
             begin = coarse.near_the_means(experiment, self.space, width, begin, others, self.seed)
-        misfit, theta = matching.search(begin)
+        nearer = self._gap_by_gap(begin[: dynamics.size]) if restart and not self.init else None
+        misfit, theta = matching.search(begin if nearer is None else experiment.start.after(nearer))
+        if nearer is not None and misfit > GOOD:
+            misfit, theta = min((misfit, theta), matching.search(begin), key=lambda own: own[0])
         found = None if misfit > WRONG else self._finished(matching, theta, misfit)
-        # A simple initial law is often rejected, and is enriched instead.
+        # A simple initial distribution is often rejected, and is enriched instead.
         doubtful = restart and (not found or (not (experiment.start.learned or found.refusal) and _poor(found)))
         if doubtful and dynamics.size > MOST_GUESSED:
             found = found or self._finished(matching, theta, misfit)
@@ -91,6 +100,16 @@ class Moments(Estimator):
             if (found is None and misfit < GOOD) or repeats == CONFIRMED:
                 break
         return found or self._finished(matching, theta, misfit)
+
+    def _gap_by_gap(self, first: Tensor) -> Tensor | None:
+        """A start for a fit with measurement noise: the search that takes each noisy snapshot as it stands."""
+        dynamics, series = self.space.dynamics, self.space.series
+        if not dynamics.observations or series.tapers or dynamics.frame.hidden or dynamics.growth:
+            return None
+        levels = (k for each in dynamics.observations for k in dynamics.terms[each].tolist())
+        own = replace(self.pinning([*{*self.space.pinned, *levels}]), method=replace(self.method, start="previous"))
+        loss = feature_loss(gaps := own.experiment(), series, self.method.order)
+        return Matching(gaps, loss, own.space, self.monitor, self.seed, self.method.paths).search(first)[1]
 
     def _finished(self, matching: Matching, theta: Tensor, misfit: float) -> Estimate:
         minimum = matching.refine(self.space.with_positive_signs(theta), misfit)

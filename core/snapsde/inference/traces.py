@@ -42,7 +42,7 @@ class Trace:
 
 
 class Tracer:
-    """It works in the surrogate's residual, and then an initial law's weights."""
+    """It works in the surrogate's residual, and then an initial distribution's weights."""
 
     def __init__(self, minimum: Minimum, surrogate: Surrogate, values: Tensor) -> None:
         self.minimum, self.surrogate, self.model = minimum, surrogate, minimum.model.within(minimum.model.space)

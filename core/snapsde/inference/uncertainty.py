@@ -8,7 +8,7 @@ from torch import Tensor
 SIGNAL_TO_NOISE = 3.0
 """A direction is determined if its curvature is at least this many times what chance alone would give."""
 LAW_REACH = 1.0
-"""In the frame: about as far as a weight of an initial law can move, even if the data do not hold it."""
+"""In the frame: about as far as a weight of an initial distribution can move, even if the data do not hold it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ def along_directions(halves: Tensor, vague: float) -> Uncertainty:
 def marginalised(halves: Tensor, wanted: int, vague: float) -> tuple[Tensor, int]:
     """The first `wanted` columns of `halves`, less what the rest can imitate; and how many directions those determine.
 
-    An initial law has many weights that nothing determines. They matter only where they can mimic the equation.
+    An initial distribution has many weights that nothing determines. They matter only where they mimic the equation.
     """
     own, rest = halves.tensor_split([wanted], 2)
     if not (count := rest.shape[2]):

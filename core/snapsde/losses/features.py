@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from snapsde._accel.kernels import tanh
+from snapsde._accel.threads import shared
 from snapsde.data.domain import Domain
 from snapsde.data.frame import location
 from snapsde.data.particles import Particles
@@ -37,7 +38,7 @@ UTMOST_FEATURES = 2400
 RIDGE = 0.03
 """Added to the features' variances, as a share of their mean. It mutes the tails, which mislead far from the answer."""
 COVARIANCE_POINTS = 200_000
-CHUNK = 2**14
+CHUNK, PULL_CHUNK = 2**14, 2**10
 SLOPE_STEP = 3e-3
 """For a central difference in single precision, in widths of the bounded map."""
 SIZE_ERROR = 0.05
@@ -156,12 +157,23 @@ class Features:
         """(..., d, n) -> (..., size, n)."""
         return torch.cat([*self._parts(z), torch.ones_like(z[..., : int(self.counted), :])], -2)
 
-    def slopes(self, z: Tensor) -> Tensor:
-        """(d, n) -> (2, size, n): each one's derivative through its left factor, and through its right one."""
-        singles, step = self._singles(z), SLOPE_STEP / self.gain
-        rises = (self._singles(z + step) - self._singles(z - step)) / (2 * step).repeat(len(singles) // len(z), 1)
-        left = torch.cat([rises[self.kept], rises[self.left] * singles[self.right]])
-        return torch.stack([left, torch.cat([0 * rises[self.kept], singles[self.left] * rises[self.right]])])
+    def summed_slopes(self, z: Tensor, causes: Tensor) -> Tensor:
+        """Each one's derivative through its left factor, and through its right one, summed against the `causes`.
+
+        (d, n) and (c, n) -> (2, size, c).
+        """
+        total = z.new_zeros(())
+        for part, own in zip(z.split(PULL_CHUNK, 1), causes.split(PULL_CHUNK, 1), strict=True):
+            singles, step = self._singles(part), SLOPE_STEP / self.gain
+            rises = (self._singles(part + step) - self._singles(part - step)) / (2 * step).repeat(
+                len(singles) // len(z), 1
+            )
+            (left, right), (by_left, by_right) = (
+                [x.index_select(0, side) for side in (self.left, self.right)] for x in (singles, rises)
+            )
+            total = total + torch.cat([x @ own.T for x in (rises[self.kept], by_left.mul_(right), by_right.mul_(left))])
+        first, second = total.tensor_split([len(self.kept) + len(self.left)])
+        return torch.stack([first, torch.nn.functional.pad(second, (0, 0, len(self.kept), 0))])
 
     def _parts(self, z: Tensor) -> list[Tensor]:
         singles = self._singles(z)
@@ -278,7 +290,7 @@ class FeatureLoss:
         self.sizes, self.unit = [phi.size for phi in self.features], sum(self.counts) / len(data)
         self.target = means(torch.cat([*map(Features.sums, self.features, data)], -1))
         self.snapshot = torch.cat([torch.full((n,), k, device=self.target.device) for k, n in enumerate(self.sizes)])
-        actual, equal = zip(*map(_covariances, self.features, data), strict=True)
+        actual, equal = zip(*shared(lambda own: _covariances(*own), zip(self.features, data, strict=True)), strict=True)
         self.data_covariance = self.sampling_covariance(torch.block_diag(*equal))
         self.uneven: Tensor | None = None
         """Turns the covariance of so many equal points into that of the weighted ones, wherever those are heavy."""

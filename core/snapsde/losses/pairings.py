@@ -3,8 +3,10 @@
 A pairing's weight is the product of its links' odds. If every point must be paired, the sum is a permanent.
 """
 
+import warnings
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ LARGEST = 650
 """Log odds whose sums do not overflow."""
 DOUBTFUL = 2e-4
 """The variance below which a link counts as certain, in `covariance`."""
+WEAK = 0.1
+"""The chance below which a link's messages follow at once from those of its two ends, in `covariance`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +41,31 @@ class Links:
     def __getitem__(self, which: Tensor) -> Self:
         return type(self)(self.rows[which], self.columns[which], self.groups)
 
+    @cached_property
+    def _firsts(self) -> Tensor:
+        """Where each row's links begin, and where the last one's end."""
+        return torch.searchsorted(self.rows, torch.arange(self.shape[0] + 1))
+
+    def matrix(self, values: Tensor) -> Any:
+        """SciPy's sparse one."""
+        from scipy.sparse import csr_array  # Slow to import.
+
+        return csr_array((values.numpy(), self.columns.numpy(), self._firsts.numpy()), self.shape)
+
+    def products(self, of_rows: Tensor, of_columns: Tensor) -> Tensor:
+        """For each link, the inner product of its row's vector and its column's."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # That sparse tensors are in beta.
+            pattern = torch.sparse_csr_tensor(
+                self._firsts, self.columns, of_rows.new_zeros(len(self.rows)), self.shape, check_invariants=False
+            )
+        return torch.sparse.sampled_addmm(pattern, of_rows, of_columns.T).values()
+
     def by_row(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.shape[0], *values.shape[1:]).index_add_(0, self.rows, values)
+        return torch.segment_reduce(values, "sum", offsets=self._firsts, unsafe=True)
 
     def by_column(self, values: Tensor) -> Tensor:
+        if values.ndim == 1:
+            return values.new_zeros(self.shape[1]).scatter_add_(0, self.columns, values)
         return values.new_zeros(self.shape[1], *values.shape[1:]).index_add_(0, self.columns, values)
 
 
@@ -102,23 +127,39 @@ def doubtful(chances: Tensor) -> Tensor:
 def covariance(links: Links, chances: Tensor, scores: Tensor) -> Tensor:
     """Over pairings, of the sum of their links' `scores` (links, p): the response of `bethe`'s chances to those.
 
-    It is given only the `doubtful` links.
+    It is given only the `doubtful` links. Those that are `WEAK` are solved for, which leaves a sparse matrix.
     """
-    w, weighted = chances[:, None].to(scores), scores * (chances * (1 - chances))[:, None].to(scores)
     # Unsettled chances can overfill a column, and then these messages would grow without end.
-    room = torch.maximum(1 - chances, links.by_column(chances)[links.columns] - chances)[:, None].to(scores)
-    free, last = torch.zeros_like(scores), None
+    rooms = torch.maximum(1 - chances, links.by_column(chances)[links.columns] - chances).to(scores)
+    weak, few, chances = links[faint := chances < WEAK], links[~faint], chances.to(scores)
+    (v, space, s), (w, room, own) = ((chances[kind], rooms[kind], scores[kind]) for kind in (faint, ~faint))
+    w, room, k = w[:, None], room[:, None], v / space
+    gain = 1 / (1 - v - v * k)
+
+    def sums(ends: Tensor, count: int, weights: Tensor) -> Tensor:
+        by_end = Links(torch.arange(len(ends)), ends, (ends, ends.new_empty(count))).matrix(weights)
+        return torch.from_numpy(by_end.T @ s.numpy())
+
+    ends, both = [*zip((weak.rows, weak.columns), weak.shape, strict=True)], (1 + k) * gain
+    offered, bid = sums(*ends[0], v * (k * gain + 1)), sums(*ends[1], v * gain)
+    by_rows, by_columns = sums(*ends[0], v * (1 - v) * both), sums(*ends[1], v * (1 - v) * (both * k + 1 / space))
+    to_rows, to_columns = weak.matrix(v * (k * k * gain + 1 / space)), weak.matrix(v * gain).T
+    row_scale, column_scale = (1 / (1 + total(v * k * gain))[:, None] for total in (weak.by_row, weak.by_column))
+    direct, weighted = ((s * (v * (1 - v) * both)[:, None]).T @ s).double(), own * w * (1 - w)
+    free, columns, last = torch.zeros_like(own), torch.zeros_like(bid), None
     for turn in range(MOST_ROUNDS):
-        offers = free.add_(scores).mul_(w)
-        bids = offers.sub_(links.by_row(offers).index_select(0, links.rows)).div_(1 - w).add_(scores)
-        free = bids * w
-        free.sub_(links.by_column(free).index_select(0, links.columns)).div_(room)
+        offers = free.add_(own).mul_(w)
+        rows = (offered - torch.from_numpy(to_rows @ columns.numpy()) + few.by_row(offers)) * row_scale
+        bids = offers.sub_(rows.index_select(0, few.rows)).div_(1 - w).add_(own)
+        columns = (bid - torch.from_numpy(to_columns @ rows.numpy()) + few.by_column(free := bids * w)) * column_scale
+        free.sub_(columns.index_select(0, few.columns)).div_(room)
         if turn % CHECK_EVERY == 0:
-            variances = (weighted * (bids + free)).sum(0)
+            parts = (weighted, bids + free), (by_rows, -rows), (by_columns, -columns)
+            variances = direct.diagonal() + sum((a * b).sum(0) for a, b in parts)
             if last is not None and (variances - last).abs().sum() <= 50 * SETTLED * variances.abs().sum():
                 break
             last = variances
-    found = (weighted.T @ (bids + free)).double()
+    found = direct + weighted.T @ (bids + free) - by_rows.T @ rows - by_columns.T @ columns
     return (found + found.T) / 2
 
 

@@ -8,6 +8,7 @@ from itertools import chain, combinations_with_replacement
 import torch
 from torch import Tensor
 
+from snapsde._accel.kernels import transformed
 from snapsde.data.frame import Frame
 from snapsde.model.naming import written
 from snapsde.model.term import Covariates, Field, Row, ScaledTerm, plus
@@ -78,6 +79,9 @@ class Polynomial(_Monomials):
 
     def bind(self, theta: Tensor, covariates: Covariates) -> Field:
         coefficients = theta.view(len(theta), self.frame.dim, -1)
+        if self.affine:
+            offset, matrix = coefficients[..., :1], coefficients[..., 1:].contiguous()
+            return lambda z, t, population=None: offset + transformed(matrix, z)
 
         def field(z: Tensor, t: Tensor, population: object = None) -> Tensor:
             x = z.unbind(1)

@@ -8,11 +8,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
+from snapsde._accel.threads import shared
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.term import as_matrix
 from snapsde.objectives.ensemble import Ensemble
 from snapsde.simulation.experiment import Experiment
+from snapsde.simulation.initial import Previous
 
 FEWEST_COORDINATES = 4
 """In fewer, a simulation for each parameter costs no more."""
@@ -48,19 +51,21 @@ def _maps(dynamics: Dynamics, theta: Tensor, span: float) -> Tensor:
 def affine_slopes(ensembles: Sequence[Ensemble], theta: Tensor, directions: Tensor) -> Tensor:
     """(ensembles, K, q), along the `directions` (size, q). They differ only in their starts and their noise."""
     experiment, rows = ensembles[0].experiment, theta + DIFFERENCE * torch.nn.functional.pad(directions.T, (0, 0, 1, 0))
-    rngs, times, found = [own.seed.on(theta.device) for own in ensembles], experiment.grid.times, []
-    starts = [
-        experiment.start.place(theta, own.starts[: own.used], rng) for own, rng in zip(ensembles, rngs, strict=True)
-    ]
-    for k, phi in enumerate(ensembles[0].loss.features):
-        first = min(k, len(starts[0]) - 1)
-        maps, each = _maps(experiment.dynamics, rows, times[k + 1] - times[first]), []
-        changes = ((maps[1:] - maps[0]) / DIFFERENCE).float()[:, phi.coordinates]
-        for own, clouds, rng in zip(ensembles, starts, rngs, strict=True):
-            cloud = clouds[first].map(lambda x, count=own.repeats: x.tile(count))  # type: ignore[misc]
+    times, features = experiment.grid.times, ensembles[0].loss.features
+    restarts = isinstance(experiment.start, Previous)
+    spans = (times[k + 1] - times[k * restarts] for k in range(len(features)))
+    each_map = [*shared(lambda span: _maps(experiment.dynamics, rows, span), spans)]
+
+    def slopes(own: Ensemble) -> Tensor:
+        clouds, found = experiment.start.place(theta, own.starts[: own.used], rng := own.seed.on(theta.device)), []
+        for k, (phi, maps) in enumerate(zip(features, each_map, strict=True)):
+            cloud = clouds[k * restarts].map(lambda x: x.tile(own.repeats))
             noise = torch.randn(cloud.x.shape, generator=rng, device=theta.device)
             causes = torch.cat([cloud.x, torch.ones_like(noise[:1]), noise])
-            pulls = phi.slopes(maps[0].float() @ causes) @ (causes * cloud.shares).T
-            each.append(torch.einsum("skj,qskj->kq", pulls, changes))
-        found.append(torch.stack(each))
-    return torch.cat(found, 1).double().nan_to_num(0, 0, 0)
+            pulls = phi.summed_slopes(maps[0].float() @ causes, causes * cloud.shares)
+            changes = ((maps[1:] - maps[0]) / DIFFERENCE).float()
+            by_coordinate = one_hot(phi.coordinates, changes.shape[1]).to(pulls)
+            found.append(torch.einsum("ski,skj->kij", by_coordinate, pulls).flatten(1) @ changes.flatten(1).T)
+        return torch.cat(found)
+
+    return torch.stack([*shared(slopes, ensembles)]).double().nan_to_num(0, 0, 0)

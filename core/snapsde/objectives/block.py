@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -21,6 +22,8 @@ LEAST_LOST = 1e-3
 SWEEPS = 12
 """Of the Markov chain, between the pairings that are kept. That is about as long as it remembers."""
 BURN_IN = 12
+DENSE = 4
+"""With so many links for each point, they are summed by sparse products. With fewer, those could lose precision."""
 
 
 class UnpairableError(Exception):
@@ -118,6 +121,20 @@ class Block:
         )
         return torch.cat([ahead[rows].whitened(self.ends[columns]) for rows, columns in parts])
 
+    @cached_property
+    def _powers(self) -> Tensor:
+        """Of each end y: 1, y and y yᵀ. Any quadratic of a link's step is a product with these."""
+        y = self.ends
+        return torch.column_stack([torch.ones(len(y)), y, (y[..., None] * y[:, None]).flatten(1)])
+
+    def _squares(self, ahead: Gaussians) -> Tensor:
+        """Of each link's deviation."""
+        if ahead.domain.period.any() or len(self.links.rows) < DENSE * len(self.ends):
+            return self.deviations(ahead, self.links).square().sum(1)
+        pull = ((precision := ahead.white.mT @ ahead.white) @ ahead.mean[..., None])[..., 0]
+        own = torch.column_stack([(pull * ahead.mean).sum(1), -2 * pull, precision.flatten(1)])
+        return self.links.products(own, self._powers)
+
     def rates(self, turnover: Tensor) -> tuple[Tensor, Tensor]:
         """For each gap, the log likelihood with no links, and what a link multiplies it by apart from densities."""
         before, after = self.sizes.double()
@@ -129,7 +146,7 @@ class Block:
         links, linked = self.links, self.rates(turnover)[1]
         rates = (linked - self.rarer)[self.gap_of].where(self.present, self.odds)
         heights = (ahead.log_height + rates)[links.rows] - self.log_density[links.columns]
-        self.log_odds = heights + self.correction - self.deviations(ahead, links).square().sum(1) / 2
+        self.log_odds = heights + self.correction - self._squares(ahead) / 2
 
     def expect(self, ahead: Gaussians, turnover: Tensor) -> float:
         """The log likelihood. It sets each link's chance, and the transitions that those imply."""
@@ -159,13 +176,17 @@ class Block:
         self.chances, real = chances, chances > 1e-7
         links, chances = self.believed = self.links[real], chances[real]
         weight = links.by_row(chances)
-        shares, steps = (
-            (chances / weight[links.rows])[:, None],
-            ahead.domain.nearest((self.ends[links.columns] - ahead.mean[links.rows]).T).T,
-        )
-        shift = links.by_row(shares * steps)
-        squares = torch.stack([links.by_row(shares * step[:, None] * steps) for step in steps.T], 1)
-        scatter = squares - shift[..., None] * shift[:, None]
+        shares, d = chances / weight[links.rows], self.ends.shape[1]
+        if ahead.domain.period.any() or len(links.rows) < DENSE * len(self.ends):
+            steps = ahead.domain.nearest((self.ends[links.columns] - ahead.mean[links.rows]).T).T
+            shift = links.by_row(shares[:, None] * steps)
+            squares = torch.stack([links.by_row((shares * step)[:, None] * steps) for step in steps.T], 1)
+            scatter = squares - shift[..., None] * shift[:, None]
+        else:
+            linked, mean, squares = torch.from_numpy(links.matrix(shares) @ self._powers.numpy()).split(
+                [1, d, d * d], 1
+            )
+            shift, scatter = mean - linked * ahead.mean, squares.view(-1, d, d) - mean[..., None] * mean[:, None]
         self.transitions = replace(self.transitions, weight=weight, end=ahead.mean + shift, scatter=scatter)
 
     @property

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from itertools import islice, product
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from snapsde._accel.kernels import chunk_size
+from snapsde._accel.threads import shared
 from snapsde.data.particles import Particles
 from snapsde.data.series import Series
 from snapsde.linalg import Covariance, whitener
@@ -21,6 +23,10 @@ from snapsde.simulation.initial import Previous, Several
 from snapsde.simulation.propagator import Grid, step_control
 
 COVARIANCE_PATHS = 2**18
+LARGE, PARTS = 2**21, 8
+"""On a CPU, more paths × coordinates than the first are simulated in so many parts, which the threads share."""
+BATCHED = 4
+"""Several values of θ take so many times a usual chunk, since two threads must seldom want Python at once."""
 LEVEL_PILOT = 2**13
 LEVEL_NOISE = 0.02
 """The share of the sampling variance that each correction for the step may add."""
@@ -104,8 +110,22 @@ class Ensemble:
     def repeats(self) -> int:
         return math.ceil(self.paths / self.used)
 
+    def _parts(self) -> list[Self]:
+        """Each has noise of its own, however many threads there are."""
+        experiment, paths = self.experiment, self.used * self.repeats
+        small = paths * experiment.dynamics.frame.dim <= LARGE or not self.starts.x.is_cpu
+        if small or experiment.dynamics.interacts or experiment.repays_compiling(paths):
+            return [self]
+        return [
+            replace(
+                self, starts=part, paths=part.count * self.repeats, seed=replace(self.seed, path=(*self.seed.path, k))
+            )
+            for k, part in enumerate(self.starts[: self.used].split(-(-self.used // PARTS)))
+        ]
+
     def _chunks(self, theta: Tensor, together: int, share: int = 1) -> Iterator[Iterator[Particles]]:
         size = chunk_size(self.experiment.dynamics.frame.dim * together, theta.device) // share
+        size *= BATCHED if together > 1 and theta.is_cpu else 1
         if system := self.experiment.dynamics.system * self.repeats:
             size = max(size // system, 1) * system
         return self.experiment.chunks(theta, self.starts[: self.used], self.seed.on(theta.device), size, self.repeats)
@@ -116,10 +136,12 @@ class Ensemble:
 
     def averages(self, theta: Tensor, together: int = 1) -> Tensor:
         """(B, size) -> the features' `sums` for each path, (3, B, K). `together` rows of θ are stepped at a time."""
-        sums = [
-            sum(map(self.loss.sums, self._chunks(rows, together)), theta.new_zeros(()))
-            for rows in theta.split(together)
-        ]
+
+        def total(job: tuple[Tensor, Ensemble]) -> Tensor:
+            return sum(map(self.loss.sums, job[1]._chunks(job[0], together)), theta.new_zeros(()))
+
+        each = shared(total, product(theta.split(together), parts := self._parts()))
+        sums = [sum(islice(each, len(parts)), theta.new_zeros(())) for _ in theta.split(together)]
         return torch.cat(sums, 1) / (self.used * self.repeats)
 
     def means(self, theta: Tensor, together: int = 1) -> Tensor:
@@ -152,19 +174,21 @@ class Ensemble:
         if interacts := self.experiment.dynamics.interacts:
             (pilot, starts), repeats = self._systems(), SYSTEM_REPEATS
         joint = interacts or (loss.same and not restarts)
-        per_start, per_path = Covariance(), Covariance(blocks=[] if joint else loss.sizes)
-        for clouds in replace(pilot, starts=starts, paths=starts.count * repeats)._clouds(theta):
-            if loss.weighs(clouds):
-                averages = self.averages(theta[None])[:, 0] if averages is None else averages
-                simulated, sampled = loss.influences(clouds, averages)
-            else:
-                simulated = sampled = loss.values(clouds)
-            if interacts:  # A system stands for a path.
-                simulated, sampled = (
-                    each.unflatten(1, (-1, SYSTEM)).sum(2) / SYSTEM**0.5 for each in (simulated, sampled)
-                )
-            per_start.add(simulated.unflatten(1, (repeats, -1)).mean(1))
-            per_path.add(sampled)
+        pilot = replace(pilot, starts=starts, paths=starts.count * repeats)
+        if loss.weighs(next(replace(pilot, starts=starts[:SYSTEM], paths=SYSTEM * repeats)._clouds(theta))):
+            averages = self.averages(theta[None])[:, 0]
+
+        def spreads(part: Ensemble) -> tuple[Covariance, Covariance]:
+            per_start, per_path = Covariance(), Covariance(blocks=[] if joint else loss.sizes)
+            for clouds in part._clouds(theta):
+                both = [loss.values(clouds)] * 2 if averages is None else loss.influences(clouds, averages)
+                if interacts:  # A system stands for a path.
+                    both = [each.unflatten(1, (-1, SYSTEM)).sum(2) / SYSTEM**0.5 for each in both]
+                per_start.add(both[0].unflatten(1, (repeats, -1)).mean(1))
+                per_path.add(both[1])
+            return per_start, per_path
+
+        per_start, per_path = reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), shared(spreads, pilot._parts()))
         given = (per_path.scatter / per_path.count - per_start.scatter / per_start.count) * repeats / (repeats - 1 or 1)
         between, weighted = per_start.value, averages is not None
         whole = starts.count == self.used and not interacts
@@ -210,8 +234,12 @@ class Ensemble:
 
     def _coupled(self, theta: Tensor, grid: Grid, paths: int) -> Covariance:
         """Of what halving the step does to each path's features."""
-        pilots = zip(*(each._clouds(theta) for each in self._both(grid, paths)), strict=True)
-        return Covariance(self.loss.values(fine) - self.loss.values(coarse) for coarse, fine in pilots)
+        pilots = [*zip(*shared(lambda each: [*each._clouds(theta)], self._both(grid, paths)), strict=True)]
+
+        def changes(half: int) -> Covariance:
+            return Covariance(self.loss.values(fine) - self.loss.values(coarse) for coarse, fine in pilots[half::2])
+
+        return reduce(Covariance.__add__, shared(changes, range(min(len(pilots), 2))))
 
     def _halving(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
         """What halving the step adds to the means, and that estimate's covariance.
@@ -223,8 +251,9 @@ class Ensemble:
         needed = float((white @ change.value @ white.T).trace().nan_to_num()) / (LEVEL_NOISE * len(white))
         if needed <= pilot:
             return change.mean, change.value / pilot
-        coarse, fine = self._both(grid, math.ceil(min(needed, self.paths / 8)))
-        return (fine.means(theta[None]) - coarse.means(theta[None]))[0], change.value / fine.paths
+        paths = math.ceil(min(needed, self.paths / 8))
+        coarse, fine = shared(lambda each: each.means(theta[None])[0], self._both(grid, paths))
+        return fine - coarse, change.value / paths
 
     def _in_shape(self, theta: Tensor) -> Self:
         """On steps that are short enough for the features' covariance, which no correction of the means mends."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snapsde._accel.threads import shared
 from snapsde.data.domain import Domain
 from snapsde.data.frame import Frame
 from snapsde.data.series import Series
@@ -188,15 +189,14 @@ class Unknown(Known):
             self.recall(density.domain)
         if self.returning:
             self._add_missed(theta[-1])
-        for block in self.blocks:
-            hidden += block.link(density, theta)
-            links, starts = links + len(block.links.rows), starts + int(block.present.sum())
+        for block, more in zip(self.blocks, shared(lambda block: block.link(density, theta), self.blocks), strict=True):
+            hidden, links, starts = hidden + more, links + len(block.links.rows), starts + int(block.present.sum())
             if hidden > 2 * HIDDEN * len(self.transitions) or links > MOST_LINKS:
                 raise UnpairableError
         self.crowded, self._linked = hidden > HIDDEN * starts, density
 
     def expect(self, density: TransitionDensity, x: Tensor) -> float:
-        value = sum(block.expect_at(density, x) for block in self.blocks)
+        value = sum(shared(lambda block: block.expect_at(density, x), self.blocks))
         self.transitions = Transitions.joined([block.transitions for block in self.blocks])
         return value
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from snapsde._accel.threads import shared
 from snapsde.losses.features import FeatureLoss
 from snapsde.objectives import affine_slopes
 from snapsde.objectives.coefficients import Coefficients
@@ -62,7 +63,10 @@ class LowFidelity:
 
     def __call__(self, theta: Tensor) -> Tensor:
         if self._last is None or self._last[0] is not theta:
-            self._last = theta, torch.cat([half.means(theta[None], self.together) for half in self.halves]).mean(0)
+            self._last = (
+                theta,
+                torch.cat([*shared(lambda half: half.means(theta[None], self.together), self.halves)]).mean(0),
+            )
         return self._last[1]
 
     def slopes(self, theta: Tensor) -> Slopes:
@@ -95,9 +99,8 @@ class LowFidelity:
         if self.formulas.bend(theta, *changes):
             straight = replace(self.experiment, dynamics=self.experiment.dynamics.linear_about(theta))
             halves = [replace(half, experiment=straight) for half in halves]
-        means = [
-            perturbed_means(half, self.space.sparsity, theta, torch.cat(changes), self.together) for half in halves
-        ]
+        every, sparsity = torch.cat(changes), self.space.sparsity
+        means = [*shared(lambda half: perturbed_means(half, sparsity, theta, every, self.together), halves)]
         before, after = torch.stack(means).tensor_split([len(changes[0])], 1)
         return (after - before).nan_to_num().mT / (2 * self.reach or DIFFERENCE)
 

@@ -1,7 +1,7 @@
 """What the snapshots say of each other before any sum: who may be whom, and where newcomers appear."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snapsde._accel.kernels import product
 from snapsde.data.series import Series
 from snapsde.objectives.transition_density import Gaussians, Transitions
 from snapsde.simulation.gaussian import root
@@ -22,7 +23,13 @@ BROAD = 1.5
 CENTRES = 400
 BANDWIDTHS = (1, 0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05)
 NEIGHBOURHOOD = 32
-ASKED = 20_000
+ASKED, BATCH = 20_000, 128
+"""The most points whose neighbours are looked at, and how many at a time."""
+TREE_DIMENSIONS, SLAB = 4, 50_000
+"""In more dimensions, a tree looks at nearly every point. In no more, a slab of so many points stands for them all."""
+GROUPS = 512
+"""Without a tree, each of so many groups of a snapshot's points offers only its nearest. Few hold two neighbours."""
+CACHED = 2**19
 FAMILIAR = 0.25
 """The share of particles that must stay in their neighbourhood. Fewer would need more links than `SEARCHES` allows."""
 
@@ -52,7 +59,8 @@ def plausible(ahead: Gaussians, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     tree, centres, reach = _tree(ends @ metric.T, metric @ period), (ahead.mean @ metric.T).numpy(), chdtri(d, TAIL)
     rows, found = np.arange(len(centres)), []
     for most in SEARCHES:
-        distances, columns = tree.query(centres[rows], range(1, min(most, m) + 1))
+        nearest, bound = range(1, min(most, m) + 1), math.sqrt(reach) * stretch[rows].max(initial=0)
+        distances, columns = tree.query(centres[rows], nearest, 0, 2, bound)
         squares = (distances / stretch[rows, None]) ** 2
         more = (squares[:, -1] < reach) & (most < m)
         near, place = np.nonzero((squares < reach) & ~(more & (most < SEARCHES[-1]))[:, None])
@@ -85,15 +93,46 @@ def guess(transitions: Transitions, after: Tensor, period: Tensor) -> Transition
 
 
 def recognisable(series: Series) -> bool:
-    """Whether a particle's neighbours are more often of the next snapshot than of its own, because one is itself."""
-    excess, gaps, period = [], series.gaps[:: 1 + len(series.times) // 10], periods(series)
-    for before, after in ([series.clouds[k].resampled.T.double() for k in gap] for gap in gaps):
-        both, n, m = torch.cat([aligned(before, after, period), after]), len(before), len(after)
-        asked = torch.arange(0, n + m, 1 + (n + m) * len(gaps) // ASKED)
-        near = torch.from_numpy(_tree(both, period).query(both[asked].numpy(), NEIGHBOURHOOD + 1)[1][:, 1:])
+    """Whether a particle's neighbours are more often of the next snapshot than of its own, because one is itself.
+
+    It stops asking once they clearly are not.
+    """
+    gaps, period, excess = series.gaps[:: 1 + len(series.times) // 10], periods(series), torch.zeros(0)
+    clouds = ([series.clouds[k].resampled.T for k in gap] for gap in gaps)
+    for batches in zip(*(_excesses(aligned(a, b, period).float(), b, period) for a, b in clouds), strict=False):
+        excess = torch.cat([excess, *batches])
+        if len(excess) >= ASKED or excess.mean() + 2 * excess.std() / len(excess) ** 0.5 < FAMILIAR:
+            break
+    return bool(excess.mean() > FAMILIAR)
+
+
+def _excesses(before: Tensor, after: Tensor, period: Tensor) -> Iterator[Tensor]:
+    """For batches of points: twice as many as their neighbours in the other snapshot exceed chance."""
+    if (few := after.shape[1] <= TREE_DIMENSIONS) and len(after) > SLAB:
+        width = after[:, 0].abs().kthvalue(SLAB).values
+        before, after = (cloud[cloud[:, 0].abs() <= width] for cloud in (before, after))
+    both, n, m = torch.cat([before, after]), len(before), len(after)
+    size = 1 if few or period.any() else max(min(n, m) // GROUPS, 1)
+    if size == 1:
+        tree = _tree(both.double(), period)
+    else:  # Less the square of a point's own length, its squared distances are one product.
+        n, m = n // size * size, m // size * size
+        both = torch.cat([before[:n], after[:m]])
+        table = torch.column_stack([-2 * both, both.square().sum(1)])
+    for asked in torch.randperm(n + m, generator=torch.Generator().manual_seed(0))[:ASKED].split(BATCH):
+        if size == 1:
+            near = torch.from_numpy(tree.query(both[asked].numpy(), NEIGHBOURHOOD + 1)[1][:, 1:])
+        else:
+            own = torch.nn.functional.pad(both[asked], (0, 1), value=1)
+            least = []
+            for k, part in enumerate(table.split(size * (step := 1 + CACHED // (size * BATCH)))):
+                squares, places = product(own[None], part.T[None])[0], asked - k * size * step
+                inside = ((places >= 0) & (places < len(part))).nonzero()[:, 0]
+                squares[inside, places[inside]] = math.inf
+                least.append(squares.unflatten(1, (-1, size)).amin(2))
+            near = size * torch.cat(least, 1).topk(NEIGHBOURHOOD, largest=False).indices
         others = ((near < n) != (asked < n)[:, None]).sum(1)
-        excess.append(2 * (others - NEIGHBOURHOOD * torch.where(asked < n, m, n) / (n + m - 1)))
-    return bool(torch.cat(excess).mean() > FAMILIAR)
+        yield 2 * (others - NEIGHBOURHOOD * torch.where(asked < n, m, n) / (n + m - 1))
 
 
 def log_densities(clouds: Sequence[Tensor]) -> list[Tensor]:

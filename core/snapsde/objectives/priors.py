@@ -62,7 +62,7 @@ class Unknowns:
         self.others = len(others)
 
     def directions(self, theta: Tensor) -> Tensor:
-        """(len(θ), q). θ ends with the weights of any initial law."""
+        """(len(θ), q). θ ends with the weights of any initial distribution."""
         named, size = self.space.basis(theta, within_curvature=True).shortened, self.space.dynamics.size
         law = torch.eye(len(theta) - size).to(theta) / VAGUE
         return torch.block_diag(torch.nn.functional.pad(named, (0, 0, 0, size - len(named))), law)

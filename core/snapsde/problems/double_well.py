@@ -14,7 +14,7 @@ COEFFICIENTS = (0.0, 1.0, 0.0, -1.0)
 
 DRIFT_BOUND = 42.0
 DIFFUSION_BOUND = 8.7
-"""The Cramér-Rao bounds on N × drift_rel_ise and N × diffusion_mse for the cubic, when the initial law is unknown."""
+"""The Cramér-Rao bounds on N × drift_rel_ise and N × diffusion_mse for the cubic, with an unknown start."""
 DEVIATION_BOUNDS = (1.89, 3.27, 2.06, 4.66, 2.96)
 """The same bound on √N × the standard deviation of a0 to a3, and σ."""
 

@@ -1,4 +1,4 @@
-"""A known equation, whose initial law is sought: Yang et al., section 4.1."""
+"""A known equation, whose initial distribution is sought: Yang et al., section 4.1."""
 
 import numpy as np
 

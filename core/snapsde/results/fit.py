@@ -57,7 +57,7 @@ MAX_PREDICTED = 10**9
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fitted(storage.Stored):
-    """A fitted equation with its initial law, and what the data say about it. It lives on the CPU."""
+    """A fitted equation with its initial distribution, and what the data say about it. It lives on the CPU."""
 
     @classmethod
     def of(
@@ -273,7 +273,7 @@ class Fitted(storage.Stored):
         return report.html(template, self.dynamics, self.findings, self._facts, images)
 
     def sample(self, t: float, n: int, seed: int = 0, condition: Condition = None) -> Array:
-        """The population at time t -> (n, d). It is carried forward from the initial law, so t cannot precede that."""
+        """The population at time t -> (n, d). t cannot precede the initial distribution, from which it is carried."""
         return self.under(condition).population([float(numbers(t, "t"))], whole("n", n, 1), seed)[0]
 
     def population(
@@ -285,18 +285,20 @@ class Fitted(storage.Stored):
         observed: bool = False,
         rough: bool = False,
     ) -> list[Array]:
-        """n particles from the initial law, at each of some rising times."""
+        """n particles from the initial distribution, at each of some rising times."""
         rng = generator(whole("seed", seed, 0), self.theta.device)
         clouds = self._carry(*self.setting_out(times, n, rng), rng, Paths(branching=True), draws, observed, rough)
         return [self._outward(cloud.thinned(rng)) for cloud in clouds]
 
     def setting_out(self, times: list[float], n: int, rng: torch.Generator) -> tuple[Tensor, list[float]]:
-        """n points (d, n) of the initial law; and its time and then those, in the frame."""
+        """n points (d, n) of the initial distribution; and its time and then those, in the frame."""
         frame, law = self.dynamics.frame, self.initial
         if isinstance(law, Several):
             law = law.parts[frame.conditions.origin(self.under(None).dynamics.covariates)]
         if frame.time(times[0]) < law.time - 1e-6:
-            raise InputError(f"t = {times[0]:g} is before this fit's initial law, at t = {frame.date(law.time):g}.")
+            raise InputError(
+                f"t = {times[0]:g} is before this fit's initial distribution, at t = {frame.date(law.time):g}."
+            )
         if (size := len(times) * n * frame.dim) > MAX_PREDICTED:
             raise InputError(f"That would be {size:,} values and the limit is {MAX_PREDICTED:,}.")
         return law.sample(n, rng)[0].x.double(), [law.time, *(max(law.time, frame.time(t)) for t in times)]

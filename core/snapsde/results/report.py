@@ -72,14 +72,14 @@ def facts_of(
         *(f"Not checked: {check}" for check in findings.skipped),
     ]
     if isinstance(initial, Several) and initial.learned:
-        facts.insert(1, "Initial laws: learned at each start, as Gaussians")
+        facts.insert(1, "Initial distributions: learned at each start, as Gaussians")
     if isinstance(initial, Learned):
         kind = "a network"
         if isinstance(initial, Mixture):
             kind = f"{len(initial.parts(initial.weights)[0])} Gaussian(s)"
         when = dynamics.frame.date(initial.time)
         when = 0 if abs(when) < 1e-9 * dynamics.frame.span else when  # Rounding error.
-        facts.insert(1, f"Initial law: learned at t = {when:.10g}, as {kind}")
+        facts.insert(1, f"Initial distribution: learned at t = {when:.10g}, as {kind}")
     if findings.linked is not None:
         facts.insert(1, f"Pairing: {findings.linked:.1%} of the points are found again in the next snapshot")
     if window:

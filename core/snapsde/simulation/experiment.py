@@ -100,7 +100,7 @@ class Experiment:
             for part in torch.arange(repeats * drawn.count, device=theta.device).view(repeats, -1).split(width, 1):
                 yield iter([cloud[part.flatten()] for cloud in whole])
             return
-        fast = self.fusing(self._repays_compiling(drawn.count * repeats))
+        fast = self.fusing(self.repays_compiling(drawn.count * repeats))
         for part in drawn.split(width):
             yield (fast if part.count == width else self).simulate(theta, part.map(lambda x: x.tile(repeats)), rng)
 
@@ -159,7 +159,7 @@ class Experiment:
 
         return step_control(self.grid, accurate, most)
 
-    def _repays_compiling(self, paths: int) -> bool:
+    def repays_compiling(self, paths: int) -> bool:
         """Of a simulation with no gradient. On a CPU, a network's time goes into products, which gain nothing."""
         dynamics, kind = self.dynamics, self.dynamics.frame.device.type
         gain = 1 if dynamics.drift.scaled and dynamics.diffusion.scaled else FORMULA_GAIN

@@ -8,6 +8,8 @@ grid:
   drift: [cubic, neural]
   method: [moments, sliced]
   seed: [0, 1, 2]
+include:
+  - {drift: gp, method: moments}
 figures: [figure-14]
 budgets:
   quick:
