@@ -10,7 +10,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 STUDIES := $(filter-out benchmark,$(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml))))
 
-.PHONY: help install test test-lowest test-latest test-cells lint docs reproduce-appendix-c reproduce ui bench faults test-moscot evidence gpu-check
+.PHONY: help install test test-all test-lowest test-latest test-cells lint docs reproduce-appendix-c reproduce ui bench faults test-moscot evidence gpu-check
 
 help:
 	@echo "make install               create .venv, with the snapsde command in .venv/bin"
@@ -19,6 +19,7 @@ help:
 	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
 	@echo "make test                  run the linters and the tests"
 	@echo "make docs                  build the manual in site/"
+	@echo "make test-all              run the long studies among the tests too"
 	@echo "make test-lowest           run the tests on the oldest libraries that pyproject.toml allows"
 	@echo "make test-latest           run them on the newest (PYTHON=python3.13)"
 	@echo "make test-cells            test the export to scanpy and CellRank (PYTHON=python3.12 or later)"
@@ -49,6 +50,9 @@ docs: $(READY)
 PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test: lint
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m 'not slow'
+
+test-all: lint
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 # Each has an environment of its own, which is made afresh. ARGS go to pytest.

@@ -68,6 +68,7 @@ def test_bad_input_is_status_2_and_changes_nothing(example, arguments, cause):
     assert {path: path.read_bytes() for path in example.parent.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_misfit_of_real_cells_is_a_finding(tmp_path):
     done = command("fit", shared_data("hematopoiesis.csv"), "--time", "samples", "--drift", "poly:2", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -106,6 +106,7 @@ def test_the_dimension_job_streams_progress_and_leaves_its_results_in_the_users_
     assert trials.drift_rel_l2_mean.max() < 0.2
 
 
+@pytest.mark.slow
 def test_a_trial_that_cannot_see_its_gpu_fails_with_that_reason(cluster):
     sweep = "snapsde sweep calibration budget=quick 'grid.arm=[bistable]' 'out=~/runs' || true"
     assert "Ray gave this trial a GPU, and PyTorch finds no GPU" in " ".join(

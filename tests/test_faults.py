@@ -105,6 +105,7 @@ def saved(s3):
     return [entry for entry in s3.list_objects_v2(Bucket="lab")["Contents"] if entry["Size"]]
 
 
+@pytest.mark.slow
 def test_trials_go_on_while_the_tracking_server_is_down_and_checkpoint_to_s3(own, tmp_path):
     port, s3_port = free_port(), free_port()
     uri, endpoint = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{s3_port}"
@@ -166,6 +167,7 @@ cp -r runs kept
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_and_an_unwritable_one_give_clear_errors_and_lose_no_finished_trial(own, tmp_path):
     private = ("unshare", "--map-root-user", "--mount")
     if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
@@ -198,6 +200,7 @@ def test_a_short_run_of_the_benchmark_of_faults_loses_and_changes_nothing(tmp_pa
     assert_none_left(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_request_that_no_node_can_meet_is_refused(own, tmp_path):
     done = command("sweep", own, "resources.memory=1e5", cwd=tmp_path, GATE=str(tmp_path))
     assert done.returncode == 2

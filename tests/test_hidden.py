@@ -23,6 +23,7 @@ def first_of(matrix, noise, mean, spread, n=2000):
     return Snapshots(TIMES, clouds, "x")
 
 
+@pytest.mark.slow
 def test_a_repressilators_rates_are_found_from_its_mrna_with_no_starting_values():
     truth = problem("repressilator")
     fit = snapsde.fit(truth.observe(300, 1), truth.model)

@@ -63,6 +63,7 @@ def test_a_population_at_rest_shows_its_speed_without_labels(resting_fit):
     assert resting_fit.stderr["s"] > 1.2 * 1.5 / (2 * 50 * 19 * 3) ** 0.5  # What the known pairs would give.
 
 
+@pytest.mark.slow
 def test_error_bars_match_the_scatter_and_a_right_model_passes():
     fits = [paired(tracks(40, np.arange(12) / 25, seed)) for seed in range(40)]
     scores = np.array(
@@ -76,6 +77,7 @@ def test_error_bars_match_the_scatter_and_a_right_model_passes():
 
 
 @pytest.mark.parametrize(("dim", "n", "gap"), [(1, 300, 4e-6), (2, 1500, 4e-4)])
+@pytest.mark.slow
 def test_the_diffusion_is_unbiased_where_most_doubt_is_a_swap_of_two(dim, n, gap):
     """Belief propagation alone makes it 4% to 8% too small here, and is sure of links that are wrong."""
     rng = np.random.default_rng(0)

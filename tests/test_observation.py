@@ -86,6 +86,7 @@ def test_known_measurement_noise_is_not_taken_for_diffusion(tmp_path):
     assert (loaded.sample(0, 20_000).std(), loaded.observe(0, 20_000).std()) == pytest.approx((0.2, 0.36), abs=0.015)
 
 
+@pytest.mark.slow
 def test_a_linear_equation_cannot_tell_its_noise_from_the_measurements():
     """Gaussian marginals show only e² + s²/2k."""
     fit = snapsde.fit(blurred(ornstein_uhlenbeck(10_000, 1), 0.3), SDE("k*(m - x)", "s", measurement_noise="e"))
@@ -110,6 +111,7 @@ def test_windows_that_differ_by_snapshot():
     assert fit.observe(0, 1000).max() <= 3 < fit.sample(0, 1000).max()
 
 
+@pytest.mark.slow
 def test_a_moving_window_does_not_make_a_resting_population_move():
     data = ornstein_uhlenbeck(5000, 0, times=(20, 20.5, 21))
     fit = snapsde.fit(data, SDE("k*(m - x)", "s", window="x < 1.1; x < 1.5; all"))

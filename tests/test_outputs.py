@@ -129,6 +129,7 @@ def test_validation_never_shows_a_fit_the_snapshot_that_it_must_predict():
     assert windowed.mean_w1 == pytest.approx(5 - (2 / np.pi) ** 0.5, abs=0.25)
 
 
+@pytest.mark.slow
 def test_the_default_beats_straight_lines_on_real_cells():
     found = snapsde.validate(snapsde.read(shared_data("emt.csv"), "samples", standardize=True))
     assert found.mean("w1_previous") == pytest.approx(2.303, abs=0.001)

@@ -232,6 +232,7 @@ def test_two_fast_terms_that_nearly_cancel_are_not_taken_for_a_slow_field(seed):
     np.testing.assert_allclose(fit.drift([0.5, 0.5]), 1.9, atol=0.25)
 
 
+@pytest.mark.slow
 def test_a_switch_is_found_among_many_bystanders():
     truth = problem("switch", 22)
     data = truth.observe(1000, 0)

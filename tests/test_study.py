@@ -110,12 +110,13 @@ print(run(trial).scores["drift_rel_ise"])
     assert float(done.stdout) < 0.03
 
 
+@pytest.mark.parametrize("count", [1, pytest.param(-1, marks=pytest.mark.slow, id="all")])
 @pytest.mark.parametrize("name", sorted(built_in()))
-def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, tmp_path, few_paths):
+def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, count, tmp_path, few_paths):
     """With few steps and points. The last trial is left pending, as in mid-sweep."""
     data = [f"data={shared_data('gene_growth.csv').parent}"] if name == "benchmark" else []
     study, records = load(name, ["budget=quick", "trial.steps=3", *data, *["trial.leave_out=2"] * bool(data)]), {}
-    for trial in study.trials[:-1]:
+    for trial in study.trials[:-1][: None if count < 0 else count]:
         outcome = run(replace(trial, n=min(trial.n, 300)), Bench(tmp_path / "data"))
         scores = {**outcome.scores, "converged": outcome.converged, "seconds": outcome.seconds}
         records[trial.key] = Record("finished", "", scores, run=trial.key)

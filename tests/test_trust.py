@@ -82,6 +82,7 @@ def test_two_gaussian_snapshots_do_not_give_three_parameters(seed):
     assert not snapsde.fit(ornstein_uhlenbeck(3000, seed, (0, when, 0.5)), RELAXING).findings.undetermined
 
 
+@pytest.mark.slow
 def test_the_profile_likelihood_withholds_what_the_curvature_alone_would_give(monkeypatch):
     """Two Gaussian snapshots leave k and m open. On some data, the curvature at the estimate hides that."""
 
@@ -150,6 +151,7 @@ def test_the_misfit_is_placed_at_its_time_and_column():
         ("oscillator", 4, SDE("x2; -m*x2 - k*x1")),
     ],
 )
+@pytest.mark.slow
 def test_right_models_pass_and_are_covered_and_wrong_ones_are_rejected(name, fits, wrong, monkeypatch):
     """The rates are held to what chance allows so few fits. benchmarks/intervals.py measures them closely."""
     truth, scores, p_values = problem(name), [], []
@@ -249,6 +251,7 @@ def batches(seed, shift, count=6, n=400):
     return Snapshots(data.times, clouds, ["x"], replicates=[labels] * 4)
 
 
+@pytest.mark.slow
 def test_replicates_widen_the_error_bars_and_calm_the_test():
     """Six replicates make each miss a Student's t with 5 degrees of freedom, whose mean square is too wild to test."""
     sets, student = [batches(seed, 0.06) for seed in range(8)], stats.t(5)

@@ -25,8 +25,8 @@ from snapsde.simulation.propagator import Grid, step_control
 COVARIANCE_PATHS = 2**18
 LARGE, PARTS = 2**21, 8
 """On a CPU, more paths × coordinates than the first are simulated in so many parts, which the threads share."""
-BATCHED = 4
-"""Several values of θ take so many times a usual chunk, since two threads must seldom want Python at once."""
+JUMPING = 4
+"""Times a usual chunk, for several values of θ with jumps. Each pays for the sub-steps of a few far particles."""
 LEVEL_PILOT = 2**13
 LEVEL_NOISE = 0.02
 """The share of the sampling variance that each correction for the step may add."""
@@ -125,7 +125,7 @@ class Ensemble:
 
     def _chunks(self, theta: Tensor, together: int, share: int = 1) -> Iterator[Iterator[Particles]]:
         size = chunk_size(self.experiment.dynamics.frame.dim * together, theta.device) // share
-        size *= BATCHED if together > 1 and theta.is_cpu else 1
+        size *= JUMPING if together > 1 and theta.is_cpu and self.experiment.dynamics.frame.jumps else 1
         if system := self.experiment.dynamics.system * self.repeats:
             size = max(size // system, 1) * system
         return self.experiment.chunks(theta, self.starts[: self.used], self.seed.on(theta.device), size, self.repeats)
