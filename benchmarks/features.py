@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +17,13 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = ("core", "sweeps", "cluster", "dashboards", "cli")
 SIZES = {"small": 0.1, "usual": 1, "large": 10}
 INTERFACES = ("command", "python", "study")
+MEASURING = """
+import os, sys, time
+began = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.executable, [sys.executable, *sys.argv[1:]], os.environ), 0)
+print("\\n", os.waitstatus_to_exitcode(status), time.perf_counter() - began, usage.ru_maxrss)
+"""
+"""A small process between, since a child's peak memory begins at its parent's."""
 IN_PYTHON = """
 import json, sys, time
 import snapsde
@@ -63,7 +69,7 @@ QUESTIONS = (
 )
 CASES = {
     "cubic, 2D": Case(
-        "double-well", 3000, {"drift": "cubic"}, 2, asked=(QUESTIONS[0], "design --times 0.1,2 --n 1000")
+        "double-well", 3000, {"drift": "cubic"}, 2, asked=(QUESTIONS[0], "design --times 0.7,2 --n 1000")
     ),
     "cubic, 20D, same particles": Case(
         "coupled-wells", 10**5, {"drift": "cubic", "diffusion": "bidiagonal"} | SAME, 20
@@ -105,15 +111,12 @@ class Version:
     def timed(self, folder: Path, *arguments: str) -> tuple[float, float, str]:
         """A Python process's seconds, which are NaN if it fails; its peak in GB; and what it printed."""
         path = os.pathsep.join(map(str, self.folders))
-        settings, began = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": str(self.threads)}, time.perf_counter()
-        with (folder / "said").open("w+") as said:
-            process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=settings, stdout=said, stderr=said)
-            _, status, usage = os.wait4(process.pid, 0)
-        worked, peak = (
-            os.waitstatus_to_exitcode(status) in (0, 3),
-            usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6),
-        )
-        return time.perf_counter() - began if worked else float("nan"), peak, (folder / "said").read_text()
+        settings = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": str(self.threads)}
+        measuring = [sys.executable, "-S", "-c", MEASURING, *arguments]
+        done = subprocess.run(measuring, cwd=folder, env=settings, capture_output=True, text=True, check=True)
+        said, _, last = done.stdout.rstrip().rpartition("\n")
+        status, seconds, peak = map(float, last.split())
+        return seconds if status in (0, 3) else float("nan"), peak / (1e9 if sys.platform == "darwin" else 1e6), said
 
     def command(self, folder: Path, *arguments: str) -> tuple[float, float, str]:
         return self.timed(folder, "-m", "snapsde_cli", *arguments)
