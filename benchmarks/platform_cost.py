@@ -111,11 +111,11 @@ def trivial(out: Path, count: int) -> float:
     began, seconds, peak = (
         time.perf_counter(),
         ours(out, count),
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
     )
     tenths = " ".join(f"{(b - a) / (count / 10):.3f}" for a, b in pairwise([began, *arrivals]))
     print(
-        f"{count:,} trivial trials: {seconds:.0f} s, or {seconds / count:.3f} s each. The driver's peak: {peak:.2f} GiB"
+        f"{count:,} trivial trials: {seconds:.0f} s, or {seconds / count:.3f} s each. The driver's peak: {peak:.2f} GB"
     )
     print(f"Seconds a trial, in each tenth of them, with start-up in the first: {tenths}", flush=True)
     return seconds

@@ -1,6 +1,7 @@
 """Keeps a sweep's record as its trials report: in MLflow, through the writer, and in the study's folder."""
 
 import re
+import sys
 import threading
 import time
 from collections import Counter
@@ -11,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from snapsde_dashboards import publishing, results
+from snapsde_dashboards.images import COLOURS
 from snapsde_dashboards.records import Plan, Pulse, Record
 from snapsde_dashboards.tracking.reader import current
 from snapsde_dashboards.tracking.update import RunUpdate
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 REST = 15
 """Rewriting the table, and redrawing, each wait this many times as long as they last took."""
+MOST_REDRAWN = 2000
+"""A study of more trials is drawn only at its end, since each drawing leaves the driver larger."""
 PULSE_SECONDS = 5
 RETRIES = 3
 """Of a trial whose worker or node dies. Each goes on from its checkpoint."""
@@ -50,6 +54,7 @@ class Ledger:
     def started(self, trial: Trial) -> None:
         """Or started again, in which case it reports all of its points again."""
         name, tags = self.study.label(trial), self.agenda.tags(trial)
+        tags["mlflow.runColor"] = COLOURS[len(self.records) % len(COLOURS)]  # MLflow's own are often alike.
         self._send(RunUpdate(trial.key, CODE, name, trial.config, tags, time.time()))
         self.display.advance(trial, 0.0)
 
@@ -85,7 +90,8 @@ class Ledger:
         if news.warnings and trial.key not in self.warned:
             self.warned.add(trial.key)
             say(self.display.console, f"{name}: {news.warnings[0]}")
-        points, tags = [(point.step, point.timestamp, point.values) for point in news.points], dict(news.tags)
+        points = [(point.step, point.timestamp, point.values) for point in news.points]
+        tags = {sys.intern(name): sys.intern(value) for name, value in news.tags.items()}  # Most are every trial's.
         for point in news.points[-1:]:
             tags["progress"] = f"step {point.step:,}" + f" of at most {point.steps:,}" * bool(point.steps)
             self.display.advance(trial, point.step / point.steps if point.steps else 0.5)
@@ -136,7 +142,8 @@ class Ledger:
         if now > self.due["pulse"]:
             self.writer.submit("pulse", partial(self.tracker.note, {"pulse": str(Pulse.now(self.display.left()))}))
             self.due["pulse"] = now + PULSE_SECONDS
-        if self.undrawn and now > self.due["figures"] and not (self.painter.is_alive() or self.writer.trouble):
+        due = self.undrawn and now > self.due["figures"] and len(self.plan.trials) <= MOST_REDRAWN
+        if due and not (self.painter.is_alive() or self.writer.trouble):
             self.painter = threading.Thread(target=self._paint, args=[self.plan])
             self.painter.start()
 
