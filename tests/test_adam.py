@@ -100,6 +100,7 @@ def test_every_loss_learns_a_drifting_brownian_motion(method):
     assert fit.params == pytest.approx({"a": 1, "sigma": 1}, abs=0.15)
 
 
+@pytest.mark.slow
 def test_polishing_a_potential_network_finds_what_a_short_run_of_adam_misses():
     """A potential of x⁴/4 - x²/2."""
     truth = problem("double-well", 1)
@@ -114,6 +115,7 @@ def test_polishing_a_potential_network_finds_what_a_short_run_of_adam_misses():
     assert fine.p_value > 1e-3 > rough.p_value
 
 
+@pytest.mark.slow
 def test_auto_turns_to_transport_where_no_one_equation_leads_through_all_the_snapshots():
     """A population that goes out and comes back, which no steady drift in 1D can make it do."""
     rng = np.random.default_rng(0)

@@ -97,6 +97,7 @@ def test_inclusion_probabilities_are_those_of_enumeration(seed):
     assert chances == pytest.approx(shares @ every / shares.sum(), abs=0.06)
 
 
+@pytest.mark.slow
 def test_the_terms_of_lotka_and_volterra_are_found(tmp_path):
     truth = problem("sparse-lotka-volterra")
     run("example", "sparse-lotka-volterra", "n=1000", "--out", data := tmp_path / "x.csv")

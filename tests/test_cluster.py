@@ -65,6 +65,7 @@ def test_the_cluster_wants_its_token(cluster):
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{cluster.address}/api/jobs/")
 
 
+@pytest.mark.slow
 def test_trials_see_their_own_gpu_and_outlive_a_lost_node_and_a_stopped_job(cluster):
     home, own = cluster.home, own_study(cluster.home)
     sweep = (

@@ -39,15 +39,16 @@ def own(tmp_path, with_store):
     (tmp_path / "shut").unlink(missing_ok=True)
 
 
+@pytest.mark.slow
 def test_a_trial_outlives_its_worker_an_interrupt_and_its_driver_with_the_same_numbers(own, tmp_path, monkeypatch):
     here = {"cwd": tmp_path, "GATE": str(tmp_path)}
     with running("sweep", own, **here) as sweep:
         waiting(tmp_path)[0].kill()
+        waiting(tmp_path)
         twin, status = command("sweep", own, **here), command("status", **here)
         assert (twin.returncode, "already running" in twin.stderr) == (2, True)
         assert "1 running" in status.stdout
         assert " left." in status.stdout
-        waiting(tmp_path)
         sweep.send_signal(signal.SIGINT)
         assert sweep.wait(60) == 130
     assert_none_left(tmp_path)

@@ -99,6 +99,7 @@ def test_the_evidence_finds_growth_and_the_drift_is_then_right():
 
 
 @pytest.mark.parametrize("unit", [1, 200])
+@pytest.mark.slow
 def test_a_growth_prior_in_any_unit_decides_what_the_snapshots_cannot(unit):
     data, rng = selected(1500, 3), np.random.default_rng(0)
     scores = [unit * (G * x[:, 0] + rng.normal(0, 0.3, len(x))) for x in data.clouds]

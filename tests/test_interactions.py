@@ -65,6 +65,7 @@ def test_the_mean_of_a_population_that_holds_together_wanders_as_theory_says():
 
 
 @pytest.mark.parametrize("name", ["mean-field", "repulsion"])
+@pytest.mark.slow
 def test_an_interaction_is_recovered(name):
     truth = problem(name)
     assert_recovers(fit := snapsde.fit(truth.observe(700, 1), truth.model), **truth.truth)

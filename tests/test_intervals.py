@@ -171,6 +171,7 @@ def test_an_estimate_far_from_the_best_fit_has_not_converged(small, monkeypatch)
 
 
 @pytest.mark.parametrize("particles", ["fresh", "labelled", "same"])
+@pytest.mark.slow
 def test_the_bootstrap_gives_the_errors_of_the_closed_form(particles, tmp_path):
     """A steady drift over a time of 1 has the error of a difference of two means, or of the mean of the moves."""
     rng, n = np.random.default_rng(0), 200

@@ -170,6 +170,7 @@ def test_snapshots_of_different_sizes_are_not_the_same_particles(relaxing):
 
 
 @pytest.mark.parametrize(("name", "dim"), [("coupled-wells", 3), ("potential", 2)])
+@pytest.mark.slow
 def test_the_papers_coupled_problems(name, dim):
     truth = problem(name, dim)
     fit = snapsde.fit(truth.observe(10_000, 5, same_particles=True), truth.model, same_particles=True)

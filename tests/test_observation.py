@@ -128,6 +128,7 @@ def test_an_earlier_law_that_is_far_from_gaussian():
 
 
 @pytest.mark.parametrize("seed", [3, 4])
+@pytest.mark.slow
 def test_a_law_with_more_weights_than_there_are_features(seed):
     rng = np.random.default_rng(seed)
     data = Snapshots([0, 1], [rng.normal(2 * t + rng.exponential(1, 10_000), 0.1) for t in (0, 1)])
@@ -146,6 +147,7 @@ def test_a_known_equation_pools_independent_snapshots():
 
 
 @pytest.mark.parametrize("name", ["noisy-potential", "truncated-potential"])
+@pytest.mark.slow
 def test_the_papers_distorted_potentials(name):
     truth = problem(name)
     fit = snapsde.fit(truth.observe(10_000, 5, same_particles=True), truth.model, same_particles=True)

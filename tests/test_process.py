@@ -226,6 +226,7 @@ def test_wells_along_turned_axes_are_found():
 
 
 @pytest.mark.parametrize("seed", [0, 4])
+@pytest.mark.slow
 def test_two_fast_terms_that_nearly_cancel_are_not_taken_for_a_slow_field(seed):
     truth = problem("switch", 2)
     fit = snapsde.fit(truth.observe(3000, seed), SDE(growth="none"))
@@ -332,6 +333,7 @@ def test_data_that_cannot_support_a_field_get_wide_bands_or_a_refusal():
         snapsde.fit(problem("wells", 65).observe(20, 0))
 
 
+@pytest.mark.slow
 def test_a_network_takes_its_noise_from_a_gaussian_process():
     fit = snapsde.fit(problem("switch", 4).observe(1000, 0), SDE("neural"), steps=20)
     assert fit.findings.method.name == "transport"

@@ -141,6 +141,7 @@ print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 @pytest.mark.parametrize("compiler", [True, False])
+@pytest.mark.slow
 def test_compiled_steps_equal_plain_ones_with_or_without_a_compiler(compiler, tmp_path):
     if compiler and not shutil.which("g++"):
         pytest.skip("there is no C++ compiler")

@@ -42,6 +42,7 @@ def test_a_fast_double_well_is_found_even_far_from_the_origin():
 
 
 @pytest.mark.parametrize(("length", "duration"), [(1e-8, 86_400), (1e6, 1e-3)])
+@pytest.mark.slow
 def test_a_hill_function_is_found_in_any_units(length, duration):
     data = simulated(
         lambda x: 10 + 100 * x**4 / (50**4 + x**4) - x, 6, lambda rng, n: rng.normal(45, 9, n), [0, 0.5, 1, 2, 4]
@@ -51,6 +52,7 @@ def test_a_hill_function_is_found_in_any_units(length, duration):
     assert abs(fit.params["K"] - 50 * length) < 3.5 * fit.stderr["K"] < 5 * length
 
 
+@pytest.mark.slow
 def test_restarts_find_a_rotation_that_turns_far_between_snapshots():
     turn = np.array([[-0.2, -5], [5, -0.2]])
     data = simulated(lambda x: x @ turn, 0.3, lambda rng, n: rng.normal([2, 0], 0.3, (n, 2)), [0, 0.7, 1.2], n=300)
@@ -100,6 +102,7 @@ def test_no_product_is_claimed_where_only_a_sum_is_determined(relaxing):
     assert not snapsde.fit(relaxing, SDE("1.5 - a*x - 2*b*x", "s")).findings.combinations
 
 
+@pytest.mark.slow
 def test_checks_that_are_skipped_among_many_parameters_are_named(relaxing_fit, tmp_path, monkeypatch):
     """There are 42 parameters. The clouds never change, and in one of them a linear drift misses a second hump."""
     rng, sde = np.random.default_rng(0), SDE("linear", "1")
