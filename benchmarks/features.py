@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from snapsde.data.readers import to_table
@@ -48,12 +48,11 @@ class Case:
     n: int
     options: dict[str, object] | None = None
     dim: int | None = None
-    fields: dict[str, object] = field(default_factory=dict)
     verb: str = "fit"
     asked: tuple[str, ...] = ()
 
     def prepared(self, folder: Path, n: int, seed: int) -> dict[str, object]:
-        truth = problem(self.problem, self.dim, self.fields)
+        truth = problem(self.problem, self.dim)
         data = truth.observe(n, seed, bool((self.options or {}).get("same_particles")))
         to_table(data).to_csv(folder / "data.csv", index=False)
         own = {name: value for name, value in truth.model.options.items() if value}

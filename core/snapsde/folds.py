@@ -3,7 +3,7 @@
 import ast
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -41,6 +41,7 @@ class Fold:
     seed: int
     name: float | str
     left_out: Places
+    _samples: dict[int, Cloud] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def rest(self) -> Snapshots:
@@ -64,11 +65,13 @@ class Fold:
 
     def sample(self, k: int) -> Cloud:
         """In an order that does not depend on the rows'."""
-        cloud = self.data.clouds[k].astype(np.float64)
-        weights = self.data.weights[k].astype(np.float64) if self.data.weights else np.ones(len(cloud))
-        order = np.random.default_rng([self.seed, k]).permutation(np.lexsort(cloud.T))
-        order = order[weights[order] > 0][:MOST_POINTS]
-        return cloud[order], weights[order] / weights[order].sum()
+        if k not in self._samples:  # It sorts the whole snapshot, and each score asks for it.
+            cloud = self.data.clouds[k].astype(np.float64)
+            weights = self.data.weights[k].astype(np.float64) if self.data.weights else np.ones(len(cloud))
+            order = np.random.default_rng([self.seed, k]).permutation(np.lexsort(cloud.T))
+            order = order[weights[order] > 0][:MOST_POINTS]
+            self._samples[k] = cloud[order], weights[order] / weights[order].sum()
+        return self._samples[k]
 
     def forecast(self, result: Fit, k: int) -> Cloud:
         """Of snapshot k: from the points before it, if there are any and they can be carried."""

@@ -90,8 +90,10 @@ class Plan:
 
     def everything(self, records: Mapping[str, Record]) -> "pd.DataFrame":
         """`table`, with every field too."""
+        import pandas as pd
+
         table = self.table(records)
-        return table.join(type(table)(list(self.trials.values())).drop(columns=list(table), errors="ignore"))
+        return table.join(pd.DataFrame(list(self.trials.values())).drop(columns=list(table), errors="ignore"))
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,8 @@ class BFGS(Optimizer[Smooth, Reached]):
             return value, gradient @ directions
 
         if saved:
-            _, _, v, value, slope, curvature = vars(Reached.restored(saved, theta.device)).values()
+            last = Reached.restored(saved, theta.device)
+            v, value, slope, curvature = last.moved, last.value, last.slope, last.curvature
         else:
             v = directions.new_zeros(directions.shape[1])
             (value, slope), curvature = along(v), torch.eye(len(v)).to(v)

@@ -52,7 +52,8 @@ class GaussNewton(Optimizer[LeastSquares, Trusted]):
 
     def steps(self, objective: LeastSquares, theta: Tensor, saved: State) -> Iterator[Trusted]:
         if saved:
-            theta, _, r, radius = vars(Trusted.restored(saved, theta.device)).values()
+            last = Trusted.restored(saved, theta.device)
+            theta, r, radius = last.theta, last.residual, last.radius
         else:
             r, radius = objective.residual(theta), FIRST_RADIUS
         while True:

@@ -31,10 +31,10 @@ from snapsde_dashboards.tracking.reader import (
 
 def store_uri(out: Path) -> str:
     """An SQLite store must be there, and has its links mended first."""
-    return _uri(database.relinked(path)) if (path := database.file(out)) else named_store()
+    return sqlite_uri(database.relinked(path)) if (path := database.file(out)) else named_store()
 
 
-def _uri(path: Path) -> str:
+def sqlite_uri(path: Path) -> str:
     return URL.create("sqlite", database=str(path)).render_as_string()
 
 
@@ -59,7 +59,7 @@ def client(out: Path, create: bool = False) -> MlflowClient:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.parent / ".store.lock"), tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as draft:
             if not path.exists():
-                MlflowClient(_uri(Path(draft, DATABASE)))
+                MlflowClient(sqlite_uri(Path(draft, DATABASE)))
                 Path(draft, DATABASE).replace(path)
     return MlflowClient(store_uri(out))
 

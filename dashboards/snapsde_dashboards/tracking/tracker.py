@@ -14,8 +14,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from snapsde import InputError
-from snapsde.results.folders import replacing
-from snapsde_dashboards import flavour
+from snapsde_dashboards import flavour, results
 from snapsde_dashboards.records import SILENT_SECONDS, Plan, Pulse, Record
 from snapsde_dashboards.tracking import database, saved_view, store
 from snapsde_dashboards.tracking.reader import ARTIFACTS, FORMAT, FORMAT_TAG, PLAN, TRIALS, named_store, pulse
@@ -182,8 +181,7 @@ class Tracker:
 def _put(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / name) as draft:
-            draft.write_bytes(content)
+        results.write(folder / name, content)
 
 
 def _clipped(values: Mapping[str, object]) -> dict[str, str]:

@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from sqlalchemy import URL
-
 from snapsde import InputError
 from snapsde_dashboards.tracking import saved_view, store
 from snapsde_dashboards.tracking.reader import ARTIFACTS
@@ -51,7 +49,7 @@ def serve(out: Path, port: int, browser: bool, announce: Callable[[str], None]) 
     except OSError as error:
         raise InputError(f"Cannot listen on port {port}: {error.strerror}. Choose another with --port.") from error
     with tempfile.TemporaryDirectory(prefix="snapsde") as private:
-        accounts = URL.create("sqlite", database=f"{private}/accounts.db").render_as_string()
+        accounts = store.sqlite_uri(Path(private, "accounts.db"))
         Path(private, "accounts.ini").write_text(_ACCOUNTS.format(accounts.replace("%", "%%")))
         os.environ.update(
             _MLFLOW_SERVER_FILE_STORE=uri,
