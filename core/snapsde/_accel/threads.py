@@ -1,9 +1,11 @@
 """How a fit uses the threads that PyTorch was given. It never uses more."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from itertools import count
 from typing import TypeVar
 
 import torch
@@ -22,7 +24,7 @@ def whole_jobs() -> Iterator[None]:
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    pool = ThreadPoolExecutor(threads, initializer=_begin, initargs=(count(), threads))
     token = _pool.set(pool if threads > 1 else _pool.get())
     try:
         yield
@@ -30,6 +32,18 @@ def whole_jobs() -> Iterator[None]:
         pool.shutdown(cancel_futures=True)
         _pool.reset(token)
         torch.set_num_threads(threads)
+
+
+def _begin(numbers: Iterator[int], threads: int) -> None:
+    """Each thread keeps to cores of its own. They wake each other so often that Linux would put them on the same."""
+    torch.set_num_threads(1)
+    with suppress(AttributeError, OSError):  # Not on other systems, nor with more threads than cores.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[next(numbers) :: threads])
+
+
+def idle_threads() -> bool:
+    """Whether `shared` has several to give jobs to."""
+    return _pool.get() is not None
 
 
 def shared(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:

@@ -10,7 +10,6 @@ from torch import Tensor
 from snapsde.inference.error_bars import student
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.goodness import GoodnessOfFit, located, tested
-from snapsde.linalg import whitener
 from snapsde.objectives.posterior import FeaturePosterior, Linearisation
 from snapsde.objectives.priors import ERRORS, VAGUE
 from snapsde.objectives.space import ParameterSpace
@@ -87,7 +86,7 @@ def goodness(objective: FeaturePosterior, theta: Tensor, places: bool = True) ->
         shooting.deviations(shots),
     )
     floor = shooting.floor(omega)
-    white = whitener(omega + floor.diag(), 0) if places else inverse_root(omega + floor.diag())
+    white = inverse_root(omega + floor.diag())
     dof = max(round(len(white) - _floored(objective, omega, floor) - objective.determined), 1)
     white = white * shooting.unbiased**0.5
     test = tested(float((white @ residual).square().sum()), dof, None if deviations is None else deviations @ white.T)

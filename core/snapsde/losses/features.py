@@ -16,7 +16,7 @@ from snapsde.data.domain import Domain
 from snapsde.data.frame import location
 from snapsde.data.particles import Particles
 from snapsde.data.series import Taper
-from snapsde.linalg import Covariance, whitener
+from snapsde.linalg import Covariance, any_whitener
 
 WIDTH = 1.3
 """Of the bounded map, in spreads. Wider, and the whitened features have heavy tails, which spoil the error bars and
@@ -38,7 +38,9 @@ UTMOST_FEATURES = 2400
 RIDGE = 0.03
 """Added to the features' variances, as a share of their mean. It mutes the tails, which mislead far from the answer."""
 COVARIANCE_POINTS = 200_000
-CHUNK, PULL_CHUNK = 2**14, 2**10
+MAGNIFIED = 5e4
+"""The trace of the inverse of the features' correlations. Up to this, single precision errs by under 1% in any χ²."""
+CHUNK, LEAST_CHUNK, PULL_CHUNK = 2**14, 2**8, 2**10
 SLOPE_STEP = 3e-3
 """For a central difference in single precision, in widths of the bounded map."""
 SIZE_ERROR = 0.05
@@ -196,7 +198,8 @@ class Features:
     def sums(self, cloud: Particles) -> Tensor:
         """(..., d, n) -> (3, ..., size): Σ u f φ, Σ u f and Σ u."""
         z, weight = cloud.x, self.weight(cloud)
-        total, size = z.new_zeros((), dtype=torch.float64), CHUNK if z.device.type == "cpu" else CHUNK * 16
+        total, rows = z.new_zeros((), dtype=torch.float64), z.shape[:-2].numel()
+        size = min(max(2 * CHUNK // rows, LEAST_CHUNK), CHUNK) if z.is_cpu else CHUNK * 16
         for k, part in enumerate(z.split(size, -1)):
             own = None if weight is None else weight[..., k * size : (k + 1) * size]
             totals = self._totals(part, own)
@@ -295,7 +298,7 @@ class FeatureLoss:
         self.uneven: Tensor | None = None
         """Turns the covariance of so many equal points into that of the weighted ones, wherever those are heavy."""
         if any(cloud.log_weight is not None for cloud in data):
-            equal_part, white = self.data_covariance, whitener(self.data_covariance)
+            equal_part, white = self.data_covariance, any_whitener(self.data_covariance)
             self.data_covariance = torch.block_diag(*actual)
             shares, axes = torch.linalg.eigh(white @ self.data_covariance @ white.T)
             self.uneven = equal_part @ white.T @ (axes * shares.clamp(min=0).sqrt()) @ axes.T @ white
@@ -303,7 +306,11 @@ class FeatureLoss:
         self.census = SIZE_ERROR**2 * (self.counted.outer(self.counted).double() + self.counted.diag())
         """The covariance of the sizes, each over the first."""
         self.data_covariance = self.data_covariance + self.census
-        self.white = whitener(self.data_covariance)
+        self.white = any_whitener(self.data_covariance)
+        magnified = self.white.square().sum(0) @ self.data_covariance.diag()
+        single = len(self.white) == len(self.target) and magnified < MAGNIFIED and self.white.is_cpu
+        self.precision = torch.float32 if single else torch.float64
+        """In which the products of simulated features give their covariance well enough."""
 
     def shifted(self, change: Tensor) -> Self:
         """The loss for a simulation whose means fall short by `change`."""
@@ -316,7 +323,7 @@ class FeatureLoss:
         loss, count = copy.copy(self), self.target.new_tensor(self.counts)[self.snapshot]
         spread = self.data_covariance * count
         spread = spread + RIDGE * spread.diag()[~self.counted].mean() * torch.eye(len(spread)).to(spread)
-        loss.white = whitener(spread * (1 / count + 1 / paths))
+        loss.white = any_whitener(spread * (1 / count + 1 / paths))
         return loss
 
     def sampling_covariance(self, spread: Tensor, joint: bool = False) -> Tensor:

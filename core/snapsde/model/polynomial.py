@@ -1,7 +1,7 @@
 """Polynomial drifts. They are fitted in the frame, and expanded in the data's units for reporting."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain, combinations_with_replacement
 
@@ -15,6 +15,8 @@ from snapsde.model.term import Covariates, Field, Row, ScaledTerm, plus
 
 Monomial = tuple[int, ...]
 """Its coordinates, sorted and with repeats: (0, 0, 1) is x1² x2."""
+HORNER = 60
+"""Up to so many coefficients, a pass over the points for each beats one product with all the monomials."""
 
 
 class _Monomials(ScaledTerm):
@@ -83,14 +85,46 @@ class Polynomial(_Monomials):
             offset, matrix = coefficients[..., :1], coefficients[..., 1:].contiguous()
             return lambda z, t, population=None: offset + transformed(matrix, z)
 
+        if self.size > HORNER:
+            return lambda z, t, population=None: transformed(coefficients, self.monomials(z))
+        given = coefficients[..., None].unbind(2)
+
         def field(z: Tensor, t: Tensor, population: object = None) -> Tensor:
-            x = z.unbind(1)
-            monomials = [torch.ones_like(x[0])]
-            for earlier, i in self.factors:
-                monomials.append(monomials[earlier] * x[i] if earlier else x[i])
-            return coefficients @ torch.stack(monomials, 1)
+            """By Horner's rule: from the highest down, each monomial's factor passes to its divisor's."""
+            x, sums = z.split(1, 1), [*given]
+            for k, (earlier, i) in reversed([*enumerate(self.factors, 1)]):
+                if sums[earlier] is not given[earlier]:
+                    sums[earlier].addcmul_(sums[k], x[i])
+                else:
+                    sums[earlier] = (sums[k] * x[i]).add_(given[earlier])
+            return sums[0]
 
         return field
+
+    def monomials(self, z: Tensor) -> Tensor:
+        """(B, d, n) -> (B, monomials, n). Each degree's are x_i times the last degree's with no coordinate before i."""
+        x, last = z.split(1, 1), z
+        parts = [torch.ones_like(x[0]), z]
+        for below in range(1, len(self.rows[0][-1])):
+            tails = (math.comb(len(x) - i + below - 1, below) for i in range(len(x)))
+            parts.append(last := torch.cat([last[:, -tail:] * x[i] for i, tail in enumerate(tails)], 1))
+        return torch.cat(parts, 1)
+
+    def slopes(self, theta: Tensor) -> Callable[[Tensor], Tensor]:
+        """For one θ: the `monomials` (monomials, n) -> the field's derivatives (d, d, n), or (d, d, 1) if `affine`."""
+        d, matrix = self.frame.dim, (theta.view(self.frame.dim, -1) @ self._lowering).transpose(0, 1).flatten(0, 1)
+        lower = matrix.shape[1]
+        return lambda values: (matrix.to(values) @ values[:lower, : 1 if self.affine else None]).view(d, d, -1)
+
+    @cached_property
+    def _lowering(self) -> Tensor:
+        """Entry (j, a, b) is the multiple of monomial b in the derivative of monomial a by x_j."""
+        places = {m: k for k, m in enumerate(self.rows[0])}
+        found = torch.zeros(self.frame.dim, len(places), self.factors[-1][0] + 1, dtype=torch.float64)
+        for m, a in places.items():
+            for place, j in enumerate(m):
+                found[j, a, places[m[:place] + m[place + 1 :]]] += 1
+        return found.to(self.frame.device)
 
 
 def _name(monomial: Monomial, columns: Sequence[str]) -> str:

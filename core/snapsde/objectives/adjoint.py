@@ -19,14 +19,13 @@ from snapsde.model.process import Process
 from snapsde.model.term import Covariates, Field, ScaledTerm
 from snapsde.objectives.low_fidelity import DIFFERENCE
 from snapsde.simulation.experiment import Experiment
+from snapsde.simulation.tangent import bounded
 
 FEATURE_STEP = 1e-3
 """For the features' slopes, in their own widths."""
 SAMPLED = 64
 """Coordinates × the field's evaluations that count along one path. Those of a path are much alike, so the paths take
 turns."""
-STEEPEST = 1e3
-"""Of a path's end, by anything. In a trial field, paths can part so fast that their derivatives overflow."""
 
 
 class Linearised(ScaledTerm):
@@ -63,7 +62,7 @@ class Linearised(ScaledTerm):
         for e, (point, pull) in enumerate(zip(self.points, pulls, strict=True)):
             own = slice(e % stride, None, stride)
             z[:, own, e // stride], by_field[own, e // stride] = point[0, :, own], pull[..., own].permute(2, 1, 0)
-        return z, _bounded(by_field).mul_(stride)
+        return z, bounded(by_field).mul_(stride)
 
 
 def jacobians(
@@ -98,7 +97,7 @@ def jacobians(
         used = [tap for tap in taps if tap.values]  # At a learned law's own time, no drift has acted.
         traces = [tap.traced([next(pulls)[:outputs] for _ in tap.values]) for tap in used]
         ends, each = ends.detach(), []
-        moves = _bounded((ends[1 : q + 1] - ends[0]) / DIFFERENCE)
+        moves = bounded((ends[1 : q + 1] - ends[0]) / DIFFERENCE)
         for some in (slice(g * size, (g + 1) * size) for g in range(groups)):
             slopes = _slopes(phi, ends[0, :, some], loss.grown[k] if loss.grown else 1)
             parts = [moves[..., some].mT.flatten(1) @ slopes.flatten(0, 1)]
@@ -111,10 +110,6 @@ def jacobians(
     before = dynamics.drift.shared if isinstance(dynamics.drift, Process) else 0
     first, pair, drift, rest = joined.tensor_split([named, q, q + before], 2)
     return torch.cat([first, drift, pair, rest], 2)
-
-
-def _bounded(derivatives: Tensor) -> Tensor:
-    return derivatives.nan_to_num_(0, 0, 0).clamp_(-STEEPEST, STEEPEST)
 
 
 def _ends(experiment: Experiment, rows: Tensor, starts: Particles, rng: torch.Generator) -> Iterator[Tensor]:

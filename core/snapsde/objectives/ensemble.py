@@ -10,11 +10,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from snapsde._accel.kernels import chunk_size
+from snapsde._accel import kernels
 from snapsde._accel.threads import shared
 from snapsde.data.particles import Particles
 from snapsde.data.series import Series
-from snapsde.linalg import Covariance, whitener
+from snapsde.linalg import Covariance, any_whitener
 from snapsde.losses.features import FeatureLoss, Features, means
 from snapsde.model.sparsity import Sparsity
 from snapsde.rng import Seed, Stream
@@ -23,10 +23,12 @@ from snapsde.simulation.initial import Previous, Several
 from snapsde.simulation.propagator import Grid, step_control
 
 COVARIANCE_PATHS = 2**18
-LARGE, PARTS = 2**21, 8
-"""On a CPU, more paths × coordinates than the first are simulated in so many parts, which the threads share."""
-JUMPING = 4
-"""Times a usual chunk, for several values of θ with jumps. Each pays for the sub-steps of a few far particles."""
+TOGETHER = 12
+"""The values of θ that are stepped at once, on one draw of noise."""
+ROWS = 2
+"""A chunk fills the cache with so many rows of θ. A smaller one would leave threads waiting for Python's lock."""
+PART, MOST_PARTS = 2**16, 8
+"""On a CPU, a simulation is split into parts of at least so many paths × coordinates, which the threads share."""
 LEVEL_PILOT = 2**13
 LEVEL_NOISE = 0.02
 """The share of the sampling variance that each correction for the step may add."""
@@ -113,48 +115,47 @@ class Ensemble:
     def _parts(self) -> list[Self]:
         """Each has noise of its own, however many threads there are."""
         experiment, paths = self.experiment, self.used * self.repeats
-        small = paths * experiment.dynamics.frame.dim <= LARGE or not self.starts.x.is_cpu
-        if small or experiment.dynamics.interacts or experiment.repays_compiling(paths):
+        parts = min(2 ** max((paths * experiment.dynamics.frame.dim // PART).bit_length() - 1, 0), MOST_PARTS)
+        whole = experiment.dynamics.interacts or experiment.repays_compiling(paths) or not self.starts.x.is_cpu
+        if parts == 1 or whole:
             return [self]
         return [
             replace(
                 self, starts=part, paths=part.count * self.repeats, seed=replace(self.seed, path=(*self.seed.path, k))
             )
-            for k, part in enumerate(self.starts[: self.used].split(-(-self.used // PARTS)))
+            for k, part in enumerate(self.starts[: self.used].split(-(-self.used // parts)))
         ]
 
-    def _chunks(self, theta: Tensor, together: int, share: int = 1) -> Iterator[Iterator[Particles]]:
-        size = chunk_size(self.experiment.dynamics.frame.dim * together, theta.device) // share
-        size *= JUMPING if together > 1 and theta.is_cpu and self.experiment.dynamics.frame.jumps else 1
+    def _chunks(self, theta: Tensor) -> Iterator[Iterator[Particles]]:
+        """Their size sets the noise, so it is the same for any number of rows of θ."""
+        size = kernels.chunk_size(ROWS * self.experiment.dynamics.frame.dim, theta.device)
         if system := self.experiment.dynamics.system * self.repeats:
             size = max(size // system, 1) * system
         return self.experiment.chunks(theta, self.starts[: self.used], self.seed.on(theta.device), size, self.repeats)
 
     def _clouds(self, theta: Tensor) -> Iterator[list[Particles]]:
-        """Small chunks, whose every feature is held at once."""
-        return ([cloud.single() for cloud in clouds] for clouds in self._chunks(theta[None], 1, 4))
+        return ([cloud.single() for cloud in clouds] for clouds in self._chunks(theta[None]))
 
-    def averages(self, theta: Tensor, together: int = 1) -> Tensor:
+    def averages(self, theta: Tensor, together: int = TOGETHER) -> Tensor:
         """(B, size) -> the features' `sums` for each path, (3, B, K). `together` rows of θ are stepped at a time."""
 
         def total(job: tuple[Tensor, Ensemble]) -> Tensor:
-            return sum(map(self.loss.sums, job[1]._chunks(job[0], together)), theta.new_zeros(()))
+            return sum(map(self.loss.sums, job[1]._chunks(job[0])), theta.new_zeros(()))
 
-        each = shared(total, product(theta.split(together), parts := self._parts()))
-        sums = [sum(islice(each, len(parts)), theta.new_zeros(())) for _ in theta.split(together)]
+        groups = [theta] if self.experiment.propagator.all_at_once else theta.split(together)
+        each = shared(total, product(groups, parts := self._parts()))
+        sums = [sum(islice(each, len(parts)), theta.new_zeros(())) for _ in groups]
         return torch.cat(sums, 1) / (self.used * self.repeats)
 
-    def means(self, theta: Tensor, together: int = 1) -> Tensor:
-        """(B, size) -> (B, K). The number stepped `together` sets the noise too."""
+    def means(self, theta: Tensor, together: int = TOGETHER) -> Tensor:
+        """(B, size) -> (B, K)."""
         return means(self.averages(theta, together))
 
-    def crossed_means(self, theta: Tensor, together: int) -> Tensor:
+    def crossed_means(self, theta: Tensor) -> Tensor:
         """On the noise of `means`, with θ's first row standing in as in `Features.crossed_sums`: (2, 2, B, K)."""
         found = list[Tensor]()
-        for rows in theta[1:].split(together - 1):
-            total = sum(
-                map(self.loss.crossed_sums, self._chunks(torch.cat([theta[:1], rows]), together)), theta.new_zeros(())
-            )
+        for rows in theta[1:].split(TOGETHER - 1):
+            total = sum(map(self.loss.crossed_sums, self._chunks(torch.cat([theta[:1], rows]))), theta.new_zeros(()))
             found.append(total[:, :, bool(found) :])
         return torch.cat(found, 2) / (self.starts[: self.used].weight.sum(dtype=torch.float64) * self.repeats)
 
@@ -179,20 +180,22 @@ class Ensemble:
             averages = self.averages(theta[None])[:, 0]
 
         def spreads(part: Ensemble) -> tuple[Covariance, Covariance]:
-            per_start, per_path = Covariance(), Covariance(blocks=[] if joint else loss.sizes)
+            dtype = torch.float64 if interacts else loss.precision  # A system's are subtracted from each other.
+            per_start, per_path = Covariance(dtype=dtype), Covariance(blocks=[] if joint else loss.sizes, dtype=dtype)
             for clouds in part._clouds(theta):
                 both = [loss.values(clouds)] * 2 if averages is None else loss.influences(clouds, averages)
                 if interacts:  # A system stands for a path.
                     both = [each.unflatten(1, (-1, SYSTEM)).sum(2) / SYSTEM**0.5 for each in both]
-                per_start.add(both[0].unflatten(1, (repeats, -1)).mean(1))
-                per_path.add(both[1])
+                per_start.add(centres := (each := both[0].unflatten(1, (repeats, -1))).mean(1))
+                per_path.add((each - centres[:, None]).flatten(1) if restarts else both[1])
             return per_start, per_path
 
         per_start, per_path = reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), shared(spreads, pilot._parts()))
-        given = (per_path.scatter / per_path.count - per_start.scatter / per_start.count) * repeats / (repeats - 1 or 1)
+        given = per_path.scatter / per_path.count - (0 if restarts else per_start.scatter / per_start.count)
+        given = given * repeats / (repeats - 1 or 1)
         between, weighted = per_start.value, averages is not None
         whole = starts.count == self.used and not interacts
-        found = means(averages) if averages is not None else per_path.mean if whole else None
+        found = means(averages) if averages is not None else per_start.mean if whole else None
         if interacts:  # As if each start had been repeated as often as in the forecast.
             variances, axes = torch.linalg.eigh(between - given * (1 / repeats - 1 / self.repeats))
             between = (axes * variances.clamp(min=0)) @ axes.T
@@ -237,9 +240,14 @@ class Ensemble:
         pilots = [*zip(*shared(lambda each: [*each._clouds(theta)], self._both(grid, paths)), strict=True)]
 
         def changes(half: int) -> Covariance:
-            return Covariance(self.loss.values(fine) - self.loss.values(coarse) for coarse, fine in pilots[half::2])
+            each = (self.loss.values(fine) - self.loss.values(coarse) for coarse, fine in pilots[half::2])
+            return Covariance(each, dtype=self.loss.precision)
 
         return reduce(Covariance.__add__, shared(changes, range(min(len(pilots), 2))))
+
+    def _whitened(self, covariance: Tensor, white: Tensor) -> Tensor:
+        own, white = (each[None].to(self.loss.precision) for each in (covariance, white))
+        return kernels.product(kernels.product(white, own), white.mT)[0]
 
     def _halving(self, theta: Tensor, grid: Grid, white: Tensor) -> tuple[Tensor, Tensor]:
         """What halving the step adds to the means, and that estimate's covariance.
@@ -248,7 +256,7 @@ class Ensemble:
         """
 
         change = self._coupled(theta, grid, pilot := self.experiment.on(grid).afforded(LEVEL_PILOT, LEVEL_PILOT // 4))
-        needed = float((white @ change.value @ white.T).trace().nan_to_num()) / (LEVEL_NOISE * len(white))
+        needed = float(self._whitened(change.value, white).trace().nan_to_num()) / (LEVEL_NOISE * len(white))
         if needed <= pilot:
             return change.mean, change.value / pilot
         paths = math.ceil(min(needed, self.paths / 8))
@@ -259,7 +267,7 @@ class Ensemble:
         """On steps that are short enough for the features' covariance, which no correction of the means mends."""
         grid, white = self.experiment.grid, self.loss.white
         change = replace(self, seed=self.seed.of(Stream.STEP_ERROR))._coupled(theta, grid, SHAPE_PILOT)
-        chance = (white @ change.value * white).sum() / change.count
+        chance = self._whitened(change.value, white).trace() / change.count
         coarse = (white @ change.mean).square().sum() - 2 * chance > SHAPE * self.loss.unit
         return replace(self, experiment=self.experiment.on(grid.halved())) if coarse and not grid.fixed else self
 
@@ -276,7 +284,7 @@ class Ensemble:
             seed = self.seed.of(Stream.LEVELS, int(self.seed), next(levels))
             change, noise = replace(self, seed=seed)._halving(theta, grid, white)
             total.add_(change), omega.add_(noise)
-            chance = white @ noise @ white.T
+            chance = self._whitened(noise, white)
             return bool((white @ change).square().sum() < LEVEL_NEGLIGIBLE + chance.trace() + 4 * chance.norm())
 
         grid, resolved = step_control(first, accurate, first.steps << (MOST_LEVELS - 1))
@@ -297,7 +305,7 @@ class Ensemble:
         if counted:
             finer = Correction(0 * found, 0 * omega, self.experiment.grid, True)
         else:
-            finer = base.correction(theta, whitener(omega) / (misfit or 1) ** 0.5)
-        white = whitener(omega + finer.covariance)
-        robust = white if misfit or self.loss.same else whitener(omega.lerp(own, ROBUST) + finer.covariance)
+            finer = base.correction(theta, any_whitener(omega) / (misfit or 1) ** 0.5)
+        white = any_whitener(omega + finer.covariance)
+        robust = white if misfit or self.loss.same else any_whitener(omega.lerp(own, ROBUST) + finer.covariance)
         return Forecast(found + finer.change, white, robust, finer)

@@ -17,12 +17,15 @@ from snapsde.optimize.gauss_newton import DenseJacobian, LeastSquares
 from snapsde.optimize.optimizer import State, nested, part
 from snapsde.rng import Seed, Stream
 from snapsde.simulation.experiment import Experiment
+from snapsde.simulation.paths import Paths
+from snapsde.simulation.tangent import Tangent
 
 DIFFERENCE = 4e-3
 """The finite difference along a direction: well above single-precision rounding, and well within the linear range."""
 STILL_LINEAR = 0.03
 """How far the fields may move before the Jacobian is taken again."""
-TOGETHER = 12
+MANY = 12
+"""With more parameters, a backward pass costs less than a simulation for each."""
 ROUGH = 0.5
 """The chance in a Jacobian, beside its weakest direction."""
 MOST_SMOOTHED = 40
@@ -51,8 +54,8 @@ class LowFidelity:
         self, experiment: Experiment, loss: FeatureLoss, space: ParameterSpace, anchor: Tensor, paths: int, seed: Seed
     ) -> None:
         self.experiment = replace(experiment, start=experiment.start.at(anchor[space.dynamics.size :], anchored=True))
-        self.loss, self.space, self.together, self.reach = loss, space, min(TOGETHER, len(anchor) + 1), 0.0
-        self.together = 1 if affine_slopes.suits(experiment) else self.together
+        self.loss, self.space, self.reach = loss, space, 0.0
+        self.tangent = len(anchor) > MANY and Tangent.suits(space.dynamics) and type(experiment.propagator) is Paths
         self.halves = [
             Ensemble(self.experiment, loss, starts, paths // 2, seed.of(Stream.LOW_FIDELITY, i))
             for i, starts in enumerate(experiment.pool(paths).halves())
@@ -65,7 +68,7 @@ class LowFidelity:
         if self._last is None or self._last[0] is not theta:
             self._last = (
                 theta,
-                torch.cat([*shared(lambda half: half.means(theta[None], self.together), self.halves)]).mean(0),
+                torch.cat([*shared(lambda half: half.means(theta[None]), self.halves)]).mean(0),
             )
         return self._last[1]
 
@@ -100,7 +103,11 @@ class LowFidelity:
             straight = replace(self.experiment, dynamics=self.experiment.dynamics.linear_about(theta))
             halves = [replace(half, experiment=straight) for half in halves]
         every, sparsity = torch.cat(changes), self.space.sparsity
-        means = [*shared(lambda half: perturbed_means(half, sparsity, theta, every, self.together), halves)]
+        if self.tangent and not self.reach:
+            linear = replace(halves[0].experiment, propagator=Tangent(self.experiment.propagator.wall))
+            means = [*shared(lambda half: replace(half, experiment=linear).means(theta + every), halves)]
+        else:
+            means = [*shared(lambda half: perturbed_means(half, sparsity, theta, every), halves)]
         before, after = torch.stack(means).tensor_split([len(changes[0])], 1)
         return (after - before).nan_to_num().mT / (2 * self.reach or DIFFERENCE)
 

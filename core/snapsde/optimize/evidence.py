@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snapsde._accel.kernels import product
+from snapsde.linalg import triangular_inverse
 
 STRONG = 100.0
 """The columns that say more than this, against their prior, are multiplied in double precision."""
@@ -168,7 +169,7 @@ class Posterior:
         """For each variance: its `squares`, and how many numbers the data determine."""
         components, exact = self.model.components, self.root.square().sum(1).max() > SINGLE
         root = self.root if exact else self.root.float()
-        white = torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False)
+        white = triangular_inverse(root)
         inverse = product(white.T[None], white[None])[0].double() if components else white
         own = product(white[None], self.model.design[None].to(root))[0].square().sum(0).double()
         seen = torch.hstack([own, *(torch.vdot(inverse.flatten(), each.flatten()) for each in components)])
@@ -186,7 +187,7 @@ def cholesky(matrix: Tensor) -> Tensor:
 
 
 def inverse_root(covariance: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(cholesky(covariance), torch.eye(len(covariance)).to(covariance), upper=False)
+    return triangular_inverse(cholesky(covariance))
 
 
 def gram(columns: Tensor) -> Tensor:

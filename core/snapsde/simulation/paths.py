@@ -58,7 +58,7 @@ class Paths(Propagator):
         if lattice:
             starts = [each.moved(gillespie.rounded(dynamics, each.x, rng)) for each in starts]
         for k, ((way, end), count) in enumerate(zip(grid.ways, grid.counts, strict=True)):
-            begin, source = way.begin, way.start if grid.routes else k if k < len(starts) else None
+            begin, source = way.begin, grid.source(k, len(starts))
             if dynamics.breaks or grid.routes or not bound:
                 model, now = dynamics.under(way.condition), dynamics.during(theta, (begin + end) / 2)
                 bound = [*model.bind(now, dtype), *(model.bound(g, now, dtype) for g in [dynamics.growth] if g)]

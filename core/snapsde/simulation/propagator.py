@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -65,6 +65,10 @@ class Grid:
         """Each with the time that it leads to."""
         return [*zip(self.routes or [*map(Route, self.times[:-1])], self.times[1:], strict=True)]
 
+    def source(self, k: int, starts: int) -> int | None:
+        """Which of so many starts way k sets out from, unless it goes on from the last snapshot."""
+        return self.routes[k].start if self.routes else k if k < starts else None
+
     def halved(self) -> Self:
         return replace(self, counts=tuple(2 * count for count in self.counts))
 
@@ -93,6 +97,8 @@ class Propagator(ABC):
     """Coordinates are held within ±`wall`, so that a fit survives trying an explosive drift."""
 
     wall: float = math.inf
+    all_at_once: ClassVar[bool] = False
+    """Whether many values of θ cost it little more than one."""
 
     @abstractmethod
     def march(
