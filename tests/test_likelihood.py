@@ -207,7 +207,7 @@ def test_snapshots_with_no_memory_get_no_answer(data, sde, method):
 def test_fresh_particles_of_a_changing_population_are_told_from_the_same_ones():
     rng, times = np.random.default_rng(0), np.arange(5.0)
     fit = paired(Snapshots(times, [rng.normal(t, 1, 2000) for t in times]), SDE("v", "0.02"))
-    assert fit.summary().startswith("These look like fresh particles")
+    assert fit.summary().startswith("These look like different particles")
 
 
 def test_auto_leaves_crowds_and_long_gaps_to_moments():

@@ -285,7 +285,7 @@ def test_batches_neither_feign_a_change_nor_hide_one():
 
 
 def test_weights_and_replicates_are_for_fresh_particles():
-    with pytest.raises(InputError, match="fresh particles"):
+    with pytest.raises(InputError, match="independent snapshots"):
         snapsde.fit(batches(0, 0), RELAXING, same_particles=True)
     with pytest.raises(InputError, match="at most 1 replicate"):
         snapsde.fit(batches(0, 0, count=1), RELAXING)

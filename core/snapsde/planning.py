@@ -128,7 +128,7 @@ Candidate = tuple[float, dict[str, Value]]
 def design(
     fit: Fit, times: ArrayLike, n: int = 1000, conditions: Sequence[Mapping[str, object]] = (), seed: int = 0
 ) -> Design:
-    """Ranks a snapshot of n fresh particles at each of the `times`, in each of the `conditions`.
+    """Ranks a snapshot of n new particles at each of the `times`, in each of the `conditions`.
 
     By default, those are the conditions that were measured.
     """
@@ -262,7 +262,7 @@ def _by_draws(fit: Fit, candidates: list[Candidate], n: int, seed: int) -> Desig
         ahead = (means(loss.sums([cloud])) @ loss.white.T).nan_to_num() * (n / loss.unit / len(draws)) ** 0.5
         precision = eye + (ahead := ahead - ahead.mean(0)) @ ahead.T
         plans.append(Plan(t, condition, float(precision.logdet()) / math.log(4), errors(precision.inverse())))
-    notes = ["They come from the fit's draws, and are rougher than for formulas fitted to fresh particles."]
+    notes = ["They come from the fit's draws, and are rougher than for formulas fitted to independent snapshots."]
     notes += [f"{DRIFT} is the root mean square over the data, in spreads over the whole time."] * fit.sde.flexible
     return Design((*plans,), errors(eye), n, (), (*notes,))
 

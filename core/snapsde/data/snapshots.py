@@ -19,7 +19,8 @@ MAX_SNAPSHOTS, MAX_FRAMES = 500, 100_000
 """The second is for a film of the same particles, which only a likelihood can fit."""
 MOST_DESCRIBED = 40
 FRESH_ONLY = (
-    "Weights, replicates and growth are for fresh particles, so they cannot be used with --id or --same-particles."
+    "Weights, replicates and growth are for independent snapshots, so they cannot be used with --id or "
+    "--same-particles."
 )
 
 
@@ -27,9 +28,9 @@ class Snapshots:
     """Clouds of shape (n_k, d) at distinct times, kept in time order. A flat array is one coordinate.
 
     If they are `labelled`, row i of every cloud is the same particle. Where particles come and go, `ids` has each
-    cloud's labels instead. Rows are then kept in the order of those. Fresh particles may have relative `weights`, and
-    labels of the `replicates` that they come from. `sizes` are the whole population's at each time, or "rows" if the
-    counts are in proportion to those. A `growth_prior` is a rough rate for each row.
+    cloud's labels instead. Rows are then kept in the order of those. The rows of independent snapshots may have
+    relative `weights`, and labels of the `replicates` that they come from. `sizes` are the whole population's at each
+    time, or "rows" if the counts are in proportion to those. A `growth_prior` is a rough rate for each row.
 
     `conditions` has a mapping for each cloud, such as {"dose": 3}. The clouds are then kept by condition, and by time
     within each. `shared_start` says whether those that begin later set out from the earliest snapshot.

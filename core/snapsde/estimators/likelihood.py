@@ -77,8 +77,8 @@ SMOOTH = (
 TOO_NEAR = "The best pairing alone makes the diffusion too small wherever particles can be confused. pairings does not."
 FORGOTTEN = (
     "No memory between snapshots was found, so the particles cannot be paired and no parameter is given. Either they "
-    "are fresh particles each time, or the gaps are too long for so dense a population. If they are fresh, leave out "
-    "--same-particles. Otherwise measure more often, or fewer particles at once."
+    "are different particles at each time, or the gaps are too long for so dense a population. If they are different, "
+    "leave out --same-particles. Otherwise measure more often, or fewer particles at once."
 )
 
 

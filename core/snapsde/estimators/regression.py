@@ -36,7 +36,7 @@ NETWORK_SLACK = 2.5
 """A network always gains a little more as its learning rate falls."""
 SCORE = EarlyStopping(Adam(count=1500, stage=25, rate=0.01, clip=False), patience=6)
 COLLAPSE = "From each previous snapshot, exact transport makes the diffusion too small, or zero if points are few."
-BLIND = "The population is at rest, so any circulation in this drift is chance: fresh snapshots cannot show it."
+BLIND = "The population is at rest, so any circulation in this drift is chance: independent snapshots cannot show it."
 COARSE = "The Fokker-Planck grid does not suit this equation. Change its cells, or use the transition refined."
 
 

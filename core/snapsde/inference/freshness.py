@@ -14,9 +14,9 @@ EVIDENCE = 7
 LEVEL = 1e-3
 """They must pass a χ² test as fresh ones at this level, and fail one as the same ones at a tenth of it."""
 FRESH = (
-    "These look like fresh particles, with no memory between snapshots, so no parameter is given: the snapshots "
-    "scatter about the model as fresh samples would. Leave out --same-particles. If they are the same particles, then "
-    "the model is wrong."
+    "These look like different particles at each time, so no parameter is given: the snapshots scatter about the "
+    "model as independent snapshots would. Leave out --same-particles. If they are the same particles, then the model "
+    "is wrong."
 )
 
 

@@ -46,7 +46,7 @@ class Designed(Problem):
 
     def observe(self, n: int, seed: int, same_particles: bool = False) -> Snapshots:
         if same_particles:
-            raise InputError("This problem's particles are fresh in each snapshot.")
+            raise InputError("This problem has different particles at each time.")
         rng = np.random.default_rng([seed, n])
         clouds = [self.snapshot(n, k, rng) for k in range(len(self.times))]
         return Snapshots(self.times, clouds, self.columns, conditions=self.conditions or None)
