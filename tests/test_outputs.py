@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 import snapsde
 from conftest import equation, ornstein_uhlenbeck, shared_data
 from snapsde import SDE, InputError, Snapshots
+from snapsde.folds import folds
 from snapsde.model.naming import written
 from snapsde.model.symbolic import latex
 from snapsde_cli.main import app
@@ -127,6 +128,23 @@ def test_validation_never_shows_a_fit_the_snapshot_that_it_must_predict():
     assert snapsde.validate(data, SDE("v", "0.1")).mean_w1 == pytest.approx(5, abs=0.2)
     windowed = snapsde.validate(data, SDE("v", "0.1", window="all; x1 > 1; all"))
     assert windowed.mean_w1 == pytest.approx(5 - (2 / np.pi) ** 0.5, abs=0.25)
+
+
+@pytest.mark.parametrize("options", [{}, {"standardize": True}, {"id": "cell"}])
+def test_a_fold_takes_its_components_from_the_rest_and_is_scored_on_those_of_all(options):
+    """The snapshot that is left out lies far along an axis of its own."""
+    rng, times = np.random.default_rng(0), np.repeat([0, 1, 2], 200)
+    x = rng.normal(size=(600, 3)) + np.outer(times, [3, 2, 1]) + np.outer(times == 1, [0, 9, 0])
+    table = (
+        pd.DataFrame(x, columns=[*"abc"]).assign(time=times, cell=np.tile(range(200), 3)).sample(frac=1, random_state=0)
+    )
+    data, rest = (snapsde.read(own, columns=[*"abc"], pca=1, **options) for own in (table, table[table.time != 1]))
+    (fold,) = folds(data, SDE("v", "1"), "time", 0, False)
+    np.testing.assert_allclose(fold.rest.clouds, rest.clouds, atol=1e-9)
+    before = data.preparation.apply(rest.preparation.undo(rest.clouds[0]))
+    unit = np.concatenate(data.clouds).std() if data.preparation.standardize else 1
+    expected = wasserstein_distance(before[:, 0], data.clouds[1][:, 0]) / unit
+    assert (fold.baselines(1)[0], fold.w1(fold.sample(0), 1)) == pytest.approx((expected, expected))
 
 
 @pytest.mark.slow

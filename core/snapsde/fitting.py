@@ -113,7 +113,7 @@ def fit(
         found, why = (estimator := assemble(method)).estimate(), ""
     if refits:
         remade = partial(
-            assembled, data, sde, estimator.method.name if method == "auto" else method, options, Monitor()
+            assembled, data.light(), sde, estimator.method.name if method == "auto" else method, options, Monitor()
         )
         found = bootstrapped(estimator, found, refits, executor, remade)
     result = Fit.of(found.warned(*notes), estimator, sde, data, options, why, time.perf_counter() - began)

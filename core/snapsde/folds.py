@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from snapsde.analysis.fit import Fit
 from snapsde.data.frame import Frame
@@ -34,21 +34,34 @@ Places = dict[int, tuple[int, int, float]]
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """Its `name` is the time that is left out, or the title of the condition."""
+    """Its `name` is the time that is left out, or the title of the condition.
+
+    Every fold measures its distances in the coordinates of the `data`. It fits and forecasts in its `own`.
+    """
 
     data: Snapshots
     sde: SDE
     seed: int
     name: float | str
     left_out: Places
-    _samples: dict[int, Cloud] = field(default_factory=dict, init=False, repr=False)
+    _samples: dict[int, tuple[NDArray[np.intp], Array]] = field(default_factory=dict, init=False, repr=False)
 
-    @property
-    def rest(self) -> Snapshots:
+    @cached_property
+    def _gone(self) -> set[int]:
         design, gone = self.data.conditions, {*self.left_out}
         if isinstance(self.name, str):
             gone |= {k for k in design.starts if all(b in gone for a, b in design.gaps if a == k)}
-        return self.data.rows([np.full(count, j not in gone) for j, count in enumerate(self.data.counts)])
+        return gone
+
+    @cached_property
+    def own(self) -> Snapshots:
+        """All the data, on any principal components of the rest. A window or a boundary fixes the coordinates."""
+        fixed = self.sde.window or self.sde.walls or self.sde.periodic
+        return self.data.reduced_without(self._gone) if self.data.places and not fixed else self.data
+
+    @property
+    def rest(self) -> Snapshots:
+        return self.own.rows([np.full(count, j not in self._gone) for j, count in enumerate(self.data.counts)])
 
     @property
     def model(self) -> SDE:
@@ -63,15 +76,16 @@ class Fold:
             raise InputError(f"There are {np.size(given)} weights for {count} snapshots. Give one for each.")
         return None if given is None else np.delete(numbers(given, "The snapshots' weights"), [*self.left_out])
 
-    def sample(self, k: int) -> Cloud:
-        """In an order that does not depend on the rows'."""
+    def sample(self, k: int, measured: bool = False) -> Cloud:
+        """In the fold's own coordinates, unless as `measured`. Its order does not depend on the rows'."""
         if k not in self._samples:  # It sorts the whole snapshot, and each score asks for it.
             cloud = self.data.clouds[k].astype(np.float64)
             weights = self.data.weights[k].astype(np.float64) if self.data.weights else np.ones(len(cloud))
             order = np.random.default_rng([self.seed, k]).permutation(np.lexsort(cloud.T))
             order = order[weights[order] > 0][:MOST_POINTS]
-            self._samples[k] = cloud[order], weights[order] / weights[order].sum()
-        return self._samples[k]
+            self._samples[k] = order, weights[order] / weights[order].sum()
+        order, shares = self._samples[k]
+        return (self.data if measured else self.own).clouds[k][order].astype(np.float64), shares
 
     def forecast(self, result: Fit, k: int) -> Cloud:
         """Of snapshot k: from the points before it, if there are any and they can be carried."""
@@ -103,16 +117,16 @@ class Fold:
         return pushed.points, shares / shares.sum()
 
     def w1(self, forecast: Cloud, k: int) -> float:
-        return self._w1(self._scaled(forecast), k)
+        return self._w1(self._scaled(self._common(forecast)), k)
 
     def baselines(self, k: int) -> tuple[float, float]:
         """The `w1` of the snapshot before, and of the straight lines from that to the one after."""
         *ends, share = self.left_out[k]
-        before, after = (self._scaled(self.sample(int(j))) for j in ends)
+        before, after = (self._scaled(self._common(self.sample(int(j)))) for j in ends)
         return self._w1(before, k), self._w1(interpolated(before, after, share, self._periods), k)
 
     def _w1(self, scaled: Cloud, k: int) -> float:
-        found = distance(scaled, self._scaled(self.sample(k)), self._periods)
+        found = distance(scaled, self._scaled(self.sample(k, measured=True)), self._periods)
         return found * (1 if self.data.preparation.standardize else float(self._scale[1][0]))
 
     @cached_property
@@ -126,6 +140,13 @@ class Fold:
         for angle, low, high in self.sde.framed(Frame.identity(columns, torch.device("cpu"))).periodic:
             periods += (np.array(columns) == angle) * ((high or 0) - (low or 0)) / self._scale[1]
         return periods
+
+    def _common(self, cloud: Cloud) -> Cloud:
+        """From the fold's own coordinates to the data's."""
+        if self.own is self.data:
+            return cloud
+        with np.errstate(invalid="ignore"):  # Paths may have blown up.
+            return self.own.preparation.converted(cloud[0], self.data.preparation), cloud[1]
 
     def _scaled(self, cloud: Cloud) -> Cloud:
         return on_scale(cloud[0], *self._scale), cloud[1]

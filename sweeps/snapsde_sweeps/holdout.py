@@ -42,7 +42,7 @@ class Split:
             if not (fold := every.get(trial.leave_out)):
                 raise unknown("inner time", trial.leave_out, map(str, every))
             ends = {end for k, (before, _, _) in fold.left_out.items() for end in (before, k)}
-            held = fold.data.rows([np.full(count, k in ends) for k, count in enumerate(fold.data.counts)])
+            held = fold.own.rows([np.full(count, k in ends) for k, count in enumerate(fold.data.counts)])
             return cls(fold.rest, fold.model, _evened(held), fold)
         if not trial.holdout:
             return cls(data, trial.sde)

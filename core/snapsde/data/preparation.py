@@ -64,6 +64,13 @@ class Preparation:
             return self.arcsinh * np.sinh(points)
         return np.expm1(points) if self.log1p else points
 
+    def converted(self, points: Array, other: Self) -> Array:
+        """These principal components -> the `other`'s, of the same columns."""
+        assert self.axes is not None and self.mean is not None and self.spread is not None
+        assert other.axes is not None and other.mean is not None and other.spread is not None
+        weights = (other.axes / other.spread).T
+        return points @ (self.axes * self.spread @ weights) + (self.mean - other.mean) @ weights
+
     def readout(self, names: Sequence[str], coordinates: Sequence[str]) -> tuple[Array, Array]:
         """Some of a model's `coordinates` x, or of the columns behind them after any log1p, as rows @ x + offsets."""
         rows, offsets = np.zeros((len(names), len(coordinates))), np.zeros(len(names))

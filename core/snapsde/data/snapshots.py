@@ -1,7 +1,8 @@
 """The data: one cloud of points for each time."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,9 @@ class Snapshots:
     `conditions` has a mapping for each cloud, such as {"dose": 3}. The clouds are then kept by condition, and by time
     within each. `shared_start` says whether those that begin later set out from the earliest snapshot.
 
+    If the clouds are principal components, `unreduced` may be the table's columns, and each cloud's `places` among
+    its rows. A validation takes the components again from those.
+
     >>> Snapshots([1, 0], [[2.0, 3.0], [0.0, 1.0, 0.5]])
     Snapshots of x1 at t = 0 (3 points), 1 (2 points)
     """
@@ -53,6 +57,8 @@ class Snapshots:
         growth_prior: Sequence[ArrayLike] | None = None,
         conditions: Sequence[Covariates] | None = None,
         shared_start: bool | None = None,
+        unreduced: Any = None,
+        places: Sequence[ArrayLike] | None = None,
     ) -> None:
         when = numbers(times, "The times")
         if when.ndim != 1 or len(when) != len(arrays) or not len(when):
@@ -88,6 +94,8 @@ class Snapshots:
                 raise InputError(f"The {what} must be an array for each snapshot, with a value for each of its rows.")
             return [np.ravel(values[k]) for k in order]
 
+        self.unreduced = unreduced
+        self.places: tuple[NDArray[Any], ...] = () if places is None else (*by_row(places, "places"),)
         self.ids: tuple[NDArray[np.intp], ...] = ()
         if ids is not None:
             self._label(by_row(ids, "ids"))
@@ -133,6 +141,7 @@ class Snapshots:
                 raise InputError(f"Particle {str(known[found[seen.argmax()]])!r} has {seen.max()} rows at t = {t:g}.")
         if not all((np.diff(own) > 0).all() for own in each):
             self.clouds = tuple(cloud[own.argsort()] for cloud, own in zip(self.clouds, each, strict=True))
+            self.places = tuple(rows[own.argsort()] for rows, own in zip(self.places, each, strict=False))
         # Each condition has particles of its own, whose labels may repeat another's.
         self.ids = tuple(np.sort(own) + c * len(known) for own, c in zip(each, self.conditions.members, strict=True))
 
@@ -147,7 +156,22 @@ class Snapshots:
         growth = [self.sizes[k] for k in kept] if self.sizes else None, some(self.growth_prior)
         design = [self.conditions.covariates(self.conditions.members[k]) for k in kept], self.shared_start
         times = [self.times[k] for k in kept]
-        return Snapshots(times, some(self.clouds) or [], self.columns, False, *extras, *growth, *design)
+        table = self.unreduced, some(self.places)
+        return Snapshots(times, some(self.clouds) or [], self.columns, False, *extras, *growth, *design, *table)
+
+    def reduced_without(self, gone: Collection[int]) -> "Snapshots":
+        """Every snapshot, on the principal components of those that are not `gone`."""
+        rows = np.sort(np.concatenate([own for k, own in enumerate(self.places) if k not in gone]))
+        how = replace(self.preparation, embedding="", embedded=None).reduced(self.unreduced[rows], self.dim)
+        new, points = copy.copy(self), how.apply(self.unreduced)
+        new.preparation, new.clouds = how, tuple(points[own] for own in self.places)
+        return new
+
+    def light(self) -> "Snapshots":
+        """Without the `unreduced` table, which may be large: to send to a worker that only fits."""
+        new = copy.copy(self)
+        new.unreduced, new.places = None, ()
+        return new
 
     def with_one_start(self) -> "Snapshots":
         """Rows that were copied to the start of every condition are one sample, which must count once."""

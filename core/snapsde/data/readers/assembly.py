@@ -95,7 +95,7 @@ def read(
         values = [convert(sheet, sheet.column(name)) for sheet in sheets]
         return np.split(np.concatenate(values)[order], cuts)
 
-    points = preparation.apply(points)
+    unreduced, points = points if pca else None, preparation.apply(points)
     if picture := _embedding(sheets, names):
         rows = embeddings.landmarks(picture[1])
         preparation = replace(
@@ -114,6 +114,8 @@ def read(
         growth_prior=each(growth_prior, Sheet.numbers),
         conditions=conditions,
         shared_start=shared_start,
+        unreduced=unreduced,
+        places=np.split(order, cuts) if pca else None,
     )
 
 
