@@ -18,9 +18,11 @@ Modules = Annotated[
 def prepare(modules: list[Path] | None) -> tuple["Kit", list["Module"]]:
     """This process, which is ours to change. Returns the modules, for any other that needs them."""
     from snapsde._accel.kernels import keep_freed_memory
+    from snapsde._accel.processes import Forks
     from snapsde_sweeps.inputs import Kit
 
     keep_freed_memory()
+    Forks.allowed = True
     kit = Kit()
     return kit, [kit.module(str(path.expanduser().resolve())) for path in modules or ()]
 

@@ -176,6 +176,7 @@ def fit(
     from rich.progress import Progress
 
     import snapsde
+    from snapsde._accel.processes import Forks
     from snapsde.options import FITTING, MODEL, READING, chosen
     from snapsde.results.folders import check_free
 
@@ -199,7 +200,7 @@ def fit(
     if cluster:
         from snapsde_sweeps import pool
     with (
-        pool.cluster(*own_code, device == "cuda") if cluster else nullcontext() as executor,
+        pool.cluster(*own_code, device == "cuda") if cluster else nullcontext(Forks.available("fit")) as executor,
         Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar,
     ):
         task = bar.add_task("Fitting", total=None)

@@ -1,6 +1,7 @@
 """Several models of one data set, weighed by their evidence on the same features and with the same weights."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -175,11 +176,11 @@ def compare(
         init, bounds = ({key: value for key, value in each.items() if key in known} for each in given.values())
         calls.append(partial(fit, data, sde, init=init, bounds=bounds, **options))
     fits: list[Fit] = []
-    ahead = [executor.submit(call, progress=None) for call in calls] if executor else []
+    ahead = executor.map(operator.call, [partial(call, progress=None) for call in calls]) if executor else None
     for k, call in enumerate(calls):
         if announce:
             announce(names[k])
-        done = ahead[k].result() if ahead else None
+        done = next(ahead) if ahead else None
         if fits and not (done and done.findings.method.name == fits[0].findings.method.name):
             done = call(method=fits[0].findings.method.name)  # What auto chose for one must score them all.
         fits.append(done or call())

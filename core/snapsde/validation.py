@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -102,11 +103,11 @@ def validate(
     """
     data, sde, seed = data if isinstance(data, Snapshots) else read(data), sde or SDE(), options.get("seed", 0)
     every, found = folds(data, sde, hold_out, seed, bool(options.get("same_particles"))), []
-    ahead = [executor.submit(_scored, fold, options | {"progress": None}) for fold in every] if executor else []
-    for k, fold in enumerate(every):
+    ahead = executor.map(partial(_scored, options=options | {"progress": None}), every) if executor else None
+    for fold in every:
         if announce:
             announce(fold.name)
-        found += ahead[k].result() if ahead else _scored(fold, options)
+        found += next(ahead) if ahead else _scored(fold, options)
     return Validation(tuple(found), data.columns, data.preparation.standardize, hold_out)
 
 

@@ -1,12 +1,17 @@
 """The figures of the reports."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from snapsde import Comparison, Design, FateMap, Fit
+from snapsde._accel.processes import Forks
+from snapsde._accel.threads import whole_jobs
+from snapsde.analysis.states import States
 from snapsde_dashboards import (
     animation,
     bands,
@@ -23,6 +28,8 @@ from snapsde_dashboards.images import render
 from snapsde_dashboards.plane import Plane
 
 POPULATION = 1000
+_OF_STATES = (0, portrait.figures), (3, landscape.figures), (3, fates.of_fit)
+"""Each with its turn. The later ones mostly fall to the worker that has found the states already."""
 
 
 def figures(result: Fit | Comparison | Design | FateMap) -> dict[str, bytes]:
@@ -40,20 +47,43 @@ def _rendered(drawn: Iterable[tuple[str, Figure]], prefix: str = "") -> dict[str
 
 
 def _of_fit(fit: Fit) -> dict[str, bytes]:
-    found = _rendered(
-        [*choices.inclusion(fit), *courses.figures(fit), *comparison.figures(fit), *estimates.misfit(fit.findings)]
-    )
-    for where, own in (ends := _ends(fit)):
-        plane = Plane.of(own)
-        # With deviations, it shows the field that they share.
-        states = own.states(None if fit.dynamics.breaks else float(plane.times.min() + plane.times.max()) / 2)
-        for part in (portrait.figures, landscape.figures, fates.of_fit):
-            found |= _rendered(part(own, plane, states), where)
-        found |= _rendered(bands.figures(own, plane), where)
-    found |= {ends[-1][0] + caption: png for caption, png in animation.images(own, plane).items()}
-    return found | _rendered(
-        [*network.figures(fit), *estimates.intervals(fit.findings), *estimates.convergence(fit.findings)]
-    )
+    """Its parts are drawn side by side, where that is allowed. The longest begin first."""
+    ends = [_Condition(where, own, Plane.of(own)) for where, own in _ends(fit)]
+    findings, last = fit.findings, ends[-1]
+    parts: list[tuple[int, Callable[[], dict[str, bytes]]]] = [
+        (2, lambda: _rendered([*choices.inclusion(fit), *courses.figures(fit)])),
+        (1, lambda: _rendered(comparison.figures(fit))),
+        (4, lambda: _rendered(estimates.misfit(findings))),
+    ]
+    for end in ends:
+        parts += [(turn, partial(end.drawn, part)) for turn, part in _OF_STATES]
+        parts.append((2, partial(_rendered, bands.figures(end.fit, end.plane), end.words)))
+    parts += [
+        (1, lambda: {last.words + text: png for text, png in animation.images(last.fit, last.plane).items()}),
+        (2, lambda: _rendered(network.figures(fit))),
+        (4, lambda: _rendered(estimates.intervals(findings))),
+        (4, lambda: _rendered(estimates.convergence(findings))),
+    ]
+    order, forks = sorted(range(len(parts)), key=lambda k: parts[k][0]), Forks.available("figure")
+    with whole_jobs():
+        drawn = dict(zip(order, (forks.map if forks else map)(lambda k: parts[k][1](), order), strict=True))
+    return {caption: png for k in sorted(drawn) for caption, png in drawn[k].items()}
+
+
+@dataclass(frozen=True, eq=False)
+class _Condition:
+    words: str
+    fit: Fit
+    plane: Plane
+
+    @cached_property
+    def states(self) -> States:
+        """With deviations, of the field that they share."""
+        times = self.plane.times
+        return self.fit.states(None if self.fit.dynamics.breaks else float(times.min() + times.max()) / 2)
+
+    def drawn(self, part: Callable[[Fit, Plane, States], Iterable[tuple[str, Figure]]]) -> dict[str, bytes]:
+        return _rendered(part(self.fit, self.plane, self.states), self.words)
 
 
 def _ends(fit: Fit) -> list[tuple[str, Fit]]:

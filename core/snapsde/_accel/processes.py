@@ -10,9 +10,11 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
+
+from snapsde._accel.threads import begin_worker
 
 Result = TypeVar("Result")
 
@@ -51,10 +53,10 @@ class Forks(Executor):
                 worker.start()
                 workers[ours] = worker
                 theirs.close()
-            listening = [*workers]
+            listening: list[Any] = [*workers]
             for k in range(len(jobs)):
                 while k not in done:
-                    for pipe in wait(listening):
+                    for pipe in cast(list[Connection], wait(listening)):
                         try:
                             done |= cloudpickle.loads(pipe.recv_bytes())
                         except EOFError:
@@ -76,14 +78,17 @@ class Forks(Executor):
 def _work(jobs: Sequence[Callable[[], object]], taken: Any, pipe: Connection, parents: list[Connection]) -> None:
     """With the `parents` ends closed, it ends after the job at hand if its parent is killed."""
     import cloudpickle
+    from threadpoolctl import threadpool_limits
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for end, default in ((signal.SIGTERM, signal.SIG_DFL), (signal.SIGPIPE, signal.SIG_DFL)):
-        signal.signal(end, default)
+    for end in (signal.SIGTERM, signal.SIGPIPE):
+        signal.signal(end, signal.SIG_DFL)
     for each in parents:
         each.close()
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # A progress bar's thread may hold their stand-ins' lock.
-    torch.set_num_threads(1)
+    begin_worker(len(parents))
+    threadpool_limits(1)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For any that is loaded later.
     while True:
         with taken.get_lock():
             k, taken.value = taken.value, taken.value + 1

@@ -24,7 +24,8 @@ def whole_jobs() -> Iterator[None]:
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    pool = ThreadPoolExecutor(threads, initializer=_begin, initargs=(count(), threads))
+    numbers = count()
+    pool = ThreadPoolExecutor(threads, initializer=lambda: begin_worker(next(numbers)))
     token = _pool.set(pool if threads > 1 else _pool.get())
     try:
         yield
@@ -34,11 +35,11 @@ def whole_jobs() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _begin(numbers: Iterator[int], threads: int) -> None:
-    """Each thread keeps to cores of its own. They wake each other so often that Linux would put them on the same."""
+def begin_worker(number: int) -> None:
+    """Workers keep to alternate halves of the cores. Linux would put two that often wake each other on the same."""
     torch.set_num_threads(1)
-    with suppress(AttributeError, OSError):  # Not on other systems, nor with more threads than cores.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[next(numbers) :: threads])
+    with suppress(AttributeError, OSError):  # Other systems have no such call, and one core has no halves.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[number % 2 :: 2])
 
 
 def idle_threads() -> bool:

@@ -1,18 +1,21 @@
 """Ensemble regression: a loss between the data and fresh batches of simulated particles. Yang et al., section 3."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from torch import Tensor
 
 from snapsde.data.particles import Particles
 from snapsde.losses.features import FeatureLoss
 from snapsde.losses.loss import Loss
+from snapsde.model.tabulated import tabulated
 from snapsde.objectives.ensemble import Ensemble
 from snapsde.objectives.training import Setting, Training
 from snapsde.optimize.adam import Run
 from snapsde.optimize.optimizer import State
 from snapsde.rng import Stream
 from snapsde.simulation.experiment import STEP_TOLERANCE, Experiment
+from snapsde.simulation.paths import Paths
 
 STAGES = 20
 """Each begins by checking the time step and whitening the network again."""
@@ -46,7 +49,10 @@ class Regression(Training):
 
     def prepare(self, stage: int, theta: Tensor) -> None:
         super().prepare(stage, theta)
-        dynamics, stepped = self.dynamics, self.experiment.resolved(theta, min(self.tolerance(stage), STEP_TOLERANCE))
+        dynamics, stepped = self.dynamics, self.experiment
+        if isinstance(stepped.propagator, Paths):  # The others take the drift's own derivatives.
+            stepped = replace(stepped, dynamics=tabulated(dynamics, theta, self.probes.x))
+        stepped = stepped.resolved(theta, min(self.tolerance(stage), STEP_TOLERANCE))
         fuse = not dynamics.networks and self.setting.steps * stepped.grid.steps > FUSE_ABOVE
         self.stepped = stepped.fusing(fuse * (FUSED_STEPS if dynamics.diffusion.constant else 1))
 
@@ -98,7 +104,8 @@ class FeatureRegression(Regression):
                 self.stepped.start.draw(TEST_PATHS, self.rng),
                 self.setting.seed.of(Stream.STEP_ERROR, run.step),
             )
-            ensemble = Ensemble(self.experiment.on(self.stepped.grid), features, starts, TEST_PATHS, seed)
+            unfused = replace(self.stepped, propagator=self.experiment.propagator)
+            ensemble = Ensemble(unfused, features, starts, TEST_PATHS, seed)
             change = ensemble.correction(run.theta, features.white / self.misfit(losses) ** 0.5).change
             self.loss = self.corrected = features.shifted(change)
 
