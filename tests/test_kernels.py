@@ -16,9 +16,11 @@ from conftest import CPU
 from snapsde._accel import kernels, threads
 from snapsde.data import series
 from snapsde.data.frame import Frame, location
-from snapsde.linalg import Covariance
+from snapsde.linalg import Covariance, any_whitener, colouring, whitener
 from snapsde.losses import sliced
 from snapsde.losses.features import Features, Room
+from snapsde.model.network import Architecture
+from snapsde.model.tabulated import tabulated
 from snapsde.rng import generator
 
 seeds = st.integers(0, 10**6)
@@ -147,6 +149,39 @@ def test_covariance_in_tiles_is_numpys(seed, blocks):
     )
     torch.testing.assert_close(Covariance(x.split(17, 1)).value, expected)
     torch.testing.assert_close(Covariance(x.split(17, 1), blocks).value * own, expected * own)
+
+
+def test_single_precision_keeps_a_small_variance_beside_a_large_mean():
+    x = normal(0, 300, 4000) * 1e-2 + 5
+    expected, halves = torch.tensor(np.cov(x.double())), x.split(2500, 1)
+    first, second = (Covariance(half.split(900, 1), dtype=torch.float32) for half in halves)
+    torch.testing.assert_close((first + second).value, expected, atol=1e-9, rtol=0)
+    torch.testing.assert_close((first + second).products, x.double() @ x.double().T, atol=0, rtol=1e-6)
+
+
+@given(seeds, st.integers(2, 300), st.booleans())
+def test_any_whitener_gives_the_chi_squared_of_the_eigenvectors(seed, size, singular):
+    root = normal(seed, size, size - 1 if singular else 2 * size).double()
+    white, expected = any_whitener(omega := root @ root.T), whitener(omega)
+    assert len(white) == len(expected) == size - singular
+    torch.testing.assert_close(white.T @ white, expected.T @ expected)
+    torch.testing.assert_close(colouring(white), torch.linalg.pinv(white))
+
+
+@pytest.mark.parametrize(("drift", "dim"), [("neural", 1), ("neural", 2), ("neural-potential", 2)])
+def test_a_table_has_its_networks_values_and_gradient_unless_that_is_too_sharp(drift, dim):
+    dynamics = snapsde.SDE(drift).build(Frame.identity(tuple("xy"[:dim]), CPU), Architecture())
+    theta, z = dynamics.start(generator(0, CPU)) + 0.1 * normal(1, dynamics.size), normal(2, 1, dim, 3000)
+    table = tabulated(dynamics, theta, z[0])
+    assert table.drift is not dynamics.drift and tabulated(dynamics, 200 * theta, 20 * z[0]) is dynamics
+
+    def moved(model):
+        field = model.bind((own := theta.clone().requires_grad_())[None], z.dtype)[0]
+        ends = field(z + 0.3 * field(z, 0), 0)
+        return ends.detach(), torch.autograd.grad(ends.sin().sum(), own)[0]
+
+    for found, expected in zip(moved(table), moved(dynamics), strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 @given(seeds, st.integers(2, 300))

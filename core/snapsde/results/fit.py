@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from snapsde.data.particles import Particles
 from snapsde.data.series import orders
-from snapsde.data.snapshots import Array, Snapshots, numbers
+from snapsde.data.snapshots import MAX_SNAPSHOTS, Array, Snapshots, numbers
 from snapsde.errors import MOST_LISTED, InputError, ReadOnly, whole
 from snapsde.estimators.assembly import Options
 from snapsde.estimators.estimator import Estimator
@@ -163,8 +164,18 @@ class Fitted(storage.Stored):
         """Some of that snapshot's points (n, d). Where coordinates are hidden, they are the model's own."""
         if not self.dynamics.frame.hidden:
             return self.dynamics.frame.outward(self.seen[k])
-        points = self.at_snapshot(k).sample(self.findings.times[k], self.seen[k].shape[1])
+        if k not in self._simulated:  # One simulation serves a condition's snapshots, unless they are a film.
+            own, times = self.at_snapshot(k), self.findings.times
+            together = own.snapshots if k in own.snapshots and len(own.snapshots) <= MAX_SNAPSHOTS else [k]
+            n = max(self.seen[j].shape[1] for j in together)
+            clouds = own.population([times[j] for j in together], n, 0, rough=True)
+            self._simulated.update(zip(together, clouds, strict=True))
+        points = self._simulated[k][: self.seen[k].shape[1]]
         return points[np.isfinite(points).all(1)]
+
+    @cached_property
+    def _simulated(self) -> dict[int, Array]:
+        return {}
 
     @property
     def params(self) -> dict[str, float | None]:
