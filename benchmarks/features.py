@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from snapsde.data.readers import to_table
 from snapsde.problems import problem
 
@@ -41,7 +43,7 @@ print(time.perf_counter() - began)
 class Case:
     """Its usual size is `n` points in a snapshot. With no `options`, it has the problem's own model.
 
-    The questions are commands that are `asked` of the fit.
+    The questions are commands that are `asked` of the fit. A measurement `error` of that size is added to the points.
     """
 
     problem: str
@@ -50,11 +52,15 @@ class Case:
     dim: int | None = None
     verb: str = "fit"
     asked: tuple[str, ...] = ()
+    error: float = 0
 
     def prepared(self, folder: Path, n: int, seed: int) -> dict[str, object]:
         truth = problem(self.problem, self.dim)
         data = truth.observe(n, seed, bool((self.options or {}).get("same_particles")))
-        to_table(data).to_csv(folder / "data.csv", index=False)
+        rows, columns = to_table(data), [*data.columns]
+        if self.error:
+            rows[columns] += np.random.default_rng(seed).normal(0, self.error, (len(rows), data.dim))
+        rows.to_csv(folder / "data.csv", index=False)
         own = {name: value for name, value in truth.model.options.items() if value}
         design = {"condition": ",".join(data.conditions.names), "id": "id" * data.labelled}
         return (own if self.options is None else self.options) | {name: x for name, x in design.items() if x}
@@ -74,7 +80,8 @@ CASES = {
         "coupled-wells", 10**5, {"drift": "cubic", "diffusion": "bidiagonal"} | SAME, 20
     ),
     "linear, 12D": Case("sparse-network", 3000, {"drift": "linear"}, 12),
-    "poly:3, measurement noise": Case("van-der-pol", 3000, {"drift": "poly:3", "measurement_noise": "e"}),
+    "poly:3, measurement noise": Case("van-der-pol", 3000, {"drift": "poly:3", "measurement_noise": "e"}, error=0.1),
+    "poly:3, 5D": Case("turned-wells", 3000, {"drift": "poly:3"}),
     "jumps": Case("levy-well", 10_000, {"drift": "cubic", "noise": "levy:1.5"}, 2),
     "no options, 2D": Case("tristable", 3000, {}, asked=QUESTIONS),
     "no options, 5D": Case("turned-wells", 3000, {}),
@@ -106,6 +113,10 @@ class Version:
 
     folders: list[Path]
     threads: int
+
+    @classmethod
+    def present(cls, threads: int) -> "Version":
+        return cls([ROOT / name for name in PACKAGES], threads)
 
     def timed(self, folder: Path, *arguments: str) -> tuple[float, float, str]:
         """A Python process's seconds, which are NaN if it fails; its peak in GB; and what it printed."""
@@ -154,7 +165,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def table(options: argparse.Namespace) -> Iterator[list[str]]:
-    own, others = Version([ROOT / name for name in PACKAGES], os.cpu_count() or 1), {}
+    own, others = Version.present(os.cpu_count() or 1), {}
     with tempfile.TemporaryDirectory() as earlier:
         if options.beside:
             archive = subprocess.run(["git", "archive", options.beside], cwd=ROOT, capture_output=True, check=True)

@@ -11,6 +11,7 @@ import torch
 
 import features
 from snapsde.estimators.presets import PUBLISHED_STEPS
+from tenfold import tenfold
 from timing import Timing, measured, moments, simulation, step
 
 STEPS = {
@@ -94,7 +95,7 @@ def sizes(threads: list[int]) -> Table:
         yield f"{n:,}", shown(ours), *accuracy(ours), gigabytes([ours]), f"{ours.notes['data'] / 1e9:.3f}"
 
 
-TABLES = {table.__name__: table for table in (steps, simulations, coupled, dimensions, sizes)}
+TABLES = {table.__name__: table for table in (tenfold, steps, simulations, coupled, dimensions, sizes)}
 
 
 def processor() -> str:

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import snapsde
 from known import cloud, known
 from snapsde import SDE, InputError
+from snapsde.data.readers import to_table
 from snapsde.problems import problem
 from snapsde.problems.circuits import question_scores
 from snapsde_cli.main import app
@@ -189,7 +190,7 @@ def test_bands_widen_as_a_clamp_leaves_the_data(switch):
 
 def test_the_report_is_drawn_on_the_users_embedding_and_moves(switch, tmp_path):
     captions = " | ".join(images := fit_figures.figures(fit := switch[1]))
-    for words in ("The drift, on the data's own umap", "Each cell's fate", "Who drives whom"):
+    for words in ("The drift, on the data's own umap", "Each cell's fate", "Inferred regulation"):
         assert words in captions
     (tmp_path / "film.png").write_bytes(next(png for caption, png in images.items() if "moving" in caption))
     assert Image.open(tmp_path / "film.png").n_frames >= animation.FRAMES
@@ -206,7 +207,7 @@ def test_the_command_writes_a_table_or_a_new_h5ad_file_and_replaces_nothing_else
         return CliRunner().invoke(app, ["fates", "fit", *arguments])
 
     done = run("--until", "5", "--out", "f.csv", "--clamp", "x1=0.2")
-    assert "Stable states" in done.output and "The shift" in done.output, done.exception
+    assert "Stable states" in done.output and "the shift" in done.output, done.exception
     table = pd.read_csv("f.csv")
     assert len(table) == 5000 and table["attractor 1"][table.time == 0].min() > 0.95
     assert run("--data", "cells.h5ad", "--types", "type", "--out", "out.h5ad", "--report", "page").exit_code == 0
@@ -257,3 +258,21 @@ def test_scanpy_plots_the_result_and_cellrank_computes_the_same_fates_from_it(sw
     estimator.set_terminal_states(cells.obs.term_states_fwd)
     estimator.compute_fate_probabilities(solver="direct", use_petsc=False, show_progress_bar=False)
     assert np.corrcoef(estimator.fate_probabilities["attractor 1"].X.ravel(), ours["attractor 1"].X.ravel())[0, 1] > 0.9
+
+
+def test_a_labs_table_keeps_its_rows_barcodes_markers_and_days(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = to_table(problem("double-well", 2).observe(150, 0)).set_axis(["Day", "c-Kit", "PU.1"], axis=1)
+    table = table.assign(Day=table.Day.map("d{:g}".format), Barcode=[f"=A{i}" for i in table.index], Plate=7)
+    (table := table.sample(frac=1, random_state=0)).to_csv("cells.csv", index=False)
+    snapsde.fit(snapsde.read("cells.csv", time="Day", columns=["c-Kit", "PU.1"]), SDE("cubic")).save("fit", False)
+
+    def run(*arguments):
+        return CliRunner().invoke(app, ["fates", "fit", "--region", "A=c-Kit>PU.1", "--out", "f.csv", *arguments])
+
+    assert run("--data", "cells.csv", "--until", "24h").exit_code == 0
+    found, last = pd.read_csv("f.csv"), (table.Day == "d1").to_numpy()
+    assert [*found.Barcode] == [*" " + table.Barcode] and {*found.Plate} == {7}
+    assert [*found.A[last]] == [*(table["c-Kit"] > table["PU.1"])[last]]
+    assert "shuffled sample" in run().output and pd.read_csv("f.csv").cell.str.startswith("sampled-").all()
+    assert "in days" in str(run("--until", "2x").exception)

@@ -206,7 +206,7 @@ def test_its_predictions_match_the_data_and_it_opens_again(tristable, tmp_path):
     assert later.draw.nunique() == 100
     np.testing.assert_allclose(later[["x1", "x2"]].mean(), data.clouds[-1].mean(0), atol=0.1)
     np.testing.assert_allclose(later[["x1", "x2"]].std(), data.clouds[-1].std(0), rtol=0.1)
-    assert "What the data leave open" in (tmp_path / "report.html").read_text()
+    assert "The uncertainty of the drift" in (tmp_path / "report.html").read_text()
     assert json.loads((tmp_path / "result.json").read_text())["model"]["drift"] == "gp"
 
 

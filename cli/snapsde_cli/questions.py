@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from snapsde.lists import assignments, items, number
+from snapsde.lists import assignments, items
 from snapsde_cli.common import NO_ANSWER, Modules, prepare, unused
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def fates(
         Path,
         typer.Option(help="The table to write: CSV, or by its name TSV or Parquet. Or a new h5ad file, for --data's."),
     ],
-    until: Annotated[float | None, typer.Option(help="The time of the fates. By default, the last snapshot's.")] = None,
+    until: Annotated[str | None, typer.Option(help="The time of the fates. By default, the last snapshot's.")] = None,
     data: Annotated[
         Path | None, typer.Option(help="The cells, in a file like the fit's. By default, those that it has kept.")
     ] = None,
@@ -111,11 +111,13 @@ def fates(
 ) -> None:
     """Give each cell's probability of each fate, with its interval."""
     import snapsde
+    from snapsde.analysis.fate_map import COMMITMENT
+    from snapsde.data.readers.clock import typed
     from snapsde.results.folders import check_free, replacing
 
     prepare(modules)
     fitted, out, perturbation = snapsde.load(folder), out.expanduser(), _changes(clamp, changes)
-    _check_free(out, "cell", "commitment", "a table of fates")
+    _check_free(out, "cell", COMMITMENT, "a table of fates")
     if report:
         check_free(report.expanduser())
     cells = _annotated(data) if out.suffix.lower() == ".h5ad" else data
@@ -124,9 +126,10 @@ def fates(
         raise typer.Exit(NO_ANSWER)
     fitted = fitted.under(_condition(condition))
     changed = fitted.perturb(*perturbation) if any(perturbation) else fitted
+    end = None if until is None else typed(until, fitted.preparation.time_unit or "")
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # The summary has them.
-        found = fitted.fate_map(cells, None, until, _regions(region), types, seed=seed)
-        shown = changed.fate_map(cells, None, until, found, seed=seed) if any(perturbation) else found
+        found = fitted.fate_map(cells, None, end, _regions(region), types, seed=seed)
+        shown = changed.fate_map(cells, None, end, found, seed=seed) if any(perturbation) else found
         print(shown, "", sep="\n")
         if not (region or types):
             _print_attractors(fitted.states(None if fitted.dynamics.breaks else found.fates.until))
@@ -140,7 +143,12 @@ def fates(
         with replacing(out) as draft:
             cells.write_h5ad(draft)  # type: ignore[union-attr]
     else:
-        _write(shown.table.reset_index(), out)
+        _write((shown.table if data else shown.table.rename(index="sampled-{}".format)).reset_index(), out)
+        print(
+            "The rows are a shuffled sample that the fit kept. For your own rows and labels, give --data.\n"
+            * (not data),
+            end="",
+        )
     if report:
         shown.save(report)
     print(f"Saved in {out}" + f" and {report}" * bool(report))
@@ -173,7 +181,7 @@ def _print_attractors(states: "States") -> None:
     points = points[points.stable].drop(columns=["stable", "kind", "rates"]).astype({"outside": float})
     for heading, table in (("Stable states:", points), ("Limit cycles:", cycles.drop(columns="orbit"))):
         if len(table):
-            _print(heading, table.reset_index(names=""))
+            _print(heading, table.rename(columns={"probability": "P(it exists)"}).reset_index(names=""))
 
 
 @app.command()
@@ -208,7 +216,9 @@ def design(
 
 
 def _times(text: str, unit: str | None) -> list[float]:
-    return [number(t, "times such as 2,5" + f", in {unit}" * bool(unit)) for t in items(text)]
+    from snapsde.data.readers.clock import typed
+
+    return [typed(t, unit or "") for t in items(text)]
 
 
 def _condition(text: str | None) -> dict[str, str]:
@@ -235,7 +245,10 @@ def _print(heading: str, table: "pd.DataFrame") -> None:
 
 
 def _print_shift(table: "pd.DataFrame") -> None:
-    _print("The shift that the change makes, its 95% band, and the share that lies outside the data:", table)
+    heading = (
+        "If the whole population is changed from the start: the shift, its 95% band, and the share outside the data:"
+    )
+    _print(heading, table)
 
 
 def _check_free(out: Path, first: str, last: str, what: str) -> None:

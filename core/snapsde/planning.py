@@ -263,7 +263,9 @@ def _by_draws(fit: Fit, candidates: list[Candidate], n: int, seed: int) -> Desig
         precision = eye + (ahead := ahead - ahead.mean(0)) @ ahead.T
         plans.append(Plan(t, condition, float(precision.logdet()) / math.log(4), errors(precision.inverse())))
     notes = ["They come from the fit's draws, and are rougher than for formulas fitted to independent snapshots."]
-    notes += [f"{DRIFT} is the root mean square over the data, in spreads over the whole time."] * fit.sde.flexible
+    notes += [
+        f"{DRIFT} is the root mean square over the data, in standard deviations moved during the experiment."
+    ] * fit.sde.flexible
     return Design((*plans,), errors(eye), n, (), (*notes,))
 
 

@@ -77,8 +77,15 @@ class Validation:
         return "\n".join(
             [f"Wasserstein-1 distance to the snapshot that was left out, with the columns {units}:", ""]
             + ["".join(map(str.ljust, row, (max(width, 14), 12, 20, 0))) for row in rows]
+            + ["", f"Smaller is better. On average, {self._verdict}"]
             + [f"The fit without {row.name} did not converge." for row in self.held_out if not row.converged]
         )
+
+    @property
+    def _verdict(self) -> str:
+        nearest = "the previous snapshot" if self.hold_out == "time" else "the nearest condition"
+        each = {"the model": "w1", nearest: "w1_previous", "straight-line transport": "w1_transport"}
+        return f"{min(each, key=lambda name: self.mean(each[name]))} comes closest."
 
     def save(self, folder: str | Path) -> None:
         means = {f"mean_{score}": self.mean(score) for score in SCORES}

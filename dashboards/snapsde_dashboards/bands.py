@@ -27,11 +27,14 @@ def figures(fit: Fit, plane: Plane) -> Iterator[tuple[str, Figure]]:
     if fit.findings.bands and points.shape[1] > 1:
         shown = f", for the first {MOST_COLUMNS} columns" * (points.shape[1] > MOST_COLUMNS)
         yield f"Each column's drift along that column, at any time, with its 95% band{shown}", _slices(fit, points)
-        yield "What the data leave open", _open(fit, plane, points, times)
+        yield "The uncertainty of the drift", _open(fit, plane, points, times)
     if fit.dynamics.growth and (fit.growth(points).any() or fit.growth_stderr(points).any()):
         relative = ", relative to the population's mean" * bool(fit.dynamics.growth.size and not fit.findings.sizes)
-        unsure = ". The estimate has none, and the data cannot rule it out" * (fit.findings.grows is False)
-        yield f"The growth rate{relative}{plane.words}{unsure}", _growth(fit, plane)
+        unsure = ". The estimate assumes equal growth, and the data cannot rule out differences" * (
+            fit.findings.grows is False
+        )
+        what = "The standard error of the growth rate" if fit.findings.grows is False else "The growth rate"
+        yield f"{what}{relative}{plane.words}{unsure}", _growth(fit, plane)
 
 
 def _curve(points: Array, i: int) -> Array:
@@ -74,7 +77,9 @@ def _open(fit: Fit, plane: Plane, points: Array, times: Array) -> Figure:
     bars.barh(range(len(shown)), errors[shown], 0.35, color=COLOURS[1], label="standard error")
     bars.set_yticks(range(len(shown)), [literal(fit.columns[i]) for i in shown], size="small")
     bars.set(
-        title="By column", xlabel="in spreads, over the whole time", ylim=(len(shown) - 0.4, -1.2 - len(shown) / 8)
+        title="By column",
+        xlabel="standard deviations moved in the experiment",
+        ylim=(len(shown) - 0.4, -1.2 - len(shown) / 8),
     )
     bars.legend(frameon=False, ncols=2, loc="upper center", fontsize="small", columnspacing=0.8)
 

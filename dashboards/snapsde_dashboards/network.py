@@ -1,4 +1,4 @@
-"""Who drives whom, as a network."""
+"""Inferred regulation, as a network."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -59,7 +59,8 @@ def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
     count = f"the strongest {len(links)} of {clear}" if len(links) < clear else f"{clear}"
-    found = (
-        f"{count} link(s) are clear, at a false discovery rate of 5%" if errors else f"{count} link(s), with no errors"
+    found = f"{count} link(s) " + (
+        "are significant at a nominal false discovery rate of 5%" if errors else "have no errors"
     )
-    yield " ".join([f"Who drives whom: {found}.", *variables.caveats]).removesuffix("."), figure
+    caution = "They are hypotheses to test: two levels that change together over time can appear linked."
+    yield " ".join([f"Inferred regulation: {found}.", caution, *variables.caveats]).removesuffix("."), figure

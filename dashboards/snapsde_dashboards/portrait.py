@@ -105,7 +105,7 @@ def _mark(states: States, plot: Axes, plane: Plane) -> list[Line2D]:
         if plot.get_xlim()[0] < place[0] < plot.get_xlim()[1] and plot.get_ylim()[0] < place[1] < plot.get_ylim()[1]:
             (handles[label],) = plot.plot(*place, shape, label=label, zorder=5, **style)
             if row.stable and table.stable.sum() <= MOST_LABELLED:
-                chance = f" ({row.probability:.0%})" * bool(np.isfinite(row.probability))
+                chance = f" ({row.probability:.0%} sure)" * bool(np.isfinite(row.probability))
                 box = {"boxstyle": "round,pad=0.2", "fc": "white", "ec": "none", "alpha": 0.85}
                 options: dict[str, Any] = {
                     "textcoords": "offset points",
@@ -116,7 +116,7 @@ def _mark(states: States, plot: Axes, plane: Plane) -> list[Line2D]:
                 }
                 plot.annotate(f"{name}{chance}", (place[0], place[1]), (0, 10), in_layout=False, **options)
     for _, row in states.limit_cycles().iterrows() if x.shape[1] > 1 else ():
-        label = f"limit cycle, period {row.period:.3g}" + f" ({row.probability:.0%})" * bool(
+        label = f"limit cycle, period {row.period:.3g}" + f" ({row.probability:.0%} sure)" * bool(
             np.isfinite(row.probability)
         )
         line = plane(np.vstack([row.orbit, row.orbit[:1]]))

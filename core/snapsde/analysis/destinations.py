@@ -18,7 +18,7 @@ from snapsde.model import naming, syntax, window
 from snapsde.results.fit import Fitted
 from snapsde.rng import generator
 
-MOST_FATES = 50
+MOST_FATES, MOST_NAMED_FATES, MOST_NAMED_COLUMNS = 50, 8, 4
 FLOWED, LABELLED = 1536, 5000
 """The most points whose basin is found by following the drift, and the most cells that a type is learned from."""
 CERTAIN = 30.0
@@ -37,6 +37,8 @@ class Destinations:
 
     names: list[str]
     of: Callable[[Tensor], Tensor]
+    notes: tuple[str, ...] = ()
+    """What the names stand for."""
 
     def __call__(self, z: Tensor) -> Tensor:
         """(..., d, n) -> (..., n, K). A path that has escaped is in none."""
@@ -61,7 +63,7 @@ def regions(fit: Fitted, texts: Mapping[str, str], t: float) -> Destinations:
     _limit(len(texts), "regions")
     frame, known, each = fit.dynamics.frame, [*dict.fromkeys([*fit.columns, *fit.preparation.columns])], []
     for text in texts.values():
-        if len(trees := window.conditions(text)) != 1:
+        if len(trees := window.conditions(naming.quoted(text, known))) != 1:
             raise InputError(f"A region is one condition, with no ';', not {text[:80]!r}.")
         by_name = {naming.identifier(name): name for name in known}
         used = [
@@ -128,6 +130,14 @@ def _basins(states: States, ends: Tensor) -> Destinations:
     if len(kept) > MOST_FATES:
         raise NoAttractor(f"This fit has {len(kept)} attractors, and the limit for fates is {MOST_FATES}. {ADVICE}")
     places = torch.full((len(names) + 1,), len(kept)).index_put((torch.tensor(kept),), torch.arange(len(kept)))
+    notes = tuple(_described(ensemble.fit, names[k], states.attractors[names[k]]) for k in kept[:MOST_NAMED_FATES])
     names = [names[k] for k in kept] + [OTHER] * bool((labels < 0).any())
     chances = _classifier(ensemble.fit, ends, places[labels], len(names), CERTAIN)
-    return Destinations(names, lambda z: one_hot(chances(z).argmax(1), len(names)))
+    return Destinations(names, lambda z: one_hot(chances(z).argmax(1), len(names)), notes)
+
+
+def _described(fit: Fitted, name: str, z: Tensor) -> str:
+    """An attractor (d, m), by the coordinates in which it lies farthest from the data's centre."""
+    x, shown = fit.unprepared(fit.dynamics.frame.outward(z)).mean(0), z.mean(1).abs().argsort(descending=True)
+    place = ", ".join(f"{fit.columns[i]} = {x[i]:.3g}" for i in sorted(shown[:MOST_NAMED_COLUMNS].tolist()))
+    return f"The fate '{name}' is to settle {'in a cycle around' if z.shape[1] > 1 else 'near'} {place}"

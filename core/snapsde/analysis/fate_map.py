@@ -19,6 +19,7 @@ from snapsde.results.prediction import Z
 from snapsde.results.tables import Table
 
 NAMED = 4
+COMMITMENT = "time_to_commitment"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,6 +29,8 @@ class FateMap(Table):
     title, file = "snapsde fates", FATES
     fates: Fates
     index: pd.Index
+    identifiers: pd.DataFrame | None = None
+    """Columns of the cells' own table, such as their barcodes."""
 
     @property
     def names(self) -> list[str]:
@@ -91,14 +94,17 @@ class FateMap(Table):
     @property
     def table(self) -> pd.DataFrame:
         """All that is known of each cell: what `snapsde fates` writes."""
-        fit, taken = self.fates.ensemble.fit, ("time", "cell", "commitment")
+        fit, taken = self.fates.ensemble.fit, ("time", "cell", COMMITMENT)
         names = [apart(name, "fate", [*taken, *map(str.casefold, fit.columns)]) for name in self.names]
         parts = {"": self.probabilities, " low": self.low, " high": self.high, " ancestry": self.ancestors}
         points = fit.unprepared(fit.dynamics.frame.outward(self.fates.z))
         found = pd.DataFrame(points, self.index, [apart(name, "coordinate", taken) for name in fit.columns])
         found.insert(0, "time", self.fates.when)
         each = [part.set_axis([name + suffix for name in names], axis=1) for suffix, part in parts.items()]
-        return pd.concat([found, *each, self.commitment], axis=1).rename_axis("cell")
+        table = pd.concat([found, *each, self.commitment.rename(COMMITMENT)], axis=1).rename_axis("cell")
+        for name, own in reversed([*self.identifiers.items()] if self.identifiers is not None else []):
+            table.insert(0, apart(str(name), "data", ["cell", *map(str.casefold, table.columns)]), own.array)
+        return table
 
     @property
     def verdicts(self) -> list[str]:
@@ -107,7 +113,10 @@ class FateMap(Table):
     @property
     def rows(self) -> list[list[str]]:
         found, sure = [["cells at t", "committed", *self.names]], self.fates.probabilities.amax(1) > COMMITTED
+        findings = self.fates.ensemble.fit.findings
         for t, own in self.shares.groupby("time"):
+            if t == self.fates.until and (findings.clamp or findings.changed) and len(found) > 1:
+                continue  # The change has had no time to act on these.
             shares = [f"{a:.3f}" + f" ± {b:.3f}" * (b > 0) for a, b in zip(own.share, own.stderr, strict=True)]
             found.append([f"{t:g}", f"{sure[torch.tensor(self.fates.when == t)].double().mean():.0%}", *shares])
         return found
@@ -115,15 +124,19 @@ class FateMap(Table):
     @property
     def facts(self) -> list[str]:
         fates, fit = self.fates, self.fates.ensemble.fit
-        what = "descendants" if fit.dynamics.growth and fates.descendants else "paths"
+        what = "descendants" if fit.dynamics.growth and fates.descendants else "futures"
         found = [
-            f"Shares: of those cells' {what} at t = {fates.until:g}, with standard errors. A cell has committed if one "
-            f"fate is over {COMMITTED:.0%} likely."
+            f"Fate proportions: among those cells' {what} at t = {fates.until:g}, with standard errors. A cell has "
+            f"committed if one fate is over {COMMITTED:.0%} likely.",
+            *["The change acts on each cell from its own time on, so it has less time to act on later cells."]
+            * bool(fit.findings.clamp or fit.findings.changed),
+            *fates.destinations.notes,
         ]
         for name, own in self.drivers.groupby("fate", sort=False) if len(self.names) > 1 else ():
-            top = own[own.effect > Z * own.stderr.fillna(0)][:NAMED]
+            clear = own[own.effect.abs() > Z * own.stderr.fillna(0)]
+            top = clear.loc[clear.effect.abs().nlargest(NAMED).index]
             listed = [
-                f"{g} (+{a:.2g}" + f" ± {b:.2g}" * math.isfinite(b) + ")"
+                f"{g} ({a:+.2g}" + f" ± {b:.2g}" * math.isfinite(b) + ")"
                 for g, a, b in top[["gene", "effect", "stderr"]].to_numpy()
             ]
             found.append(f"Drivers of {name}: {', '.join(listed) or 'none is clear'}")

@@ -115,7 +115,7 @@ class Fates:
             if not own
         ]
         left = self.ensemble.support.outside(domain.wrapped(ends))
-        return found + [LEAVES.format(left, self.until)] * (left > LEFT)
+        return found + [f"From these cells, {LEAVES.format(left, self.until)}"] * (left > LEFT)
 
     def _inputs(self, z: Tensor, when: Array) -> Tensor:
         """What a fate is regressed on, (n, d + 1). It changes fastest just before the end."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -80,7 +80,8 @@ class Fit(Fitted):
         if not kept.any():
             raise InputError(f"Fates are sought at t = {until:g}, which is before every cell's own time.")
         z = self.dynamics.frame.inward(self._points(cells.points[kept])).double()
-        return FateMap(fates.Fates.of(ensemble, z, cells.times[kept], until, choose, descendants), cells.index[kept])
+        found = fates.Fates.of(ensemble, z, cells.times[kept], until, choose, descendants)
+        return FateMap(found, cells.index[kept], None if cells.identifiers is None else cells.identifiers[kept])
 
     def fates(
         self,
@@ -120,7 +121,7 @@ class Fit(Fitted):
         for name, each in (("times", times if times.size > 1 else None), ("types", labels)):
             if each is not None and len(each) != len(cells.points):
                 raise InputError(f"There are {len(each):,} {name} for {len(cells.points):,} cells.")
-        return Cells(cells.points, np.resize(times, len(cells.points)), cells.index, labels)
+        return replace(cells, times=np.resize(times, len(cells.points)), labels=labels)
 
     def _chooser(self, ensemble: Ensemble, t: float, regions: Regions, cells: Cells | None) -> Chooser:
         if cells and cells.labels is not None and cells.times is not None:

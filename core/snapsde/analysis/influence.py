@@ -1,4 +1,4 @@
-"""Who drives whom: the drift's Jacobian over the data, in the coordinates or in the genes behind them."""
+"""Inferred regulation: the drift's Jacobian over the data, in the coordinates or in the genes behind them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

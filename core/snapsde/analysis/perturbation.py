@@ -154,7 +154,7 @@ def shift(
                 [_means(own, clouds[k], fates) for clouds in run] for own, run in zip((fit, changed), runs, strict=True)
             )
             change, reach = (new - old)[0], Z * scatter(new_drawn - old_drawn)
-            left = before.support.outside(frame.domain.wrapped(runs[1][0][k].x[0]))
+            left = before.support.outside(frame.domain.wrapped(runs[1][1][k].x.permute(1, 2, 0).flatten(1)))
             numbers = torch.stack([old[0], new[0], change, change - reach, change + reach], 1).tolist()
             rows += [(t, *name, *own, left) for name, own in zip(names, numbers, strict=True)]
     return pd.DataFrame(rows, columns=["time", "name", "kind", "before", "after", "shift", "low", "high", "outside"])

@@ -240,7 +240,7 @@ class Basis:
         (of_monomials, of_bumps), raw = self._split(weights), self.raw(weights.dtype)
 
         def values(z: Tensor) -> Tensor:
-            monomials, bumps, _ = raw(_distinct(z))
+            monomials, bumps, _ = raw(distinct(z))
             return transformed(of_monomials, monomials) + transformed(of_bumps, bumps)
 
         return values
@@ -253,7 +253,7 @@ class Basis:
         towards, axes = (of_bumps[:, :, None] * pulls).flatten(1, 2), self.axes.T.to(weights)
 
         def slopes(z: Tensor) -> Tensor:
-            monomials, bumps, clip = raw(z := _distinct(z))
+            monomials, bumps, clip = raw(z := distinct(z))
             by_axis = transformed(along, monomials).unflatten(1, (-1, axes.shape[1])) * clip.pow(9)[:, None]
             pulled, total = transformed(towards, bumps).unflatten(1, (-1, 2 * d)).tensor_split([d], 2)
             return (axes @ by_axis).add_(pulled).addcmul_(total, z[:, None], value=-1)
@@ -261,6 +261,6 @@ class Basis:
         return slopes
 
 
-def _distinct(z: Tensor) -> Tensor:
+def distinct(z: Tensor) -> Tensor:
     """Points (B, d, n) that are one cloud, expanded, need the functions only once."""
     return z if z.stride(0) else z[:1]

@@ -12,6 +12,7 @@ from snapsde.errors import InputError, unknown
 
 MISTYPED = 0.8
 _QUOTED = re.compile(r"`(?:[^`]|``)+`|'[^']+'" + '|"[^"]+"')
+_NUMBER = re.compile(r"[\W\d_]*(\d\.?[eE][-+]?\d+)?|and|or")
 _ENCODED = re.compile(r"\b_q_((?:[0-9a-f]{2})*)\b")
 
 
@@ -31,6 +32,18 @@ def identifier(column: str) -> str:
 
 def unquoted(text: str) -> str:
     return _QUOTED.sub(lambda found: _encoded(found[0][1:-1].replace("``", "`")), text)
+
+
+def quoted(text: str, columns: Sequence[str]) -> str:
+    """With the columns that need backticks in them, for a formula in which nothing else can be a name.
+
+    >>> quoted("c-Kit > PU.1 - `PU.1` and CD4+>PU.10", ["c-Kit", "PU.1", "CD4+"])
+    '`c-Kit` > `PU.1` - `PU.1` and `CD4+`>PU.10'
+    """
+    odd = [name for name in columns if name in text and identifier(name) != name and not _NUMBER.fullmatch(name)]
+    names = "|".join(map(re.escape, sorted(odd, key=len, reverse=True))) or "(?!)"
+    pattern = rf"{_QUOTED.pattern}|(?<![\w.])({names})(?![\w.])"
+    return re.sub(pattern, lambda found: written(found[1]) if found[1] else found[0], text)
 
 
 def requoted(text: str) -> str:

@@ -13,7 +13,7 @@ from snapsde._accel.kernels import product
 from snapsde.data.frame import Frame
 from snapsde.data.series import Series
 from snapsde.linalg import ridge_regression
-from snapsde.model.basis import MANY, Basis
+from snapsde.model.basis import MANY, Basis, distinct
 from snapsde.model.inputs import Inputs
 from snapsde.model.term import Covariates, Field, ScaledTerm, Term
 
@@ -139,7 +139,7 @@ class Process(Prior, ScaledTerm):
 
     def bind(self, theta: Tensor, covariates: Covariates) -> Field:
         field, inputs = self.field(self.at(theta)), self.inputs
-        return field if inputs.plain else lambda z, t, population=None: field(inputs(z, covariates), t)
+        return field if inputs.plain else lambda z, t, population=None: field(inputs(distinct(z), covariates), t)
 
     @abstractmethod
     def field(self, matrix: Tensor) -> Field:

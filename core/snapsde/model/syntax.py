@@ -83,8 +83,8 @@ def tree(text: str) -> ast.expr:
             raise InputError(TOO_DEEP) from error
         raise InputError(
             f"Cannot read the formula {requoted(text).strip()[:80]!r}. Write products with *, as in 'a*x - b*x^3', "
-            "close every bracket, put a column with spaces in backticks, as in `gene A`, and avoid Python's keywords, "
-            "such as lambda, as names."
+            "close every bracket, put a name that has spaces or signs in backticks, as in `gene A` or `PU.1`, and "
+            "avoid Python's keywords, such as lambda, as names."
         ) from error
 
 

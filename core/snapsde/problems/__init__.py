@@ -12,6 +12,7 @@ from snapsde.problems.experiments import EXPERIMENTS
 from snapsde.problems.followed import CirculatingOU, Followed, RoughWells
 from snapsde.problems.formless import (
     Dividing,
+    GatedSwitch,
     GeneRing,
     SelectedSwitch,
     Switch,
@@ -50,6 +51,7 @@ PROBLEMS: dict[str, type[Problem]] = {
     "tristable": Tristable,
     "dividing": Dividing,
     "switch": Switch,
+    "gated-switch": GatedSwitch,
     "selected-switch": SelectedSwitch,
     **EXPERIMENTS,
     **CALIBRATION,

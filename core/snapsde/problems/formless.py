@@ -138,6 +138,20 @@ class SelectedSwitch(Switch):
         return 0.25 * np.tanh(x[:, 0] - x[:, 1])
 
 
+class GatedSwitch(Switch):
+    """A third gene holds both of a switch's genes down, and decays by itself. Its gaps are long beside their rates."""
+
+    dims, usual_dim = range(3, 4), 3
+    times, level = (0.0, 2.0, 4.0, 6.0, 8.0), 0.25
+
+    def start(self, n: int, rng: np.random.Generator) -> Array:
+        return rng.normal([1, 1, 5], [0.3, 0.3, 0.5], (n, 3))
+
+    def drift(self, x: Array) -> Array:
+        made = 0.3 + 4 / (1 + (x[:, 1::-1] / 1.8) ** 4) / (1 + (x[:, 2:] / 3) ** 2)
+        return np.column_stack([0.8 * (made - x[:, :2]), 0.5 * (0.5 - x[:, 2])])
+
+
 def committed(carry: Callable[[Array], Array], cells: Array) -> float:
     """The share of a switch's cells whose paths nearly all end on one side, once an equation has `carry`-ed them."""
     ends = carry(cells[:FATE_CELLS].repeat(FATE_PATHS, 0))

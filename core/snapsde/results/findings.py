@@ -165,7 +165,8 @@ class Findings:
             return [self.refusal]
         changes = [f"{name} held at {value:g}" for name, value in self.clamp.items()]
         changes += [f"{name} set to {value:g}" for name, value in self.changed.items()]
-        found = [f"This is the fitted system with {', '.join(changes)}. The test is of the fit itself."] * bool(changes)
+        changed = f"This is the fitted system with {', '.join(changes)}. Any goodness of fit is the unchanged system's."
+        found = [changed] * bool(changes)
         if self.test and self.test.rejected:
             widened = any(parameter.stderr for parameter in self.parameters.values()) and not self.bands
             widened = widened and replace(self.test, edge=1).rejected
@@ -192,7 +193,7 @@ class Findings:
         if unsure := [name for name, chance in self.inclusion.items() if UNSURE < chance < 1 - UNSURE]:
             more = f", and {len(unsure) - MOST_NAMED} more" * (len(unsure) > MOST_NAMED)
             listed = ", ".join(f"{name} ({self.inclusion[name]:.0%})" for name in unsure[:MOST_NAMED])
-            found.append(f"The data leave open whether these terms belong: {listed}{more}.")
+            found.append(f"The data cannot tell whether these terms belong: {listed}{more}.")
         if self.bands and self.one_gap:
             found.append(
                 "Two snapshots cannot determine a drift with no formula: many fields, each with its own noise, carry "

@@ -165,8 +165,8 @@ def _growth(dynamics: Dynamics, findings: Findings) -> str:
         return "tested, and the data do not need it. Growth that is the same everywhere would not show."
     if chance > 1 - SURE:
         return f"tested, and the data need it (log odds {odds:.0f}). {level}."
-    kept = f"has it. {level}" if findings.grows else "has none"
-    return f"the data cannot tell (probability {chance:.0%}), so the bands cover both readings. The estimate {kept}."
+    kept = f"has growth. {level}" if findings.grows else "assumes that all grow alike"
+    return f"the data cannot tell (probability {chance:.0%}), so the bands allow for either case. The estimate {kept}."
 
 
 def _bands(findings: Findings) -> list[str]:
@@ -177,10 +177,11 @@ def _bands(findings: Findings) -> list[str]:
     named = _some(lost)
     widest = max(shares, key=lambda name: shares[name])
     found = [
+        "Equation: each gp(x) is a drift with no formula, which the report draws. The dB terms are the noise",
         f"Bands: where the data lie, the drift's standard error is {findings.band_share:.0%} of its size. "
         + (f"Along {named}, only the population's motion as a whole is known. " if lost else "")
         + (f"It is least sure along {widest} ({shares[widest]:.0%}). " if not lost and len(shares) > 1 else "")
-        + "The bands widen away from the data."
+        + "The bands widen away from the data.",
     ]
     if (findings.deviation or 0) > DEVIATES:
         found.append(

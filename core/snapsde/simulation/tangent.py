@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from snapsde._accel.kernels import product
 from snapsde.data.particles import Particles
 from snapsde.model.dynamics import Dynamics
 from snapsde.model.polynomial import Polynomial
@@ -61,8 +62,9 @@ class Tangent(Propagator):
             z = schemes.heun(_recording(f, points), g, z, h, h, noises[-1]).clamp(-self.wall, self.wall)
 
         levels, slopes = dynamics.bound(dynamics.diffusion, theta, theta.dtype)(z.to(theta), h), drift.slopes(own[0])
-        pull, by_drift = torch.eye(d).to(z)[..., None], z.new_zeros(d, d, len(drift.rows[0]), n)
-        by_level = z.new_zeros(d, *levels.shape[1:-1], n)
+        pull, pulls = torch.eye(d).to(z)[..., None], z.new_zeros(d, own.shape[1] + levels[0].numel(), n)
+        by_drift, by_level = pulls.tensor_split([own.shape[1]], 1)
+        by_drift, by_level = by_drift.unflatten(1, (d, -1)), by_level.unflatten(1, levels.shape[1:-1])
 
         def before(by_value: Tensor) -> Tensor:
             """Back through the last evaluation of the drift that is left."""
@@ -75,8 +77,10 @@ class Tangent(Propagator):
             by_level.addcmul_(by_kick[:, :, None] if levels.ndim == 4 else by_kick, noise)
             pull = by_kick + before(by_second.addcmul(by_guess, h))
         changes = torch.cat([own - own[0], (levels - levels[0]).flatten(1) * h.sqrt()], 1).to(z)
-        pulls = bounded(torch.cat([by_drift.flatten(1, -2), by_level.flatten(1, -2)], 1))
-        return (changes @ pulls).transpose(0, 1) + _times(starts - starts[0], bounded(pull).transpose(0, 1)).add_(z)
+        moves = _times(starts - starts[0], bounded(pull).transpose(0, 1))
+        for i, own_pulls in enumerate(pulls):
+            moves[:, i] += bounded(product(changes[None], own_pulls[None])[0])
+        return moves.add_(z)
 
 
 def _recording(f: Field, points: list[Tensor]) -> Field:

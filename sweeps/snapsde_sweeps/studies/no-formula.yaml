@@ -14,6 +14,7 @@ arms:
   selected switch: {problem: selected-switch, n: 3000}
   switch 2D: {problem: switch, dim: 2, n: 3000}
   switch 5D: {problem: switch, n: 1000}
+  gated switch: {problem: gated-switch, n: 600}
 grid:
   arm:
     - wells 2D
@@ -27,6 +28,7 @@ grid:
     - selected switch
     - switch 2D
     - switch 5D
+    - gated switch
   seed: [200, 201, 202, 203, 204, 205, 206, 207]
 figures: [arms]
 scores: [drift_rel_mse_data, band_coverage, noise_ratio, growth_correlation, committed, p_value]

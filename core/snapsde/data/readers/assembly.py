@@ -23,6 +23,8 @@ MAX_COLUMNS = 100_000
 """Before principal components are taken."""
 UNTRACKED = ("", "none", "nan")
 
+MOST_IDENTIFIERS = 10
+
 
 def read(
     source: Source,
@@ -190,12 +192,16 @@ def to_table(data: Snapshots) -> pd.DataFrame:
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """A table's rows in its own order: their `points` in a fit's coordinates, and any `times` and `labels`."""
+    """A table's rows in its own order: their `points` in a fit's coordinates, and any `times` and `labels`.
+
+    The `identifiers` are its other columns of text or whole numbers.
+    """
 
     points: Array
     times: Array | None
     index: pd.Index
     labels: pd.Series | None = None
+    identifiers: pd.DataFrame | None = None
 
 
 def prepared(source: Source, preparation: Preparation, label: str | None = None) -> Cells:
@@ -208,7 +214,12 @@ def prepared(source: Source, preparation: Preparation, label: str | None = None)
     roles = _Roles(preparation.time, preparation.columns, None, None, None, pca=1)
     when = clock.converted(*clock.times(sheet, sheet.column(how.time)), how.time_unit) if sheet.has(how.time) else None
     labels = None if label is None else sheet.column(label)
-    return Cells(preparation.apply(_points([sheet], roles)[1]), when, sheet.cells.index, labels)
+    used = {*map(fold, (how.time, *how.columns))}
+    kinds = {name: sheet.at(i).dtype.kind for i, name in enumerate(sheet.names) if name and fold(name) not in used}
+    names = [name for wanted in ("OUS", "iu") for name in kinds if kinds[name] in wanted][:MOST_IDENTIFIERS]
+    each = {name: sheet.at(sheet.names.index(name)) for name in kinds if name in names}
+    identifiers = pd.DataFrame({name: own.astype("string").array for name, own in each.items()}, sheet.cells.index)
+    return Cells(preparation.apply(_points([sheet], roles)[1]), when, sheet.cells.index, labels, identifiers)
 
 
 @dataclass(frozen=True)

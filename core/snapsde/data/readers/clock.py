@@ -68,6 +68,16 @@ def converted(when: Array, unit: str, wanted: str) -> Array:
     return when
 
 
+def typed(text: str, unit: str) -> float:
+    """A time that is asked about, in a fit's `unit`: a number, or a label that has a unit too, such as d6."""
+    with suppress(ValueError):
+        return float(text)
+    when, own = _read([fold(text)], "The time")
+    if np.isfinite(when[0]) and ({own, unit} <= SECONDS.keys() or (own.startswith(SINCE) and unit.startswith(SINCE))):
+        return float(converted(when, own, unit)[0])
+    raise InputError(f"Expected times such as 2,5{f', in {unit}' * bool(unit)}, and {text!r} is no number.")
+
+
 def _compact(numbers: Array, where: str) -> tuple[Array, str]:
     """Whole numbers that may be dates, such as 20240131. Only an order that begins with the whole year is safe."""
     texts = pd.Index([f"{number:.0f}" for number in numbers])
