@@ -147,6 +147,15 @@ def test_a_fold_takes_its_components_from_the_rest_and_is_scored_on_those_of_all
     assert (fold.baselines(1)[0], fold.w1(fold.sample(0), 1)) == pytest.approx((expected, expected))
 
 
+def test_a_condition_that_is_left_out_has_no_part_in_the_components():
+    rng, (times, doses) = np.random.default_rng(0), np.mgrid[:2, 1:4].reshape(2, -1).repeat(50, 1)
+    x = rng.normal(size=(300, 2)) + np.column_stack([3 * times, 9 * (doses == 2)])
+    table = pd.DataFrame(x, columns=["a", "b"]).assign(time=times, dose=doses)
+    data, rest = (snapsde.read(own, condition="dose", pca=1) for own in (table, table[table.dose != 2]))
+    fold = folds(data, SDE("v", "1"), "condition", 0, False)[1]
+    np.testing.assert_allclose(fold.rest.clouds, rest.clouds, atol=1e-9)
+
+
 @pytest.mark.slow
 def test_the_default_beats_straight_lines_on_real_cells():
     found = snapsde.validate(snapsde.read(shared_data("emt.csv"), "samples", standardize=True))

@@ -70,8 +70,8 @@ class Snapshots:
         self.conditions, order = Conditions.single(len(when)), np.argsort(when)
         self.shared_start = shared_start if ids is None and not labelled else False
         if conditions is not None and any(conditions):
-            self.conditions, places = Conditions.of(when.tolist(), conditions, self.shared_start)
-            order = np.array(places)
+            self.conditions, arranged = Conditions.of(when.tolist(), conditions, self.shared_start)
+            order = np.array(arranged)
         if any(when[order[a]] == when[order[b]] for a, b in self.conditions.gaps):
             raise InputError("A time appears twice. Join its arrays into one snapshot.")
         self.times = tuple(float(when[k]) for k in order)
