@@ -18,6 +18,7 @@ from snapsde.objectives.priors import Unknowns
 from snapsde.objectives.shooting import Fidelity, Shooting
 from snapsde.optimize.evidence import Hyperprior, LinearModel, denoised
 from snapsde.problems import problem
+from snapsde.problems.formless import Wells
 from snapsde.problems.problem import followed
 from snapsde.problems.scores import final_scores, pooled
 from snapsde.rng import Seed
@@ -338,3 +339,26 @@ def test_a_network_takes_its_noise_from_a_gaussian_process():
     fit = snapsde.fit(problem("switch", 4).observe(1000, 0), SDE("neural"), steps=20)
     assert fit.findings.method.name == "transport"
     np.testing.assert_allclose([*fit.params.values()], 0.3, rtol=0.15)
+
+
+class SharedWells(Wells):
+    def diffusion(self):
+        return np.linalg.cholesky([[1, 0.8], [0.8, 1]])
+
+
+def test_noise_that_coordinates_share_is_not_taken_for_drift(tmp_path):
+    """A diagonal diffusion passes the test on these data, with an error of about 1."""
+    truth = SharedWells(2)
+    fit = snapsde.fit(data := truth.observe(3000, 0))
+    error, coverage = scored(fit, truth, data)
+    assert error < 0.15 and coverage > 0.85
+    fit.save(tmp_path, figures=False)
+    (g,) = snapsde.load(tmp_path).diffusion(np.zeros((1, 2)))
+    assert g @ g.T == pytest.approx(truth.diffusion() @ truth.diffusion().T, abs=0.2)
+    assert (fit.sde.diffusion, [*fit.params]) == ("full", ["sigma_x1", "sigma_x2[x1]", "sigma_x2"])
+
+
+def test_noise_that_is_not_shared_gives_the_diagonal_fit():
+    data = Wells(2).observe(1000, 0)
+    fit, diagonal = (snapsde.fit(data, SDE(diffusion=kind, growth="none")) for kind in ("auto", "diagonal"))
+    assert (fit.sde, fit.params) == (diagonal.sde, diagonal.params)

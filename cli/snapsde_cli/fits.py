@@ -39,8 +39,9 @@ def fit(
         list[str] | None,
         typer.Option(
             help="Formulas split by ';', a matrix of them, scalar, diagonal, bidiagonal, full, neural, or "
-            "reactions for the noise of the drift's terms.",
-            show_default="diagonal",
+            "reactions for the noise of the drift's terms. auto is diagonal, unless a gp drift shows that coordinates "
+            "share their noise.",
+            show_default="auto",
         ),
     ] = None,
     sparse: Annotated[
@@ -188,7 +189,7 @@ def fit(
     if cluster and kind == "fit" and not bootstrap:
         raise snapsde.InputError("One fit cannot be shared out. --cluster is for validate, compare and --bootstrap.")
     shared: Any = chosen(given | {"drift": None, "diffusion": None, "noise": None}, MODEL)
-    choices = [*product(drift or ["gp"], diffusion or ["diagonal"], noise or ["brownian"])]
+    choices = [*product(drift or ["gp"], diffusion or ["auto"], noise or ["brownian"])]
     choices = choices if kind == "comparison" else choices[-1:]
     polynomial = [own[0].startswith(("linear", "cubic", "poly:")) for own in choices]
     models = [

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -228,6 +228,8 @@ def _names(sdes: list[SDE]) -> list[str]:
     """By the drift, and whatever else differs."""
     options = [sde.options for sde in sdes]
     varied = [name for name in options[0] if name != "drift" and len({str(own[name]) for own in options}) > 1]
+    if all(sde.diffusion == replace(sde, diffusion="auto").diffusion for sde in sdes):  # Each has its default.
+        varied = [name for name in varied if name != "diffusion"]
     names = [
         ", ".join([str(own["drift"]), *(f"{name} {own[name]}" for name in varied if own[name])]) for own in options
     ]

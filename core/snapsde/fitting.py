@@ -98,7 +98,7 @@ def fit(
     seed, where = whole("seed", seed, 0), find_device(device)
     options = Options(budget, settings, seed, where, same_particles, t0, unseen_start, init or {}, bounds or {})
 
-    def assemble(method: str | Method) -> Estimator:
+    def assemble(method: str | Method, sde: SDE = sde) -> Estimator:
         estimator = assembled(data, sde, method, options, monitor)
         dynamics = estimator.space.dynamics
         if tell := progress:
@@ -111,12 +111,14 @@ def fit(
         estimator, found, why = auto.chosen(data, sde, options, assemble)
     else:
         found, why = (estimator := assemble(method)).estimate(), ""
+    settled = sde.settled(found.experiment.dynamics)
     if refits:
-        remade = partial(
-            assembled, data.light(), sde, estimator.method.name if method == "auto" else method, options, Monitor()
-        )
+        method = estimator.method.name if method == "auto" else method
+        if settled is not sde:  # Each refit keeps the diffusion that was chosen.
+            estimator = assemble(method, settled)
+        remade = partial(assembled, data.light(), settled, method, options, Monitor())
         found = bootstrapped(estimator, found, refits, executor, remade)
-    result = Fit.of(found.warned(*notes), estimator, sde, data, options, why, time.perf_counter() - began)
+    result = Fit.of(found.warned(*notes), estimator, settled, data, options, why, time.perf_counter() - began)
 
     def refit(rival: SDE) -> Fit:
         begun = {name: value for name, value in result.params.items() if value is not None}

@@ -34,6 +34,8 @@ from snapsde.optimize.monitor import Monitor
 from snapsde.rng import Seed
 
 MIN_POINTS = 10
+SHARING_DIMENSIONS = 10
+"""In more, a full diffusion is not tried unasked: each of its entries costs a Jacobian one more simulation."""
 LIKELIHOOD_DIMENSIONS = 24
 FEW_COLUMNS = 3
 PACE = 20
@@ -101,10 +103,19 @@ def assembled(data: Snapshots, sde: SDE, method: str | Method, options: Options,
     pilot = partial(_piloted, data, simpler, options) if simpler else None
     parts = method, space, monitor, Seed(options.seed), frame.time(options.t0), options.init, pilot
     if bayes:
-        return Bayes(*parts, optional=sde.grows == "auto" and not (data.sizes or data.growth_prior))
+        optional = sde.grows == "auto" and not (data.sizes or data.growth_prior)
+        sharing = sde.diffusion == "auto" and not method.published and _may_share(space)
+        return Bayes(*parts, optional=optional, sharing=sharing)
     if sde.sparse:
         return (SparseLikelihood if method.likelihood else SparseMoments)(*parts)
     return (Likelihood if method.likelihood else EnsembleRegression if method.optimiser == "adam" else Moments)(*parts)
+
+
+def _may_share(space: ParameterSpace) -> bool:
+    """Whether a full G can stand in for the diagonal one."""
+    frame = space.dynamics.frame
+    apart = frame.counts or frame.hidden or frame.jumps or frame.walls or frame.vary or space.bounds
+    return 1 < frame.dim <= SHARING_DIMENSIONS and not apart
 
 
 def series_of(data: Snapshots, sde: SDE, frame: Frame, seed: int, same: bool, pairs: bool) -> Series:

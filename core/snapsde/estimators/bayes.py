@@ -16,8 +16,11 @@ from snapsde.estimators.starting import along_transport, at_rest
 from snapsde.inference import bands
 from snapsde.inference.estimate import Estimate
 from snapsde.inference.identifiability import explained
+from snapsde.inference.sharing import prior_gain
 from snapsde.model.dynamics import Dynamics
+from snapsde.model.noise import Triangular
 from snapsde.model.process import Process
+from snapsde.model.term import Term
 from snapsde.objectives.posterior import FeaturePosterior
 from snapsde.objectives.priors import Unknowns
 from snapsde.objectives.shooting import Fidelity, Shooting
@@ -42,6 +45,8 @@ LASTING: tuple[Hashable, ...] = ("discrepancy", ("drift", "deviation"), ("drift"
 """What refinement keeps of a search's prior."""
 OCCAM = 2.0
 """What growth must gain in log evidence to be as likely as none, since its variances were chosen to gain."""
+SHARED = 3.0
+"""What a full diffusion must gain in log evidence: odds of 20, since the Jacobians' noise counts in that too."""
 NEGLIGIBLE = 0.02
 """A reading that is less probable than this is dropped."""
 LEAST_SHARE = 1 / 3
@@ -91,12 +96,18 @@ class Lead:
         eta = {name: value for name, value in own.eta.items() if name in LASTING}
         return cls(rough.theta, own.shooting, own.unknowns.space, eta, own.last.whites)
 
+    def under(self, diffusion: Term) -> Self:
+        other = (own := self.space.dynamics).with_diffusion(diffusion)
+        space, shooting = replace(self.space, dynamics=other), self.shooting.of_model(other)
+        return replace(self, theta=_resized(self.theta, own, other), shooting=shooting, space=space)
+
 
 @dataclass(frozen=True, eq=False)
 class Bayes(Estimator):
-    """Growth is `optional` if the evidence is to decide on it."""
+    """Growth is `optional` if the evidence is to decide on it. With `sharing`, it may also prefer a full diffusion."""
 
     optional: bool = False
+    sharing: bool = False
 
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         dynamics, series = self.space.dynamics, self.space.series
@@ -106,15 +117,19 @@ class Bayes(Estimator):
         if self.pilot and not self.space.pinned:
             first = [torch.cat([(named := self.pilot().theta), first[0][len(named) :]])]
         with whole_jobs() if dynamics.frame.dim <= FEW_DIMENSIONS else nullcontext():
-            lead, rival, odds = self._leads(experiment, first[0])
+            lead, shared, rival, odds = self._leads(experiment, first[0])
             readings = [self._refined(lead)]
+            if shared:
+                full = self._refined(shared, readings[0].objective.shooting.of_model(shared.space.dynamics))
+                if _odds_of_sharing(readings[0], full) > SHARED:
+                    readings, rival = [full], None
             if self.optional and odds is None:
                 grown, odds = self._grown(readings[0], rival)
                 readings.append(grown)
             return self._averaged(experiment, readings, odds)
 
-    def _leads(self, experiment: Experiment, first: Tensor) -> tuple[Lead, Lead | None, float | None]:
-        """The one to refine; a rival with growth, if it is likelier; and its log odds, if those are decisive."""
+    def _leads(self, experiment: Experiment, first: Tensor) -> tuple[Lead, Lead | None, Lead | None, float | None]:
+        """The one to refine; rivals with shared noise and with growth, if likelier; and growth's decisive log odds."""
         whole, series = experiment.dynamics, self.space.series
         plain = whole.without_growth() if self.optional else whole
         shooting = Shooting.of(replace(experiment, dynamics=plain), series, self.method.order, self.seed, ROUGH)
@@ -129,7 +144,7 @@ class Bayes(Estimator):
             (at_rest, along_transport) if isinstance(whole.drift, Process) and not whole.frame.hidden else (at_rest,)
         )
         rivals = [searched(plain, start) for start in starts]
-        better = starts[rivals.index(best := _likeliest(rivals))]
+        better = starts[rivals.index(best := (fixed := _likeliest(rivals)))]
         if (poor := best.poor) and whole.breaks:
             best = _likeliest([best, searched(plain, starts[-1], deviating=True)])
         # Growth and drift can stand in for each other, so a poor fit with no growth may not lead to the one with it.
@@ -137,26 +152,40 @@ class Bayes(Estimator):
         if self.optional and poor and _odds(best, rival := searched(whole, better)) > 0:
             best = _likeliest([best, self._searched(shooting, _resized(rival.theta, whole, plain))])
             if (odds := _odds(best, rival)) > DECISIVE and best.poor:
-                return Lead.of(rival), None, odds
-            return Lead.of(best), Lead.of(rival) if odds > 0 else None, None
-        return Lead.of(best), None, None
+                return Lead.of(rival), self._shared(rival, rival), None, odds
+            return Lead.of(best), self._shared(fixed, best), Lead.of(rival) if odds > 0 else None, None
+        return Lead.of(best), self._shared(fixed, best), None, None
+
+    def _shared(self, begun: Reading, best: Reading) -> Lead | None:
+        """A search that has `begun` goes on with a full diffusion. It leads if it gains, and the `best` is in reach.
+
+        A score test would not do: once the drift has stood in for shared noise, it leaves almost no slope towards that.
+        """
+        if not self.sharing:
+            return None
+        lead = Lead.of(begun).under(Triangular(frame := begun.dynamics.frame, frame.dim, softplus=False))
+        full = self._searched(lead.shooting, lead.theta, afresh=False)
+        hopeful = _odds_of_sharing(begun, full) > 0 and (best is begun or _odds_of_sharing(best, full) > -DECISIVE)
+        return Lead.of(full) if hopeful else None
 
     def _grown(self, none: Reading, rival: Lead | None) -> tuple[Reading, float]:
         """Beside a refined fit with no growth: one with growth on the same steps, and its log odds."""
-        own, whole = none.objective, self.space.dynamics
+        own, whole = none.objective, self.space.dynamics.with_diffusion(none.dynamics.diffusion)
         theta, shooting = _resized(none.theta, none.dynamics, whole), own.shooting.of_model(whole)
         if rival:
             grown = self._refined(rival, shooting)
         else:
-            objective = FeaturePosterior(shooting, Unknowns(self.space), own.eta)
+            objective = FeaturePosterior(shooting, Unknowns(replace(self.space, dynamics=whole)), own.eta)
             grown = self._run(objective, theta, *EXTENSION)
         return grown, grown.objective.gain(grown.theta, own, theta) - OCCAM
 
-    def _searched(self, shooting: Shooting, theta: Tensor, deviating: bool = False) -> Reading:
+    def _searched(self, shooting: Shooting, theta: Tensor, deviating: bool = False, afresh: bool = True) -> Reading:
         """One leg through all the snapshots is less linear than one gap, so it may take longer."""
         unknowns = Unknowns(replace(self.space, dynamics=shooting.dynamics), deviating, dispersion=False)
         eta: dict[Hashable, float] = {("drift", "deviation"): RELEASED} if deviating else {}
-        objective = FeaturePosterior(shooting.resolved(theta, afresh=True), unknowns, eta, rough=True)
+        objective = FeaturePosterior(
+            shooting.resolved(theta, afresh=True) if afresh else shooting, unknowns, eta, rough=True
+        )
         return self._run(objective, theta, SEARCH[0], SEARCH[1] * (2 if self.method.start == "learned" else 1))
 
     def _refined(self, lead: Lead, like: Shooting | None = None) -> Reading:
@@ -211,7 +240,16 @@ class Bayes(Estimator):
 
 
 def _resized(theta: Tensor, own: Dynamics, other: Dynamics) -> Tensor:
-    """For the other model: with zeros for a growth rate that `own` lacks, or without one that only it has."""
+    """For the other model: with zeros for a growth rate that `own` lacks, or without one that only it has.
+
+    Between a diagonal and a full diffusion, each coordinate keeps its level of noise.
+    """
+    if (noise := own.diffusion) is not (wanted := other.diffusion):
+        before, levels, after = theta.tensor_split([first := int(own.slots[1][0]), first + noise.size], -1)
+        levels = noise.levels(levels) if isinstance(noise, Triangular) else levels
+        if isinstance(wanted, Triangular):
+            levels = levels[..., wanted.rows] * (wanted.rows == wanted.columns)
+        theta, own = torch.cat([before, levels, after], -1), own.with_diffusion(wanted)
     model, law = theta.tensor_split([own.size], -1)
     return torch.cat([torch.nn.functional.pad(model, (0, other.size - own.size)), law], -1)
 
@@ -223,6 +261,10 @@ def _likeliest(readings: Sequence[Reading]) -> Reading:
 def _odds(first: Reading, second: Reading) -> float:
     """Their logarithm, for the second."""
     return float(_evidences([first, second]).diff())
+
+
+def _odds_of_sharing(diagonal: Reading, full: Reading) -> float:
+    return _odds(diagonal, full) + prior_gain(full.objective)
 
 
 def _evidences(readings: Sequence[Reading]) -> Tensor:

@@ -197,6 +197,13 @@ class Dynamics:
             self.frame, self.drift, self.diffusion, self.observations, self.mean, None, self.pair, self.opening
         )
 
+    def with_diffusion(self, other: Term) -> Self:
+        if other is self.diffusion:
+            return self
+        return type(self)(
+            self.frame, self.drift, other, self.observations, self.mean, self.growth, self.pair, self.opening
+        )
+
     def replacing(self, others: Mapping[Term, Term]) -> Self:
         """With other terms, of the same sizes, in place of the drift or the growth."""
         new = copy.copy(self)

@@ -116,6 +116,10 @@ class Triangular(ScaledTerm):
             .unflatten(-1, (d, d))
         )
 
+    def levels(self, theta: Tensor) -> Tensor:
+        """Each coordinate's whole noise in the frame, (..., d)."""
+        return self._matrix(theta).norm(dim=-1)
+
     def bind(self, theta: Tensor, covariates: Covariates) -> Field:
         matrix = self._matrix(theta)[..., None]
         return lambda z, t, population=None: matrix

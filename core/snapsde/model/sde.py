@@ -44,8 +44,11 @@ _KINDS: dict[str, Kinds] = {
         "cubic": lambda frame, shape: Cubic(frame, first=-0.5 if shape.published and frame.dim > 1 else 0.0),
     },
     "diffusion": {
-        "diagonal": lambda frame, shape: (
-            ShotNoise(frame) if frame.counts and not shape.published else Diagonal(frame, False, shape.published)
+        **dict.fromkeys(
+            ("auto", "diagonal"),
+            lambda frame, shape: (
+                ShotNoise(frame) if frame.counts and not shape.published else Diagonal(frame, False, shape.published)
+            ),
         ),
         "scalar": lambda frame, shape: Diagonal(frame, shared=True, softplus=shape.published),
         "bidiagonal": lambda frame, shape: Triangular(frame, 1, shape.published),
@@ -75,7 +78,8 @@ class SDE:
     `drift` is `gp`, `gp-potential`, formulas split by `;`, `linear`, `cubic`, `poly:K`, `potential:FORMULA`, `neural`,
     `neural-time`, `neural-potential` or a module. A formula may be `gp`, or begin with `gp +` or `gp -`. `diffusion` is
     formulas for G's diagonal, a matrix of formulas, `scalar`, `diagonal`, `bidiagonal`, `full`, `neural` or a module;
-    or `reactions`, the noise of the reactions that the drift's terms stand for.
+    or `reactions`, the noise of the reactions that the drift's terms stand for. `auto` is `diagonal`, unless the
+    drift is a Gaussian process and the evidence is for `full`.
     With `noise="levy:1.5"`, B is symmetric and 1.5-stable. `growth` is the net rate of birth less death: `auto`,
     `none`, `gp` or a formula. By default it is `auto` beside a Gaussian process, and otherwise `none`.
 
@@ -93,7 +97,7 @@ class SDE:
     """
 
     drift: Any = "gp"
-    diffusion: Any = "diagonal"
+    diffusion: Any = "auto"
     noise: str = "brownian"
     measurement_noise: str | float | None = None
     window: str | None = None
@@ -124,6 +128,8 @@ class SDE:
         if self.drift not in _PROCESSES:
             _check(self.drift, "drift", [*_PROCESSES, *_KINDS["drift"], "poly:K", "potential:FORMULA"])
         object.__setattr__(self, "growth", _rate(self.growth))
+        if self.diffusion == "auto" and not self.flexible:
+            object.__setattr__(self, "diffusion", "diagonal")
         if self.diffusion != "reactions":
             _check(self.diffusion, "diffusion", [*_KINDS["diffusion"], "reactions"])
         elif not self.written:
@@ -222,6 +228,11 @@ class SDE:
         """The user's own that it names."""
         specs = self.drift, self.diffusion, self.observation, self.growth
         return [spec for spec in specs if isinstance(spec, str) and _CLASS.fullmatch(spec)]
+
+    def settled(self, fitted: Dynamics) -> "SDE":
+        """With the diffusion that a fit chose, in place of `auto`."""
+        chosen = "full" if fitted.diffusion.matrix else "diagonal"
+        return replace(self, diffusion=chosen) if self.diffusion == "auto" else self
 
     def outline(
         self, columns: tuple[str, ...], times: Sequence[float], conditions: Conditions | None = None

@@ -89,7 +89,7 @@ class Problem(ABC):
     def _noise_parameters(self, sde: SDE) -> dict[str, float]:
         """`parameters`, for a built-in diffusion that can be the true one."""
         g = self.diffusion()
-        band = {"diagonal": 0, "bidiagonal": 1, "full": self.dim}.get(str(sde.diffusion))
+        band = {"auto": 0, "diagonal": 0, "bidiagonal": 1, "full": self.dim}.get(str(sde.diffusion))
         if sde.diffusion == "scalar" and (g == g[0, 0] * np.eye(self.dim)).all():
             return {"sigma": float(g[0, 0])}
         if band is None or np.tril(g, -band - 1).any():
