@@ -64,6 +64,7 @@ GAUSS_NEWTON = {
     "a pair potential": ("mean-field", {"drift": "-k*x", "pair_potential": "c*r^2/2"}, "moments", "fresh"),
     "a profile": ("slow-relaxation", {}, "moments", "fresh"),
     "sparse terms": ("spiral", {"drift": "linear", "sparse": True}, "moments", "fresh"),
+    "a backward pass": ("van-der-pol", {"drift": "poly:3", "growth": "none"}, "moments", "fresh"),
     "an affine drift": ("gene-ring", {"drift": "linear", "growth": "none"}, "moments", "fresh"),
     "large snapshots": ("double-well", {}, "moments", "fresh"),
 }
