@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -193,6 +194,7 @@ CHECKS = {
 def check(name: str, device: str = "cuda") -> bool:
     """Each difference is a share of what is allowed."""
     torch.set_num_threads(1)
+    began = time.perf_counter()
     try:
         shares = CHECKS[name](name, device)
     except Exception:
@@ -200,7 +202,7 @@ def check(name: str, device: str = "cuda") -> bool:
         return False
     passed = all(share <= 1 for share in shares.values())
     detail = ", ".join(f"{part} {share:.2g}" for part, share in shares.items())
-    print(f"{'ok' if passed else 'FAILED'} {name}: {detail}", file=sys.stderr, flush=True)
+    print(f"{'ok' if passed else 'FAILED'} {name} ({time.perf_counter() - began:.0f} s): {detail}", file=sys.stderr, flush=True)
     return passed
 
 

@@ -42,11 +42,6 @@ def begin_worker(number: int) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[number % 2 :: 2])
 
 
-def idle_threads() -> bool:
-    """Whether `shared` has several to give jobs to."""
-    return _pool.get() is not None
-
-
 def shared(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
     """`map`. The results keep their order, so that a sum does not depend on the number of threads."""
     pool, jobs = _pool.get(), list(jobs)
