@@ -162,3 +162,12 @@ def test_the_papers_method_sees_through_noise_and_a_window():
     fit = snapsde.fit(data, SDE("a", "1", measurement_noise=0.8, window="x1 > -2.5"), method="sliced", steps=400)
     assert fit.params["a"] == pytest.approx(1, abs=0.06)
     assert fit.sample(0.5, 20_000).std() == pytest.approx(1, abs=0.08)
+
+
+def test_a_mixture_that_is_too_simple_gains_a_gaussian_though_the_model_passes_its_test():
+    """Two Gaussians pass with p = 0.15, and put all three parameters about four standard errors too high."""
+    rng, data = np.random.default_rng([201, 1]), problem("two-humps").observe(20_000, 201)
+    noisy = Snapshots(data.times, [rng.normal(x, 0.2) for x in data.clouds], "x")
+    fit = snapsde.fit(noisy, SDE("a*x - b*x^3", "s", measurement_noise=0.2), seed=201)
+    for name, true in {"a": 4, "b": 1, "s": 0.4}.items():
+        assert fit.params[name] == pytest.approx(true, abs=3 * fit.stderr[name])

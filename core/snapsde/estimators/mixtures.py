@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from snapsde.data.series import Series, Taper
 from snapsde.errors import InputError
 from snapsde.model.dynamics import MAX_PARAMETERS
+from snapsde.optimize.bfgs import BFGS, Smooth
 from snapsde.simulation.initial import Mixture, Start, together
 
 POINTS = 20_000
@@ -23,6 +24,8 @@ MOST_WEIGHTS = 150
 """Unless one Gaussian has more. Each weight costs Gauss-Newton a simulation."""
 FLOOR = 1e-4
 """Added to each variance, as a share of the snapshot's: a Gaussian would otherwise collapse on a repeated value."""
+MOST_STEPS, NEGLIGIBLE = 100, 0.003
+"""Of BFGS; and a gain in log likelihood that ends it. The likelihood of overlapping Gaussians has long, flat ridges."""
 
 
 def mixtures(series: Series, t0: float) -> Iterator[Start]:
@@ -69,25 +72,33 @@ def _most_likely(taper: Taper, z: Tensor, count: int) -> tuple[Mixture, float]:
     d, law = len(z), _clusters(z, count)
     uniform = torch.quasirandom.SobolEngine(d, scramble=True, seed=0).draw(NODES, dtype=z.dtype)
     nodes, seen, floor = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).T.to(z), taper(z), _floor(z)
-    weights = law.weights.clone().requires_grad_()
-    optimiser = torch.optim.LBFGS([weights], max_iter=100, tolerance_change=1e-6, line_search_fn="strong_wolfe")
 
-    def gaussians() -> tuple[Tensor, Tensor, Tensor]:
+    def gaussians(weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         shares, means, roots = law.parts(weights)
         return shares, means, torch.linalg.cholesky_ex(roots @ roots.mT + floor).L
 
-    def surprise() -> Tensor:
-        shares, means, roots = gaussians()
+    def surprise(at: Tensor) -> tuple[float, Tensor]:
+        shares, means, roots = gaussians(weights := at.detach().requires_grad_())
         distances = (torch.linalg.inv_ex(roots).inverse @ (z - means)).square().sum(1)
         heights = shares.clamp(min=1e-30).log() - roots.diagonal(dim1=1, dim2=2).log().sum(1)
         inside = shares @ taper(means + roots @ nodes).mean(1)
         value = inside.clamp(min=1e-3).log() - (heights[:, None] - distances / 2).logsumexp(0) @ seen / seen.sum()
-        (weights.grad,) = torch.autograd.grad(value, weights)
-        return value.detach()
+        return float(value.detach()), torch.autograd.grad(value, weights)[0]
 
-    optimiser.step(surprise)
-    shares, means, roots = (part.detach() for part in gaussians())
-    return Mixture.of(0.0, shares.clamp(min=1e-4), means[..., 0], roots), -float(surprise() * seen.sum())
+    search = BFGS(1, NEGLIGIBLE / float(seen.sum())).steps(Smooth(surprise, _directions(law)), law.weights, {})
+    *_, best = islice(search, MOST_STEPS)
+    shares, means, roots = gaussians(best.theta)
+    return Mixture.of(0.0, shares.clamp(min=1e-4), means[..., 0], roots), -best.value * float(seen.sum())
+
+
+def _directions(law: Mixture) -> Tensor:
+    """Of its weights: each Gaussian moves in its own axes, so that one point's information is about 1 along each."""
+    (shares, _, roots), blocks = law.parts(law.weights), []
+    rows, columns = torch.tril_indices(law.dim, law.dim, device=shares.device)
+    for share, root in zip(shares, roots, strict=True):
+        shape = root[rows[:, None], rows] * (columns[:, None] == columns) / 2**0.5
+        blocks.append(torch.block_diag(root.new_ones(1, 1), root, shape) / share.sqrt())
+    return torch.block_diag(*blocks)
 
 
 def _floor(z: Tensor) -> Tensor:

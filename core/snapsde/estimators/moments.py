@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from snapsde.inference.estimate import Estimate
 from snapsde.inference.freshness import FRESH, looks_fresh
 from snapsde.inference.identifiability import explained, helpful_snapshot
 from snapsde.inference.profile import profiled
+from snapsde.inference.shape import too_simple
 from snapsde.inference.stationarity import speeds
 from snapsde.objectives.ensemble import feature_loss
 from snapsde.simulation.experiment import Experiment
@@ -42,12 +44,14 @@ class Moments(Estimator):
             return super().estimate()
 
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
-        """While the model is rejected, a learned law gains a Gaussian, and keeps it if Akaike's rule does."""
+        """While a test rejects it or the model, a learned law gains a Gaussian, and keeps it if Akaike's rule does."""
         if self.method.start != "learned":
             return self._solved(self.experiment(), first[0])
         laws = mixtures(self.space.series, self.t0)
         best = self._solved(self.experiment(law := next(laws)), first[0])
-        while best.test and best.test.rejected and (richer := next(laws, None)):
+        while best.test and (richer := next(laws, None)):
+            if not (best.test.rejected or (best.too_simple and best.too_simple())):
+                break
             found, added = (
                 self._solved(self.experiment(richer), best.theta, False),
                 len(richer.after(first[0])) - len(law.after(first[0])),
@@ -122,6 +126,8 @@ class Moments(Estimator):
             and looks_fresh(minimum)
         ):
             return replace(found, converged=False, refusal=FRESH)
+        if matching.experiment.start.learned:
+            found = replace(found, too_simple=partial(too_simple, minimum, self.seed))
         return profiled(found, self.space, self.seed, minimum)
 
     def explained(self, found: Estimate) -> Estimate:

@@ -1,5 +1,6 @@
 """What an estimator gives back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -17,6 +18,7 @@ class Estimate:
 
     `errors` are the named parameters' standard errors, in the data's units. A `refusal` says why there is no answer,
     and `skipped` which checks were not made. `biased` says that the gaps are too long for a Gaussian transition.
+    `too_simple` tests a learned initial distribution, which takes a simulation.
     `draws` (R, size) are from a posterior, and `intervals` (p, 2) from the profile likelihood. A bootstrap
     has `refits`. The rest are as in `Findings`.
     """
@@ -37,6 +39,7 @@ class Estimate:
     hints: tuple[str, ...] = ()
     refusal: str = ""
     biased: bool = False
+    too_simple: Callable[[], bool] | None = None
     tracks: Tracks | None = None
     draws: Tensor | None = None
     intervals: Tensor | None = None

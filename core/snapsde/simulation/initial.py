@@ -219,5 +219,9 @@ class Mixture(Learned):
         allotted = self.parts((self.weights if self.anchored else weights[0]).detach().float())[0]
         edges = torch.rand(n, generator=rng, device=weights.device, dtype=torch.float32) > allotted.cumsum(0)[:-1, None]
         member = (edges.sum(0) == torch.arange(len(allotted), device=weights.device)[:, None]).float()
-        points = ((means + roots @ self._noise(n, rng)) * member[:, None]).sum(1)
+        points = ((means + roots @ self._standard(weights.float(), self._noise(n, rng))) * member[:, None]).sum(1)
         return [Particles(points).weighted(shares / allotted.clamp(min=1e-20) @ member)]
+
+    def _standard(self, weights: Tensor, u: Tensor) -> Tensor:
+        """The points of each Gaussian before it is moved and scaled, from Gaussian noise (d, n)."""
+        return u
