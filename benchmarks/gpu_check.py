@@ -202,7 +202,11 @@ def check(name: str, device: str = "cuda") -> bool:
         return False
     passed = all(share <= 1 for share in shares.values())
     detail = ", ".join(f"{part} {share:.2g}" for part, share in shares.items())
-    print(f"{'ok' if passed else 'FAILED'} {name} ({time.perf_counter() - began:.0f} s): {detail}", file=sys.stderr, flush=True)
+    print(
+        f"{'ok' if passed else 'FAILED'} {name} ({time.perf_counter() - began:.0f} s): {detail}",
+        file=sys.stderr,
+        flush=True,
+    )
     return passed
 
 

@@ -47,7 +47,7 @@ def both_ways(experiment, space, theta):
     changes = torch.cat([0 * theta[None], 0.05 * space.basis(theta, within_curvature=True).directions.T])
     ensemble = Ensemble.of(experiment, feature_loss(experiment, space.series, 6), 2000, Seed(5))
     with patch.object(Paths, "march", side_effect=Paths.march, autospec=True) as march:
-        shared = perturbed_means(ensemble, space.sparsity, theta, changes)
+        shared = perturbed_means(ensemble, space.sparsity, theta, changes, 5)
     simulated = {tuple(row.tolist()) for call in march.call_args_list for row in call.args[2]}
     return shared, ensemble.means(theta + changes, 5), len(simulated)
 

@@ -65,7 +65,8 @@ def _refit(estimator: Estimator, theta: Tensor, turn: int) -> Tensor:
     seed = Seed(int(estimator.seed.of(Stream.BOOTSTRAP, turn)))
     space = replace(estimator.space, series=_resampled(estimator, theta, seed.on(CPU)))
     again = replace(estimator, space=space, seed=seed)
-    refit = again.within_bounds(again.attempt(again.starts))
+    with again.threads():
+        refit = again.within_bounds(again.attempt(again.starts))
     return theta.new_full((1,), torch.nan) if refit.refusal else refit.theta
 
 

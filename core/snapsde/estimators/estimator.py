@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -60,10 +61,15 @@ class Estimator(ABC):
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         """From some starting values of the model's parameters, the most promising first."""
 
+    def threads(self) -> AbstractContextManager[None]:
+        """How its fits use them."""
+        return nullcontext()
+
     @torch.no_grad()
     def estimate(self) -> Estimate:
         dynamics, series = self.space.dynamics, self.space.series
-        found = self.explained(self.within_bounds(self.attempt(self.starts)))
+        with self.threads():
+            found = self.explained(self.within_bounds(self.attempt(self.starts)))
         if found.uncertainty and dynamics.names:
             named = found.uncertainty.complexity(
                 self.space.metric(found.theta), float(self.space.fields(found.theta).norm())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import compress
 
@@ -99,10 +99,9 @@ class Likelihood(Estimator):
         series = self.space.series
         return all(series.clouds[a].count == series.clouds[b].count for a, b in series.gaps)
 
-    def attempt(self, first: Sequence[Tensor]) -> Estimate:
-        """Where there are pairings to sum, the threads share the gaps."""
-        with nullcontext() if self.space.series.ids or self.space.dynamics.networks else whole_jobs():
-            return super().attempt(first)
+    def threads(self) -> AbstractContextManager[None]:
+        """Where there are pairings to sum, they share the gaps."""
+        return nullcontext() if self.space.series.ids or self.space.dynamics.networks else whole_jobs()
 
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         pairing = self._pairing(first[0])

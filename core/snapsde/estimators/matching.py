@@ -18,7 +18,7 @@ from snapsde.inference.goodness import GoodnessOfFit
 from snapsde.inference.uncertainty import calibrated
 from snapsde.losses.features import FeatureLoss
 from snapsde.objectives import affine_slopes
-from snapsde.objectives.ensemble import Ensemble
+from snapsde.objectives.ensemble import TOGETHER, Ensemble
 from snapsde.objectives.low_fidelity import MOST_SMOOTHED, LowFidelity
 from snapsde.objectives.space import ParameterSpace
 from snapsde.optimize.gauss_newton import GaussNewton
@@ -42,8 +42,9 @@ JACOBIAN_WORK = 2**22
 """Paths × coordinates × parameters in one Jacobian, as far as `JACOBIAN_PATHS` allows."""
 FINE = 1 / 60
 """In the frame. Unless its steps are as short, a Jacobian needs a finer grid than a search."""
-FEWEST_PATHS, AMPLE = 2**18, 32
-"""In the last forecast, unless that is over so many for each point. Those add only 1.5% to a standard error."""
+FEWEST_PATHS = 2**18
+FORECAST_WORK, AMPLE = 2**26, 32
+"""Paths × features, beyond which so many paths for each point will do. They add about 3% to a standard error."""
 GROWTH = 8
 """Each forecast has this many times the paths of the last, so that the largest starts close to the answer."""
 MOST_ROUNDS = 12
@@ -102,7 +103,9 @@ class Matching:
         """Searches from the most promising of some guesses (B, size), as far as the steps allow."""
         guesses, loss = torch.stack([*map(self.experiment.start.after, guesses)]), self.loss
         fine = self.experiment.on(self.experiment.resolved(guesses[0]).grid.halved().halved())
-        ahead = Ensemble.of(fine, loss, _afforded(fine, SCREEN_PATHS), self.seed.of(Stream.SCREENING)).means(guesses)
+        ahead = Ensemble.of(fine, loss, _afforded(fine, SCREEN_PATHS), self.seed.of(Stream.SCREENING)).means(
+            guesses, TOGETHER
+        )
         misfits = ((ahead - loss.target) @ loss.regularised(SCREEN_PATHS).white.T).norm(dim=1).nan_to_num(math.inf)
         for guess in guesses[misfits.argsort()[:RESTARTS]]:
             if self.monitor.steps < (1 - KEPT) * self.monitor.budget:
@@ -126,7 +129,7 @@ class Matching:
     def refine(self, theta: Tensor, misfit: float, precision: Tensor | None = None) -> Minimum:
         """From a rough minimum θ, whose χ² per feature is `misfit`. A prior's `precision` rules out error bars."""
         loss, p, first = self.loss, len(theta), self.space.series.clouds[0]
-        ample = max(AMPLE * max(cloud.count for cloud in self.space.series.clouds), FEWEST_PATHS // 4)
+        ample = max(AMPLE * max(cloud.count for cloud in self.space.series.clouds), FORECAST_WORK // len(loss.target))
         fewest = min(_afforded(self.experiment.resolved(theta), FEWEST_PATHS), ample)
         paths = [most := max(fewest, self.paths * first.count)]
         while paths[0] > FEWEST_PATHS * 2:

@@ -24,8 +24,8 @@ MOST_WEIGHTS = 150
 """Unless one Gaussian has more. Each weight costs Gauss-Newton a simulation."""
 FLOOR = 1e-4
 """Added to each variance, as a share of the snapshot's: a Gaussian would otherwise collapse on a repeated value."""
-MOST_STEPS, NEGLIGIBLE = 100, 0.003
-"""Of BFGS; and a gain in log likelihood that ends it. The likelihood of overlapping Gaussians has long, flat ridges."""
+MOST_STEPS, NEGLIGIBLE = 100, 1e-4
+"""Of BFGS; and a gain in log likelihood that ends it. Overlapping Gaussians have long, flat ridges."""
 
 
 def mixtures(series: Series, t0: float) -> Iterator[Start]:

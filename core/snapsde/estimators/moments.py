@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -39,9 +39,8 @@ class Moments(Estimator):
     """Gauss-Newton steps along a bound, and never leaves it."""
     enough = GOOD
 
-    def estimate(self) -> Estimate:
-        with whole_jobs() if self.space.dynamics.frame.device.type == "cpu" else nullcontext():
-            return super().estimate()
+    def threads(self) -> AbstractContextManager[None]:
+        return whole_jobs() if self.space.dynamics.frame.device.type == "cpu" else nullcontext()
 
     def minimise(self, first: Sequence[Tensor]) -> Estimate:
         """While a test rejects it or the model, a learned law gains a Gaussian, and keeps it if Akaike's rule does."""

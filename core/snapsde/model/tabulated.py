@@ -7,7 +7,7 @@ from snapsde.model.dynamics import Dynamics
 from snapsde.model.network import Perceptron, TimedNetwork
 from snapsde.model.term import Covariates, Field, ScaledTerm
 
-SIDES = {1: (256, 1024), 2: (48, 72, 108)}
+SIDES = {1: (512, 2048), 2: (48, 72, 108)}
 """For so many coordinates, the nodes along each that are tried."""
 WIDTH, EDGE = 3.0, 0.9995
 """The nodes lie evenly in tanh(z / WIDTH), so they are densest in the data. The last is where that is `EDGE`."""

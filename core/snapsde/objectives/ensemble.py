@@ -25,10 +25,12 @@ from snapsde.simulation.propagator import Grid, step_control
 COVARIANCE_PATHS = 2**18
 TOGETHER = 12
 """The values of θ that are stepped at once, on one draw of noise."""
-ROWS = 2
-"""A chunk fills the cache with so many rows of θ. A smaller one would leave threads waiting for Python's lock."""
-PART, MOST_PARTS = 2**16, 8
-"""On a CPU, a simulation is split into parts of at least so many paths × coordinates, which the threads share."""
+SMALLEST_CHUNK = 2**11
+"""Dividing a chunk further would leave threads waiting for Python's lock."""
+JUMPING = 4
+"""Times a usual chunk, for several values of θ with jumps. Each pays for the sub-steps of a few far particles."""
+LARGE, PARTS = 2**20, 8
+"""On a CPU, a simulation of so many paths × coordinates is split into so many parts, which the threads share."""
 LEVEL_PILOT = 2**13
 LEVEL_NOISE = 0.02
 """The share of the sampling variance that each correction for the step may add."""
@@ -115,47 +117,52 @@ class Ensemble:
     def _parts(self) -> list[Self]:
         """Each has noise of its own, however many threads there are."""
         experiment, paths = self.experiment, self.used * self.repeats
-        parts = min(2 ** max((paths * experiment.dynamics.frame.dim // PART).bit_length() - 1, 0), MOST_PARTS)
         whole = experiment.dynamics.interacts or experiment.repays_compiling(paths) or not self.starts.x.is_cpu
-        if parts == 1 or whole:
+        if whole or paths * experiment.dynamics.frame.dim < LARGE:
             return [self]
         return [
             replace(
                 self, starts=part, paths=part.count * self.repeats, seed=replace(self.seed, path=(*self.seed.path, k))
             )
-            for k, part in enumerate(self.starts[: self.used].split(-(-self.used // parts)))
+            for k, part in enumerate(self.starts[: self.used].split(-(-self.used // PARTS)))
         ]
 
-    def _chunks(self, theta: Tensor) -> Iterator[Iterator[Particles]]:
-        """Their size sets the noise, so it is the same for any number of rows of θ."""
-        size = kernels.chunk_size(ROWS * self.experiment.dynamics.frame.dim, theta.device)
+    def _chunks(self, theta: Tensor, together: int, share: int = 1) -> Iterator[Iterator[Particles]]:
+        """They fit the cache if so many rows of θ are stepped `together`."""
+        frame = self.experiment.dynamics.frame
+        size = kernels.chunk_size(frame.dim * together, theta.device)
+        size = max(size // share, min(size, SMALLEST_CHUNK))
+        size *= JUMPING if together > 1 and theta.is_cpu and frame.jumps else 1
         if system := self.experiment.dynamics.system * self.repeats:
             size = max(size // system, 1) * system
         return self.experiment.chunks(theta, self.starts[: self.used], self.seed.on(theta.device), size, self.repeats)
 
     def _clouds(self, theta: Tensor) -> Iterator[list[Particles]]:
-        return ([cloud.single() for cloud in clouds] for clouds in self._chunks(theta[None]))
+        """Small chunks, whose every feature is held at once."""
+        return ([cloud.single() for cloud in clouds] for clouds in self._chunks(theta[None], 1, 4))
 
-    def averages(self, theta: Tensor, together: int = TOGETHER) -> Tensor:
+    def averages(self, theta: Tensor, together: int = 1) -> Tensor:
         """(B, size) -> the features' `sums` for each path, (3, B, K). `together` rows of θ are stepped at a time."""
 
         def total(job: tuple[Tensor, Ensemble]) -> Tensor:
-            return sum(map(self.loss.sums, job[1]._chunks(job[0])), theta.new_zeros(()))
+            return sum(map(self.loss.sums, job[1]._chunks(job[0], together)), theta.new_zeros(()))
 
         groups = [theta] if self.experiment.propagator.all_at_once else theta.split(together)
         each = shared(total, product(groups, parts := self._parts()))
         sums = [sum(islice(each, len(parts)), theta.new_zeros(())) for _ in groups]
         return torch.cat(sums, 1) / (self.used * self.repeats)
 
-    def means(self, theta: Tensor, together: int = TOGETHER) -> Tensor:
-        """(B, size) -> (B, K)."""
+    def means(self, theta: Tensor, together: int = 1) -> Tensor:
+        """(B, size) -> (B, K). The number stepped `together` sets the noise too."""
         return means(self.averages(theta, together))
 
-    def crossed_means(self, theta: Tensor) -> Tensor:
+    def crossed_means(self, theta: Tensor, together: int) -> Tensor:
         """On the noise of `means`, with θ's first row standing in as in `Features.crossed_sums`: (2, 2, B, K)."""
         found = list[Tensor]()
-        for rows in theta[1:].split(TOGETHER - 1):
-            total = sum(map(self.loss.crossed_sums, self._chunks(torch.cat([theta[:1], rows]))), theta.new_zeros(()))
+        for rows in theta[1:].split(together - 1):
+            total = sum(
+                map(self.loss.crossed_sums, self._chunks(torch.cat([theta[:1], rows]), together)), theta.new_zeros(())
+            )
             found.append(total[:, :, bool(found) :])
         return torch.cat(found, 2) / (self.starts[: self.used].weight.sum(dtype=torch.float64) * self.repeats)
 

@@ -15,18 +15,18 @@ WORTH = 0.7
 """Sharing takes twice the products, so it must leave at most this share of the simulations."""
 
 
-def perturbed_means(ensemble: Ensemble, sparsity: Sparsity, theta: Tensor, changes: Tensor) -> Tensor:
-    """`ensemble.means(theta + changes)`, for changes (B, size)."""
+def perturbed_means(ensemble: Ensemble, sparsity: Sparsity, theta: Tensor, changes: Tensor, together: int) -> Tensor:
+    """`ensemble.means(theta + changes, together)`, for changes (B, size)."""
     experiment = ensemble.experiment
     weighted = experiment.start.learned or experiment.dynamics.growth  # Weights reach every coordinate.
     if weighted or experiment.dynamics.frame.hidden or not len(changes):
-        return ensemble.means(theta + changes)
+        return ensemble.means(theta + changes, together)
     reach = (changes != 0).float() @ sparsity.reach.float() > 0
     colours = torch.tensor(_colours(reach.tolist()), device=theta.device)
     if not 1 < (count := int(colours.max()) + 1) <= WORTH * len(changes):
-        return ensemble.means(theta + changes)
+        return ensemble.means(theta + changes, together)
     shared = (colours == torch.arange(count, device=theta.device)[:, None]).to(theta) @ changes
-    table = ensemble.crossed_means(theta + shared)
+    table = ensemble.crossed_means(theta + shared, together)
     if ensemble.experiment.pairs:  # A pair's start comes first, and nothing changes that.
         reach = torch.cat([torch.zeros_like(reach), reach], 1)
     left, right = (reach[:, side].long() for side in torch.cat([phi.coordinates for phi in ensemble.loss.features], 1))

@@ -10,7 +10,7 @@ from snapsde._accel.threads import shared
 from snapsde.losses.features import FeatureLoss
 from snapsde.objectives import affine_slopes
 from snapsde.objectives.coefficients import Coefficients
-from snapsde.objectives.ensemble import Ensemble
+from snapsde.objectives.ensemble import TOGETHER, Ensemble
 from snapsde.objectives.finite_differences import perturbed_means
 from snapsde.objectives.space import Basis, ParameterSpace
 from snapsde.optimize.gauss_newton import DenseJacobian, LeastSquares
@@ -56,6 +56,7 @@ class LowFidelity:
         self.experiment = replace(experiment, start=experiment.start.at(anchor[space.dynamics.size :], anchored=True))
         self.loss, self.space, self.reach = loss, space, 0.0
         self.tangent = len(anchor) > MANY and Tangent.suits(space.dynamics) and type(experiment.propagator) is Paths
+        self.together = 2 if self.tangent or affine_slopes.suits(experiment) else min(TOGETHER, len(anchor) + 1)
         self.halves = [
             Ensemble(self.experiment, loss, starts, paths // 2, seed.of(Stream.LOW_FIDELITY, i))
             for i, starts in enumerate(experiment.pool(paths).halves())
@@ -68,7 +69,7 @@ class LowFidelity:
         if self._last is None or self._last[0] is not theta:
             self._last = (
                 theta,
-                torch.cat([*shared(lambda half: half.means(theta[None]), self.halves)]).mean(0),
+                torch.cat([*shared(lambda half: half.means(theta[None], self.together), self.halves)]).mean(0),
             )
         return self._last[1]
 
@@ -105,9 +106,9 @@ class LowFidelity:
         every, sparsity = torch.cat(changes), self.space.sparsity
         if self.tangent and not self.reach:
             linear = replace(halves[0].experiment, propagator=Tangent(self.experiment.propagator.wall))
-            means = [*shared(lambda half: replace(half, experiment=linear).means(theta + every), halves)]
+            means = [*shared(lambda half: replace(half, experiment=linear).means(theta + every, self.together), halves)]
         else:
-            means = [*shared(lambda half: perturbed_means(half, sparsity, theta, every), halves)]
+            means = [*shared(lambda half: perturbed_means(half, sparsity, theta, every, self.together), halves)]
         before, after = torch.stack(means).tensor_split([len(changes[0])], 1)
         return (after - before).nan_to_num().mT / (2 * self.reach or DIFFERENCE)
 
