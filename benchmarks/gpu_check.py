@@ -232,6 +232,9 @@ def timings(device: str = "cuda") -> dict[str, object]:
         found[f"moments on {name} in {dim}D, N = {n:,}"] = summary(
             measured(timing.moments, name, dim, n, same, 2, device)
         )
+    found["no options on gene-ring in 50D, 1,000,000 cells"] = summary(
+        measured(timing.default, "gene-ring", 50, 10**6 // 6, device)
+    )
     return found
 
 

@@ -1,5 +1,6 @@
 """Timings of one piece of work each, by snapsde or a baseline. Each has a process of its own, for its peak memory."""
 
+import os
 import resource
 import sys
 import time
@@ -19,7 +20,7 @@ from snapsde.data.frame import Frame
 from snapsde.data.particles import Particles
 from snapsde.model.network import Architecture
 from snapsde.problems import problem
-from snapsde.problems.scores import pooled, scores
+from snapsde.problems.scores import final_scores, pooled, scores
 from snapsde.rng import generator
 from snapsde.simulation.experiment import Experiment
 from snapsde.simulation.initial import Empirical
@@ -141,6 +142,19 @@ def moments(name: str, dim: int, n: int, same: bool, fits: int, device: str) -> 
         del data, fit
     warm, notes = seconds[1:], {key: float(np.mean([each[key] for each in errors])) for key in errors[0]}
     return Timing(warm, max(0, seconds[0] - float(np.median(warm))), notes=notes | {"data": size})
+
+
+def default(name: str, dim: int, n: int, device: str) -> Timing:
+    """One fit with no options, after a small one as a warm-up. All the cores make its data."""
+    truth, cores = problem(name, dim), os.cpu_count() or 1
+    with ProcessPoolExecutor(cores, get_context("spawn")) as pool:
+        parts = [*pool.map(truth.observe, [n // cores] * cores, range(cores))]
+    data = snapsde.Snapshots(truth.times, [*map(np.concatenate, zip(*(part.clouds for part in parts), strict=True))])
+    small = snapsde.fit(problem(name).observe(500, 0), steps=2, device=device)
+    fit = snapsde.fit(data, device=device)
+    found = final_scores(fit, truth, pooled(data))
+    notes = {key: found[key] for key in ("drift_rel_mse_data", "band_coverage", "noise_ratio")}
+    return Timing([fit.findings.seconds], small.findings.seconds, notes=notes | {"converged": fit.converged})
 
 
 def measured(threads: int, work: Callable[..., Timing], *arguments: object) -> Timing:

@@ -221,6 +221,14 @@ def test_auto_leaves_crowds_and_long_gaps_to_moments():
         assert_recovers(fit, sigma_x1=1)
 
 
+def test_auto_leaves_a_changing_population_in_many_dimensions_to_moments():
+    """Pairing these would take minutes before its first step."""
+    truth = problem("double-well", 13)
+    fit = paired(truth.observe(1000, 0, True), truth.model)
+    assert (fit.findings.method.name, "so many dimensions" in fit.findings.why) == ("moments", True)
+    assert_recovers(fit, sigma_x1=1, sigma_x13=1)
+
+
 def test_error_bars_count_the_bias_of_a_gaussian_transition():
     truth = problem("double-well", 1)
     fit = snapsde.fit(followed(truth.observe(5000, 0, True), 0, 0), truth.model, method="pairings")

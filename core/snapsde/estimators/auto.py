@@ -22,6 +22,8 @@ ALWAYS_TRIED = 500
 """Points in a snapshot. With more, a quick look at their neighbours decides whether to try pairing them."""
 MOST_ENTRIES = 2 * 10**7
 """Points × coordinates², above which `moments` is much the faster."""
+MOST_PRODUCTS = 5 * 10**6
+"""Likewise, points × coordinates³, where the drift is not affine and so each point has a covariance of its own."""
 FEW_TIMES, MANY_POINTS = 12, 200
 """For a Gaussian process, so few snapshots of so many points are taken to lie far apart."""
 SHORT = 0.35
@@ -31,6 +33,7 @@ TRIED_MOVES = 3000
 MISFIT = 0.05
 """χ² beyond chance, for each point of a snapshot. With less, a network is close, however surely it is rejected."""
 
+TRUSTED = "That its particles are the same is taken on trust"
 REJECTED = (
     "moments was tried first, and rejected this model ({}): no one equation leads from the first snapshot to all the "
     "rest. transport only carries each snapshot to the next."
@@ -88,6 +91,11 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
         return run("moments", "a filter needs a third snapshot")
     pairings = assemble("pairings")
     series = pairings.space.series
+    costly = not pairings.space.dynamics.drift.affine and sum(counts) * data.dim**3 > MOST_PRODUCTS
+    if either and costly and not (data.labelled or learned or len(counts) > FEW_TIMES or stationary(series).any()):
+        choice = run("moments", f"it is much faster than pairings in so many dimensions. {TRUSTED}")
+        if not choice[1].refusal:
+            return choice
     quick_look = not (data.labelled or options.init) and (apart or min(data.counts) > ALWAYS_TRIED)
     if quick_look and isinstance(pairings, Likelihood) and not recognisable(series):
         found = pairings.forgotten(pairings.starts[0])
@@ -100,8 +108,7 @@ def chosen(data: Snapshots, sde: SDE, options: Options, assemble: Callable[[str]
     if not found.refusal:
         rejected = f", whose test rejected the model: {found.test}" * bool(found.test and found.test.rejected)
         return run("moments", f"the gaps are too long for the Gaussian transition of pairings{rejected}")
-    why = "the gaps are too long to pair so dense a population. That its particles are the same is taken on trust"
-    return run("moments", why)
+    return run("moments", f"the gaps are too long to pair so dense a population. {TRUSTED}")
 
 
 def _needs_filter(data: Snapshots, sde: SDE, options: Options) -> bool:

@@ -240,9 +240,7 @@ class DirectProcess(Process):
         if early := n * count < rows * slopes.shape[2]:  # They are mixed wherever they are fewer.
             functions = product(mix, functions)
         if ends < count:
-            each = (
-                by_output.permute(0, 3, 2, 1).flatten(1, 2) @ functions.view(-1, n, count).permute(1, 2, 0).contiguous()
-            )
+            each = by_output.permute(0, 3, 2, 1).flatten(1, 2) @ functions.view(-1, n, count).permute(1, 2, 0)
             found = product(slopes.flatten(0, 1).T[None], each.view(1, n * ends, -1))
             found = found.view(slopes.shape[2], rows, -1).permute(2, 1, 0).flatten(1)[None]
         else:
