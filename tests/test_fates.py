@@ -263,7 +263,7 @@ def test_scanpy_plots_the_result_and_cellrank_computes_the_same_fates_from_it(sw
 def test_a_labs_table_keeps_its_rows_barcodes_markers_and_days(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = to_table(problem("double-well", 2).observe(150, 0)).set_axis(["Day", "c-Kit", "PU.1"], axis=1)
-    table = table.assign(Day=table.Day.map("d{:g}".format), Barcode=[f"=A{i}" for i in table.index], Plate=7)
+    table = table.assign(Day=table.Day.map("d{:g}".format), Barcode=[f"=A{i}" for i in table.index], Plate="007")
     (table := table.sample(frac=1, random_state=0)).to_csv("cells.csv", index=False)
     snapsde.fit(snapsde.read("cells.csv", time="Day", columns=["c-Kit", "PU.1"]), SDE("cubic")).save("fit", False)
 
@@ -271,8 +271,8 @@ def test_a_labs_table_keeps_its_rows_barcodes_markers_and_days(tmp_path, monkeyp
         return CliRunner().invoke(app, ["fates", "fit", "--region", "A=c-Kit>PU.1", "--out", "f.csv", *arguments])
 
     assert run("--data", "cells.csv", "--until", "24h").exit_code == 0
-    found, last = pd.read_csv("f.csv"), (table.Day == "d1").to_numpy()
-    assert [*found.Barcode] == [*" " + table.Barcode] and {*found.Plate} == {7}
+    found, last = pd.read_csv("f.csv", dtype={"Plate": str}), (table.Day == "d1").to_numpy()
+    assert [*found.Barcode] == [*" " + table.Barcode] and {*found.Plate} == {"007"}
     assert [*found.A[last]] == [*(table["c-Kit"] > table["PU.1"])[last]]
     assert "shuffled sample" in run().output and pd.read_csv("f.csv").cell.str.startswith("sampled-").all()
     assert "in days" in str(run("--until", "2x").exception)

@@ -207,7 +207,7 @@ class Cells:
 def prepared(source: Source, preparation: Preparation, label: str | None = None) -> Cells:
     """One table, as the fit's own was prepared. `label` names a column."""
     how = preparation
-    wanted = Wanted(how.time, how.part, how.columns, True, lambda sheet: None, (), how.sep, how.decimal)
+    wanted = Wanted(how.time, how.part, how.columns, True, lambda sheet: None, (), how.sep, how.decimal, labels=True)
     sheet, *others = formats.sheets(source, wanted)
     if others:
         raise InputError("The cells must be in one table, with a column of times.")

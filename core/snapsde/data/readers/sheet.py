@@ -25,6 +25,7 @@ class Wanted:
     """What a reader must know to find the data. `part` is a sheet, an array, or a key of `obsm` or `layers`.
 
     `roles` are the other columns that were named. `vet` sees a file's first rows, to refuse a large one at once.
+    With `labels`, the remaining columns are copied out again, so a code such as 007 must stay text.
     """
 
     time: str
@@ -35,6 +36,7 @@ class Wanted:
     roles: Sequence[str] = ()
     sep: str | None = None
     decimal: str | None = None
+    labels: bool = False
 
 
 @dataclass(frozen=True, eq=False)

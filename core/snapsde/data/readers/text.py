@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from snapsde.data.readers.sheet import HEAD_LINES, Sheet, Wanted, header_rows, is_number
+from snapsde.data.readers.sheet import HEAD_LINES, Sheet, Wanted, fold, header_rows, is_number
 from snapsde.errors import InputError
 
 DELIMITERS = "\t;|,"
@@ -63,6 +63,7 @@ def sheets(path: Path, wanted: Wanted) -> list[Sheet]:
                     decimal=decimal,
                     thousands={",": ".", ".": ","}.get(wanted.decimal or ""),
                     names=range(len(header)),
+                    dtype=dict.fromkeys(_codes(header, body, wanted), str),
                     nrows=count,
                     low_memory=False,
                     keep_default_na=False,
@@ -77,6 +78,13 @@ def sheets(path: Path, wanted: Wanted) -> list[Sheet]:
     except (pd.errors.ParserError, pd.errors.ParserWarning, csv.Error) as error:
         cause = re.sub(r"(?<=in line )\d+", lambda line: str(int(line[0]) + skip), str(error).strip())
         raise InputError(f"The rows of {path} do not match its header: {cause}") from error
+
+
+def _codes(header: list[str], body: list[list[str]], wanted: Wanted) -> set[int]:
+    """The places of the `labels` that have leading zeros."""
+    padded = {i for row in body if wanted.labels for i, cell in enumerate(row) if re.fullmatch(r"0\d+", cell)}
+    numeric = {*map(fold, (wanted.time, *(wanted.columns or ())))}
+    return {i for i, name in enumerate(header) if i in padded and fold(name) not in numeric}
 
 
 def _uncommented(lines: list[str]) -> list[str]:
