@@ -1,5 +1,5 @@
 # One image for a head, a worker and a job. PyTorch's wheel brings CUDA, so the host needs only its driver.
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim
 
 # torch.compile needs g++, KubeRay's health checks need wget, and Ray's launcher needs rsync and ssh.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ wget rsync openssh-client \

@@ -1,5 +1,5 @@
-# Every target creates .venv on first use. It needs Python 3.11 or later.
-PYTHON ?= python3
+# Every target creates .venv on first use. Ray and POT have no build for a Python later than .python-version's.
+PYTHON ?= python$(shell cat .python-version)
 BUDGET ?= standard
 OUT ?= runs
 PORT ?= 5000
@@ -10,7 +10,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 STUDIES := $(filter-out benchmark,$(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml))))
 
-.PHONY: help install test test-all test-lowest test-latest test-cells lint docs reproduce-appendix-c reproduce ui bench faults test-moscot evidence gpu-check
+.PHONY: help install test test-all test-latest test-cells lint docs reproduce-appendix-c reproduce ui bench faults test-moscot evidence gpu-check
 
 help:
 	@echo "make install               create .venv, with the snapsde command in .venv/bin"
@@ -20,18 +20,19 @@ help:
 	@echo "make test                  run the linters and the tests"
 	@echo "make docs                  build the manual in site/"
 	@echo "make test-all              run the long studies among the tests too"
-	@echo "make test-lowest           run the tests on the oldest libraries that pyproject.toml allows"
-	@echo "make test-latest           run them on the newest (PYTHON=python3.13)"
-	@echo "make test-cells            test the export to scanpy and CellRank (PYTHON=python3.12 or later)"
+	@echo "make test-latest           run the tests on the newest libraries that pyproject.toml allows"
+	@echo "make test-cells            test the export to scanpy and CellRank"
 	@echo "make test-moscot           test the estimator that calls moscot"
 	@echo "make faults                kill parts of a sweep of 300 trials, and check every result"
 	@echo "make bench                 time every feature, and the kernel beside plain PyTorch and torchsde with POT"
 	@echo "make evidence              measure coverage, the networks, the default fit, pairings, each heuristic and a sweep's overhead"
 	@echo "make gpu-check             check CUDA against the CPU, and time it"
 
-$(READY): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "snapsde needs Python 3.11 or later. Name one with PYTHON=.")'
-	$(PYTHON) -m venv .venv
+.venv/pyvenv.cfg: .python-version
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' || { echo "snapsde needs Python 3.14. Name one with PYTHON=." >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
+
+$(READY): .venv/pyvenv.cfg pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
@@ -55,15 +56,11 @@ test: lint
 test-all: lint
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
-# Each has an environment of its own, which is made afresh. ARGS go to pytest.
-test-lowest: RESOLUTION := lowest-direct
-test-latest: RESOLUTION := highest
-test-lowest test-latest: test-%:
-	$(PYTHON) -m venv --clear .venv-$*
-	.venv-$*/bin/python -m pip install --quiet --disable-pip-version-check uv
-	.venv-$*/bin/uv pip compile --quiet --python .venv-$*/bin/python --resolution $(RESOLUTION) pyproject.toml -o .venv-$*/versions.txt
-	.venv-$*/bin/python -m pip install --quiet --disable-pip-version-check --constraint .venv-$*/versions.txt --editable '.[dev]'
-	OMP_NUM_THREADS=1 .venv-$*/bin/python $(PYTEST) $(ARGS)
+# Its environment is made afresh. ARGS go to pytest.
+test-latest:
+	$(PYTHON) -m venv --clear .venv-latest
+	.venv-latest/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	OMP_NUM_THREADS=1 .venv-latest/bin/python $(PYTEST) $(ARGS)
 
 # CellRank needs other versions than constraints.txt has.
 test-cells:
