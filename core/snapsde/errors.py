@@ -7,13 +7,12 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import cache
 from numbers import Real
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-Value = TypeVar("Value")
 MOST_LISTED = 60
 
 
-class ReadOnly(dict[str, Value]):
+class ReadOnly[Value](dict[str, Value]):
     """A result's numbers by name. Setting one could change nothing in the result, so it is refused."""
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:

@@ -28,7 +28,9 @@ def of_fit(fit: Fit, plane: Plane, states: States) -> Iterator[tuple[str, Figure
     kept = np.isin(plane.times, times[:: 1 + len(times) // MOST_TIMES])
     z, ensemble = fit.dynamics.frame.inward(plane.points[kept]).double(), Ensemble.of(fit, 0)
     try:
-        fates = Fates.of(ensemble, z, plane.times[kept], times[-1], destinations.attractors(states), True, EFFORT)
+        fates = Fates.of(
+            ensemble, z, plane.times[kept], float(times[-1]), destinations.attractors(states), True, EFFORT
+        )
     except destinations.NoAttractor:
         return
     figure = _maps(
@@ -43,7 +45,7 @@ def of_fit(fit: Fit, plane: Plane, states: States) -> Iterator[tuple[str, Figure
 def of_map(found: FateMap) -> Iterator[tuple[str, Figure]]:
     fates, fit = found.fates, found.fates.ensemble.fit
     plane, some = Plane.of(fit), np.random.default_rng(0).permutation(len(fates.when))[:POINTS]
-    places = plane(fit.dynamics.frame.outward(fates.z[:, some]), fates.when[some])
+    places = plane(fit.dynamics.frame.outward(fates.z[:, some.tolist()]), fates.when[some])
     shown = found.probabilities.mean().nlargest(MOST_FATES).index.sort_values()
     each = {name: found.probabilities[name].to_numpy()[some] for name in shown}
     yield f"Each cell's fate at t = {fates.until:g}{plane.words}", _maps(plane, places, each)

@@ -30,7 +30,7 @@ def figure_1(view: View) -> Figure:
     exact = -mean_jacobian(problem.drift, points), diffusivity(problem.noise(points)).mean(0)
     _slice(grid[0, 0], problem, points, "exact")
     for plots, name, matrix in zip((grid[0, 1:3], grid[0, 3:]), "AD", exact, strict=True):
-        _matrix(plots[0], matrix, np.abs(matrix).max(), f"{name}, exact")
+        _matrix(plots[0], matrix, float(np.abs(matrix).max()), f"{name}, exact")
         plots[1].set_axis_off()
     for row, (label, trial) in zip(grid[1:], shown, strict=True):
         fit = view.fit(trial)
@@ -38,7 +38,7 @@ def figure_1(view: View) -> Figure:
         found = -mean_jacobian(fit.drift, points), diffusivity(fit.diffusion(points)).mean(0)
         for plots, name, fitted, true, limit in zip((row[1:3], row[3:]), "AD", found, exact, (0.1, 0.05), strict=True):
             error = (fitted - true) / np.linalg.norm(true)
-            _matrix(plots[0], fitted, np.abs(true).max(), f"{name}, inferred")
+            _matrix(plots[0], fitted, float(np.abs(true).max()), f"{name}, inferred")
             _matrix(plots[1], error, limit, f"its error: at most {np.abs(error).max():.1%}")
     return figure
 

@@ -53,7 +53,9 @@ def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
         style, colour = STYLES[bool(link.effect > 0)]
         shape: dict[str, Any] = {"arrowstyle": style, "connectionstyle": "arc3,rad=0.15", "shrinkA": 8, "shrinkB": 10}
         width = 0.4 + 2.4 * link["size"] / links["size"].max()
-        plot.add_patch(FancyArrowPatch(places[link.source], places[link.target], color=colour, lw=width, **shape))
+        plot.add_patch(
+            FancyArrowPatch(places[link.source].tolist(), places[link.target].tolist(), color=colour, lw=width, **shape)
+        )
     handles = [
         Line2D([], [], color=STYLES[k][1], label=word) for k, word in ((True, "activates"), (False, "represses"))
     ]

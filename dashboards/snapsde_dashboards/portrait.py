@@ -52,7 +52,7 @@ def _streams(fit: Fit, plane: Plane, plot: Axes, t: float | None) -> list[Line2D
     reach = max(REACH, float(np.quantile(tree.query(tree.data, [5])[0], 0.8)))
     x = nodes if flat else plane.points
     drift, errors, own_times = np.empty(x.shape), np.empty(x.shape), bool(fit.dynamics.breaks) and not flat
-    for then in np.unique(plane.times) if own_times else [t]:
+    for then in np.unique(plane.times).tolist() if own_times else [t]:
         rows = plane.times == then if own_times else slice(None)
         drift[rows], errors[rows] = fit.drift(x[rows], then), np.nan_to_num(fit.drift_stderr(x[rows], then))
     shown = plane.axes or slice(None)
@@ -80,7 +80,7 @@ def _streams(fit: Fit, plane: Plane, plot: Axes, t: float | None) -> list[Line2D
     }
     plot.streamplot(axes[0], axes[1], u, v, linewidth=width(speed.filled(0)), **options)
     return [
-        Line2D([], [], color="black", lw=float(width(own)), label=f"speed {own:.2g}")
+        Line2D([], [], color="black", lw=float(width(np.asarray(own))), label=f"speed {own:.2g}")
         for own in usual * np.array([0.2, 1])
     ]
 
@@ -131,7 +131,8 @@ def _line(fit: Fit, plane: Plane, states: States) -> Figure:
     ends = (
         frame.centre + frame.scale * end for end in (frame.domain.low.maximum(frame.domain.floor), frame.domain.high)
     )
-    first, last = np.r_[low, high].clip(*map(float, ends))
+    least, most = map(float, ends)
+    first, last = np.r_[low, high].clip(least, most)
     x = np.linspace(first, last, 300)
     figure = Figure(figsize=(7.5, 4.8), layout="constrained")
     plot, cells = figure.subplots(2, 1, sharex=True, height_ratios=(3, 1))

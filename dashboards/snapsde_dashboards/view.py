@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -17,8 +17,6 @@ from snapsde_dashboards.images import literal
 MOST_PANELS = 60
 MOST_ROWS = 12
 MOST_COLUMNS = 7
-
-Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class View:
         )
         return list(zip(names, trials.itertuples(), strict=True))
 
-    def rows(self, figure: Figure, rows: Sequence[Row], columns: int) -> Iterator[tuple[list[Axes], Row]]:
+    def rows[Row](self, figure: Figure, rows: Sequence[Row], columns: int) -> Iterator[tuple[list[Axes], Row]]:
         """Small panels on common scales, `columns` of them for each of `rows`."""
         count = min(max(len(rows), 1), MOST_ROWS)
         figure.set_size_inches(max(9, 1.7 * columns), 1.2 + 1.7 * count)

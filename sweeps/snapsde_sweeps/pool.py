@@ -5,15 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from snapsde._accel.kernels import keep_freed_memory
 from snapsde_cluster.nodes import ClusterError
 from snapsde_cluster.session import connect
 from snapsde_sweeps import identity
 from snapsde_sweeps.inputs import Kit, Module
-
-Result = TypeVar("Result")
 
 GPU_SHARE = 0.25
 
@@ -36,7 +34,7 @@ class _Tasks(Executor):
     def __init__(self, start: Callable[..., Any]) -> None:
         self.start = start
 
-    def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+    def submit[Result](self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
         from ray.exceptions import RayTaskError
 
         def ended(done: Future[Result]) -> None:
@@ -54,7 +52,7 @@ class _Tasks(Executor):
         return own
 
 
-def _called(code: str, kit: Kit, modules: Sequence[Module], cuda: bool, call: Callable[[], Result]) -> Result:
+def _called[Result](code: str, kit: Kit, modules: Sequence[Module], cuda: bool, call: Callable[[], Result]) -> Result:
     identity.check(code)
     keep_freed_memory()
     kit.install(modules)

@@ -33,7 +33,7 @@ def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
     (_, i, j), k = a.shape, b.shape[2]
     if not (WIDE_VECTORS and _single(a) and min(i, j, k) >= THIN and i * j * k >= LARGE_PRODUCT):
         return a.bmm(b) if plus is None else plus.baddbmm(a, b)
-    return _Product.apply(a, b, plus)  # type: ignore[no-untyped-call]
+    return _Product.apply(a, b, plus)
 
 
 def transformed(matrix: Tensor, points: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def transformed(matrix: Tensor, points: Tensor) -> Tensor:
     ):
         return matrix @ points
     if points.requires_grad or matrix.requires_grad or not points.is_contiguous():
-        return _Product.apply(matrix.reshape(1, *matrix.shape[-2:]), points, None)  # type: ignore[no-untyped-call]
+        return _Product.apply(matrix.reshape(1, *matrix.shape[-2:]), points, None)
     return torch.ops.mkldnn._linear_pointwise.default(
         matrix.view(1, -1, points.shape[1]), points[0].T, None, "none", [], ""
     )
@@ -52,8 +52,8 @@ def transformed(matrix: Tensor, points: Tensor) -> Tensor:
 
 def pointwise(matrices: Tensor, vectors: Tensor) -> Tensor:
     """Each point's matrix (i, j, n) times its vectors (B, j, n). In any other layout, each would be copied singly."""
-    by_point = _Turned.apply(vectors, 2) @ _Turned.apply(matrices, 2).mT  # type: ignore[no-untyped-call]
-    return _Turned.apply(by_point, 1)  # type: ignore[no-untyped-call]
+    by_point = _Turned.apply(vectors, 2) @ _Turned.apply(matrices, 2).mT
+    return _Turned.apply(by_point, 1)
 
 
 class _Turned(torch.autograd.Function):
@@ -66,7 +66,7 @@ class _Turned(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, pull: Tensor) -> tuple[Tensor, None]:
-        return _Turned.apply(pull, 3 - ctx.count), None  # type: ignore[no-untyped-call]
+        return _Turned.apply(pull, 3 - ctx.count), None
 
 
 class _Product(torch.autograd.Function):
@@ -94,7 +94,7 @@ class _Product(torch.autograd.Function):
 
 def tanh(x: Tensor) -> Tensor:
     """To within 2e-7, by way of the sigmoid, which is several times as fast."""
-    return _Tanh.apply(x) if _single(x) and x.numel() >= LARGE_TANH else x.tanh()  # type: ignore[no-untyped-call]
+    return _Tanh.apply(x) if _single(x) and x.numel() >= LARGE_TANH else x.tanh()
 
 
 class _Tanh(torch.autograd.Function):

@@ -10,13 +10,11 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 
 from snapsde._accel.threads import begin_worker
-
-Result = TypeVar("Result")
 
 MEMORY = {"fit": 4 * 2**30, "figure": 2**29}
 """Bytes that must be free for each copy. It is about what the largest job of that kind takes."""
@@ -40,7 +38,7 @@ class Forks(Executor):
         workers = min(torch.get_num_threads(), psutil.virtual_memory().available // MEMORY[job])
         return cls(workers) if workers > 1 else None
 
-    def map(self, fn: Callable[..., Result], *iterables: Iterable[Any], **unused: Any) -> Iterator[Result]:
+    def map[Result](self, fn: Callable[..., Result], *iterables: Iterable[Any], **unused: Any) -> Iterator[Result]:
         """Each worker takes the next job as it ends one. Only the results are pickled."""
         import cloudpickle
 

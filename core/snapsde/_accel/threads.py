@@ -6,12 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import count
-from typing import TypeVar
 
 import torch
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 _pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
 
@@ -42,7 +38,7 @@ def begin_worker(number: int) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[number % 2 :: 2])
 
 
-def shared(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+def shared[Job, Result](work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
     """`map`. The results keep their order, so that a sum does not depend on the number of threads."""
     pool, jobs = _pool.get(), list(jobs)
     return (

@@ -29,7 +29,7 @@ def of_motion(fit: Fitted, adata: Any, cells: Cells, key: str) -> Entries:
     """With no times, the drift is that at the first."""
     x, when = cells.points, cells.times
     drift, errors = np.empty(x.shape), np.empty(x.shape)
-    for t in [None] if when is None else np.unique(when):
+    for t in [None] if when is None else np.unique(when).tolist():
         rows = slice(None) if when is None else when == t
         drift[rows], errors[rows] = fit.drift(x[rows], t), fit.drift_stderr(x[rows], t)
     found: Entries = {

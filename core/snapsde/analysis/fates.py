@@ -89,7 +89,7 @@ class Fates:
         usual = round(effort * min(max(CELLS, len(when) // 10), MOST_CELLS))
         chosen = np.random.default_rng(ensemble.seed).permutation(np.flatnonzero(when < until))[:usual]
         each = min(PATHS * usual // max(len(chosen), 1), MOST_PATHS) // 4 * 4
-        steps, lineages = ensemble.steps(z, times[0], until), []
+        steps, lineages = ensemble.steps(z, float(times[0]), until), []
         for t in np.unique(when[chosen]).tolist():
             cells = torch.tensor(chosen[when[chosen] == t])
             stops = [own for own in np.linspace(times[0], until, STOPS + 1).tolist() if own > t + 1e-9 * (until - t)]
@@ -97,7 +97,7 @@ class Fates:
             tried = torch.arange(max(round(usual // 2 * len(cells) / len(chosen)), 2)) % len(cells)
             (drawn,) = ensemble.follow(steps, z[:, cells[tried]], [t, until])
             lineages.append(Lineages(cells, stops, clouds, tried, drawn))
-        ends = torch.cat([*(own.clouds[-1].x[0] for own in lineages), z[:, when == until].float()], 1)
+        ends = torch.cat([*(own.clouds[-1].x[0] for own in lineages), z[:, torch.tensor(when == until)].float()], 1)
         found = cls(ensemble, z, when, until, descendants, lineages, choose(ends))
         for message in found.warnings:
             warnings.warn(message, RuntimeWarning, stacklevel=4)
@@ -106,7 +106,8 @@ class Fates:
     @cached_property
     def warnings(self) -> list[str]:
         ends = torch.cat(
-            [*(own.clouds[-1].x[0] for own in self.lineages), self.z[:, self.when == self.until].float()], 1
+            [*(own.clouds[-1].x[0] for own in self.lineages), self.z[:, torch.tensor(self.when == self.until)].float()],
+            1,
         )
         reached, domain = self.destinations(ends).amax(0) > 0, self.ensemble.fit.dynamics.frame.domain
         found = [
@@ -119,7 +120,7 @@ class Fates:
 
     def _inputs(self, z: Tensor, when: Array) -> Tensor:
         """What a fate is regressed on, (n, d + 1). It changes fastest just before the end."""
-        left = torch.tensor((self.until - when) / max(self.until - self.when.min(), 1e-300)).sqrt()
+        left = torch.tensor((self.until - when) / max(self.until - float(self.when.min()), 1e-300)).sqrt()
         return torch.cat([self.ensemble.fit.dynamics.frame.domain.wrapped(z).T, left[:, None]], 1).float()
 
     @cached_property

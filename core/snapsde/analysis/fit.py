@@ -191,7 +191,7 @@ class Fit(Fitted):
         own, shared = annotation.of_motion(fit, adata, cells, key), annotation.Entries()
         if fates is True and cells.times is not None:
             try:
-                fates = fit.fate_map(adata, t1=max(*self.findings.times, cells.times.max()))
+                fates = fit.fate_map(adata, t1=max(*self.findings.times, float(cells.times.max())))
             except InputError as error:
                 warnings.warn(f"No fates were written. {error}", RuntimeWarning, stacklevel=2)
         if isinstance(fates, FateMap):

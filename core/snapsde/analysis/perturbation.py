@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -26,10 +25,8 @@ FAINT = 0.05
 """A gene with less of its variance in the principal components would drag them far beyond the data."""
 ITERATIONS = 6
 
-Changed = TypeVar("Changed", bound=Fitted)
 
-
-def perturbed(fit: Changed, clamp: Mapping[str, float], params: Mapping[str, float]) -> Changed:
+def perturbed[Changed: Fitted](fit: Changed, clamp: Mapping[str, float], params: Mapping[str, float]) -> Changed:
     if fit.findings.refusal:
         raise InputError(fit.findings.refusal)
     if not (isinstance(clamp, Mapping) and isinstance(params, Mapping) and (clamp or params)):
@@ -39,7 +36,7 @@ def perturbed(fit: Changed, clamp: Mapping[str, float], params: Mapping[str, flo
     return restored(replace(fit.extrapolating(), findings=replace(fit.findings, clamp=held)))
 
 
-def restored(fit: Changed) -> Changed:
+def restored[Changed: Fitted](fit: Changed) -> Changed:
     """With the dynamics that its findings describe."""
     held, how, frame = fit.findings.clamp, fit.preparation, fit.dynamics.frame
     if not (held or fit.findings.changed):
@@ -99,7 +96,7 @@ def _set(fit: Fitted, thetas: Tensor, given: dict[str, float]) -> Tensor:
     return thetas
 
 
-def _with_parameters(fit: Changed, given: dict[str, float]) -> Changed:
+def _with_parameters[Changed: Fitted](fit: Changed, given: dict[str, float]) -> Changed:
     dynamics, findings = fit.dynamics, fit.findings
     if lost := ", ".join(name for name in findings.undetermined if name not in given):
         raise InputError(f"These data cannot determine {lost}, so the changed system is unknown. Set those too.")

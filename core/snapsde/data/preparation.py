@@ -59,7 +59,7 @@ class Preparation:
     def undo(self, points: Array) -> Array:
         """The fit's coordinates -> the table's columns, as far as the principal components hold them."""
         if self.axes is not None:
-            points = points @ self.axes * self.spread + self.mean  # type: ignore[operator]
+            points = points @ self.axes * self.spread + self.mean
         if self.arcsinh:
             return self.arcsinh * np.sinh(points)
         return np.expm1(points) if self.log1p else points

@@ -49,7 +49,7 @@ class Balance:
         larger = {
             name: self.units[self.names.index(name)] - self.units[-1] * math.log(size) for name, size in hidden.items()
         }
-        self.equations = [np.zeros(len(self.names) + 1), *(FAINT * each for each in larger.values())]
+        self.equations: list[Array] = [np.zeros(len(self.names) + 1), *(FAINT * each for each in larger.values())]
         self.chosen: dict[str, float] = {}
         self.places = {"t": (frame.date(0.5), frame.span / 3)}
         self.places |= {

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from snapsde.optimize.optimizer import Minimised, Optimizer, State, Stateful, Yielded, nested, part
+from snapsde.optimize.optimizer import Iterate, Optimizer, State, Stateful, nested, part
 
 Report = Callable[[int, int, float, Tensor], None]
 """The step, the most steps, the loss and θ."""
@@ -50,7 +50,7 @@ class Monitor:
     def exhausted(self) -> bool:
         return self.steps >= self.budget
 
-    def run(
+    def run[Minimised, Yielded: Iterate](
         self,
         optimizer: Optimizer[Minimised, Yielded],
         objective: Minimised,

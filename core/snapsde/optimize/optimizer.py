@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -49,11 +49,7 @@ class Point:
         return cls(**own)
 
 
-Minimised = TypeVar("Minimised")
-Yielded = TypeVar("Yielded", bound=Iterate)
-
-
-class Optimizer(ABC, Generic[Minimised, Yielded]):
+class Optimizer[Minimised, Yielded: Iterate](ABC):
     """Its settings. The `Monitor` runs it: that counts the steps, reports them, and saves them."""
 
     @abstractmethod

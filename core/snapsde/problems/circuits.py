@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,8 +28,6 @@ CELLS, PATHS, STEP = 40, 2000, 0.05
 """Of the true fates: the cells of each early snapshot, the paths of each, and their step."""
 EARLY = 2
 KNOCKED = 20_000
-
-Answer = TypeVar("Answer")
 
 
 class Circuit(Formless):
@@ -155,7 +153,7 @@ def question_scores(fit: Fit, truth: Circuit, data: Snapshots) -> dict[str, floa
     """docs/sweeps.md defines each."""
     found, seconds = dict[str, float](), [0.0]
 
-    def timed(ask: Callable[[], Answer]) -> Answer:
+    def timed[Answer](ask: Callable[[], Answer]) -> Answer:
         began, answer = time.perf_counter(), ask()
         seconds.append(time.perf_counter() - began)
         return answer

@@ -38,7 +38,8 @@ class Formless(Problem):
 
     def _lineages(self, n: int, times: tuple[float, ...], rng: np.random.Generator) -> list[tuple[Array, Array]]:
         """At each time, n paths and their expected descendants."""
-        x, gain, found = self.start(n, rng).astype(np.float32), np.zeros(n), []
+        x: Array = self.start(n, rng).astype(np.float32)
+        gain, found = np.zeros(n), list[tuple[Array, Array]]()
         for begin, end in pairwise([self.t0, *times]):
             for _ in range(count := math.ceil((end - begin) / self.step - 1e-9)):
                 before, x = x, self.advance(x, h := (end - begin) / count, rng)

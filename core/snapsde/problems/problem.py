@@ -113,7 +113,7 @@ class Problem(ABC):
         """n particles at each of `times`, by Heun's scheme. It shares no code with the stepper that fits use."""
         clouds = np.empty((len(times), n, self.dim), np.float32)
         for part in np.array_split(clouds, 1 + n * self.dim // CHUNK, axis=1):
-            x = self.start(part.shape[1], rng).astype(np.float32)
+            x: Array = self.start(part.shape[1], rng).astype(np.float32)
             for cloud, (begin, end) in zip(part, pairwise([self.t0, *times]), strict=True):
                 for _ in range(count := max(math.ceil((end - begin) / self.step - 1e-9), end > begin)):
                     x = self.advance(x, (end - begin) / count, rng)

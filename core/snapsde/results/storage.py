@@ -5,7 +5,7 @@ import json
 import math
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 import safetensors.torch
@@ -49,8 +49,6 @@ _OBSERVED = (
 _APART = ("method", "parameters", "combinations", "test", "warnings", "columns", "conditions", "differences")
 _PLAIN = [field.name for field in fields(Findings) if field.name not in _APART]
 _ARRAYS = ("mean", "spread", "axes", "captured", "embedded")
-
-Record = TypeVar("Record")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -219,7 +217,7 @@ def read(folder: Path, drift: torch.nn.Module | None, diffusion: torch.nn.Module
     return Stored(dynamics, theta, sde, together(laws), findings, preparation, seen, tracks, score, errors, draws)
 
 
-def _record(kind: type[Record], stored: dict[str, Any], **given: Any) -> Record:
+def _record[Record](kind: type[Record], stored: dict[str, Any], **given: Any) -> Record:
     """A field that was not stored takes its default, so adding one leaves older folders readable."""
     names = {field.name for field in fields(kind)} & stored.keys()  # type: ignore[arg-type]
     return kind(**{name: _frozen(stored[name]) for name in names} | given)

@@ -107,7 +107,7 @@ class Sheet:
             cell = values.iloc[bad[0]]
             what = "has no value" if pd.isna(cell) else f"has {str(cell)[:40]!r}, which {fault}"
             more = f" ({len(bad):,} such cells)" * (len(bad) > 1)
-            raise InputError(f"Column {values.name!r}, {self.row} {values.index[bad[0]]}, {what}{more}.")
+            raise InputError(f"Column {values.name!r}, {self.row} {values.index[int(bad[0])]}, {what}{more}.")
 
 
 def fold(name: str) -> str:
