@@ -52,10 +52,9 @@ def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
     for _, link in links.iterrows():
         style, colour = STYLES[bool(link.effect > 0)]
         shape: dict[str, Any] = {"arrowstyle": style, "connectionstyle": "arc3,rad=0.15", "shrinkA": 8, "shrinkB": 10}
+        (x, y), (to_x, to_y) = places[link.source], places[link.target]
         width = 0.4 + 2.4 * link["size"] / links["size"].max()
-        plot.add_patch(
-            FancyArrowPatch(places[link.source].tolist(), places[link.target].tolist(), color=colour, lw=width, **shape)
-        )
+        plot.add_patch(FancyArrowPatch((x, y), (to_x, to_y), color=colour, lw=width, **shape))
     handles = [
         Line2D([], [], color=STYLES[k][1], label=word) for k, word in ((True, "activates"), (False, "represses"))
     ]
