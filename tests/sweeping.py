@@ -85,7 +85,7 @@ def runs(folder, name="own", uri=None):
 
 
 def table(folder, name="own"):
-    return pd.read_csv(folder / "runs" / name / "trials.csv", dtype={"key": str}, float_precision="round_trip")
+    return pd.read_csv(folder / "runs" / name / "trials.csv", dtype={"key": str})
 
 
 def assert_none_left(folder):

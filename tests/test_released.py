@@ -3,6 +3,8 @@
 import importlib
 import json
 import shutil
+from dataclasses import replace
+from functools import reduce
 from io import StringIO
 
 import mlflow.pyfunc
@@ -119,10 +121,29 @@ def test_a_stored_fate_map_is_known_as_ours_and_a_stored_clamp_holds(tmp_path):
     assert (fit.preparation.embedding, fit.preparation.embedded.shape) == ("umap", (750, 5))
 
 
+def as_pandas_2_read(text):
+    """It summed the first 17 digits in double precision, and then scaled. A key is a hash of the numbers as read."""
+    whole, _, fraction = text.lstrip("-").partition(".")
+    digits = (whole + fraction)[:17]
+    value = reduce(lambda total, digit: total * 10 + int(digit), digits, 0.0) / 10.0 ** (len(digits) - len(whole))
+    return -value if text.startswith("-") else value
+
+
+def test_a_trial_whose_file_was_read_by_pandas_2_runs_again(tmp_path):
+    shutil.unpack_archive(RELEASED / "store-2.tar.xz", tmp_path)
+    keys, said = pd.read_csv(tmp_path / "runs/small/trials.csv", dtype=str).set_index("estimator").key, []
+    trial, record = rerun.in_store(keys["previous"], tmp_path / "runs")
+    moved = replace(trial, table=replace(trial.table, path=str(tmp_path / "wells.csv")))
+    scores = rerun.run(moved, record, said.append).scores
+    assert "last digits" in said[1]
+    assert scores["w1"] == pytest.approx(record.scores["w1"], rel=1e-9)
+
+
 def test_a_stored_benchmark_is_reported_and_its_trials_are_todays(tmp_path):
     shutil.unpack_archive(RELEASED / "store-2.tar.xz", tmp_path)
     publishing.report(database.opened(tmp_path / "runs", "small"), tmp_path / "report.html")
     assert "theirs 0.250" in (tmp_path / "report.html").read_text()
+    pd.read_csv(tmp_path / "wells.csv", dtype=str).map(as_pandas_2_read).to_csv(tmp_path / "wells.csv", index=False)
     for trial in study.load(str(tmp_path / "small.yaml")).trials:
         assert rerun.in_store(trial.key, tmp_path / "runs")[0].config == trial.config
 

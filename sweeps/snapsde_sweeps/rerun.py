@@ -2,15 +2,20 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from snapsde.errors import InputError
 from snapsde_dashboards.records import Record
 from snapsde_dashboards.tracking import store
 from snapsde_sweeps import identity, work
+from snapsde_sweeps.inputs import Kit
 from snapsde_sweeps.ledger import TRIAL
 from snapsde_sweeps.study import Study
 from snapsde_sweeps.trial import Bench, Outcome, Trial
+
+EXACT_PANDAS = (3, 1)
+"""Earlier ones misread the last digit of a long number in a text file, which changes the data's hash."""
 
 
 class _StoppedError(Exception):
@@ -42,11 +47,19 @@ def in_store(key: str, out: Path) -> tuple[Trial, Record]:
         return Trial.from_json(Path(where.artifact(record.run, TRIAL)).read_bytes()), record
 
 
+def _pandas(record: Record) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", record.tags.get("version.pandas", ""))[:2]))
+
+
 def run(found: Trial, record: Record | None, say: Callable[[str], None]) -> Outcome:
     """It stops where the recorded trial was stopped, and records nothing."""
     recorded = record.scores if record and record.status == "finished" else {}
     if record and record.code != identity.CODE:
         say(f"It was recorded with version {record.code} of the code, and this is {identity.CODE}.")
+    table = found.table if record and _pandas(record) < EXACT_PANDAS else None
+    if table and (now := Kit().table(table.path, table.options)[0]) != table:
+        say(f"The numbers in {table.name} have changed, or an earlier pandas read their last digits differently.")
+        found = replace(found, table=now)
 
     def judge(ninths: int, so_far: Outcome) -> None:
         if so_far.scores["stopped_at"] == recorded.get("stopped_at"):

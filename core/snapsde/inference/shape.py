@@ -17,6 +17,8 @@ from snapsde.simulation.initial import Mixture, Several, together
 
 PATHS = 2**14
 """As few as a Jacobian for error bars has. Its noise costs the test power, and leaves its level as it is."""
+LEVEL = 0.157
+"""As in Akaike's rule for one parameter. That rule then decides, so a false alarm costs little but time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,4 +54,5 @@ def too_simple(minimum: Minimum, seed: Seed) -> bool:
     added = torch.nn.functional.pad(added, (jacobian.shape[1] - len(added), 0)).to(theta.device)
     known = jacobian[:, ~added]
     reach = torch.linalg.qr(torch.cat([known, jacobian[:, added]], 1)).Q[:, known.shape[1] :]
-    return GoodnessOfFit(float((white @ minimum.residual @ reach).square().sum()), reach.shape[1]).rejected
+    chance = GoodnessOfFit(float((white @ minimum.residual @ reach).square().sum()), reach.shape[1]).p_value
+    return chance is not None and chance < LEVEL

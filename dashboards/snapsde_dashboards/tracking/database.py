@@ -47,7 +47,7 @@ def _connected(path: Path) -> Iterator[sqlite3.Connection]:
     if not path.is_file():
         raise InputError(f"There are no runs in {path.parent}. Run a sweep first, or name its folder with --out.")
     try:
-        with closing(sqlite3.connect(path, WAIT_SECONDS)) as connection, connection:
+        with closing(sqlite3.connect(path, timeout=WAIT_SECONDS)) as connection, connection:
             yield connection
     except sqlite3.Error as error:
         raise StoreError(f"Cannot use the MLflow store: {error}") from error
