@@ -11,6 +11,7 @@ import torch
 from hypothesis import settings
 
 import snapsde
+from snapsde._accel.kernels import keep_freed_memory
 from snapsde.data.frame import Frame
 from snapsde.estimators.assembly import Options, assembled
 from snapsde.model.network import Architecture
@@ -18,13 +19,14 @@ from snapsde.optimize.monitor import Monitor
 from snapsde.results.equation import Equation
 from snapsde_dashboards.tracking import store  # It silences MLflow before any test imports that.
 
-gc.set_threshold(20_000)  # As the command does.
+gc.set_threshold(20_000)  # As the command does, and likewise the next.
+keep_freed_memory()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
-FIRST = ("faults", "cluster", "study", "sweep", "trust", "observation", "tutorials", "likelihood", "adam", "device")
+FIRST = ("device", "released", "cluster", "sweep", "process", "study", "faults", "trust", "likelihood", "adam")
 """The longest files go first, so that the workers end together."""
 
 

@@ -16,6 +16,7 @@ from snapsde.problems.scores import pooled, scores
 WELL = problem("double-well", 2)
 
 
+@pytest.mark.slow
 def test_a_network_learns_the_double_well():
     data = WELL.observe(30_000, 11)
     fit = snapsde.fit(data, SDE("neural"), method=replace(snapsde.preset("moments", False), steps=600, batch=1024))
@@ -68,6 +69,7 @@ def test_the_paper_budget_is_the_published_recipe():
     assert not fit.converged
 
 
+@pytest.mark.slow
 def test_a_users_module_is_trained_as_a_copy(relaxing, tmp_path):
     module = torch.nn.Linear(1, 1)
     torch.nn.init.zeros_(module.weight), torch.nn.init.zeros_(module.bias)
@@ -131,6 +133,7 @@ def test_a_timed_network_turns_back_where_a_steady_one_could_not():
     assert [fit.drift([0.7], t)[0, 0] for t in (0.25, 0.75)] == pytest.approx([2.22, -2.22], abs=0.5)
 
 
+@pytest.mark.slow
 def test_a_neural_diffusion_finds_noise_that_grows_with_position():
     rng, times = np.random.default_rng(0), [0, 0.5, 1]
     data = Snapshots(times, [rng.lognormal(-0.08 * t, (0.04 + 0.16 * t) ** 0.5, 20_000) for t in times], ["x"])

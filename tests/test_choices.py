@@ -29,6 +29,7 @@ def run(*arguments):
     return " ".join(done.output.split())
 
 
+@pytest.mark.slow
 def test_the_true_one_of_three_nested_models_wins_and_the_process_shows_where_another_is_wrong(tmp_path):
     run("example", "bistable", "n=1000", "seed=1", "--out", data := tmp_path / "x.csv")
     said = run(

@@ -104,6 +104,7 @@ def test_legs_from_one_start_share_its_error():
     assert abs(float(means(shots[0].averages)[0])) < 0.1
 
 
+@pytest.mark.slow
 def test_a_dose_response_is_recovered_and_reaches_a_new_dose_from_the_command(tmp_path):
     to_table(DOSES.observe(1000, 1)).to_csv(path := tmp_path / "doses.csv", index=False)
     model = ["--condition=dose", f"--drift={DOSES.model.drift}", "--diffusion=s", f"--out={tmp_path}/fit"]
@@ -134,6 +135,7 @@ def test_a_parameter_varies_with_a_difference_and_each_strain_keeps_its_start(tm
         fit.sample(0, 10, condition={"strain": "mutent"})
 
 
+@pytest.mark.slow
 def test_a_gaussian_process_takes_the_dose_as_an_input():
     fit, x = snapsde.fit(DOSES.observe(600, 2), SDE(growth="none")), np.linspace(0.5, 2, 7)
     error = fit.drift(x, condition={"dose": 2})[:, 0] - 0.7 * (8 / 3 - x)
@@ -141,6 +143,7 @@ def test_a_gaussian_process_takes_the_dose_as_an_input():
     assert abs(error).max() < 0.15
 
 
+@pytest.mark.slow
 def test_a_dose_that_is_left_out_is_predicted_better_than_by_its_neighbours():
     data = DOSES.observe(300, 0)
     data = data.rows([np.full(n, t < 3.5) for t, n in zip(data.times, data.counts, strict=True)])

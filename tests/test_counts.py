@@ -86,6 +86,7 @@ def test_a_count_drives_a_level_that_diffuses():
 
 
 @pytest.mark.parametrize(("name", "diffusion"), [("birth-death", None), ("rare-transcripts", "diagonal")])
+@pytest.mark.slow
 def test_birth_and_death_are_recovered_with_no_option(name, diffusion):
     truth = problem(name)
     fit = snapsde.fit(truth.observe(3000, 1), SDE(truth.model.drift, diffusion or truth.model.diffusion))
@@ -96,6 +97,7 @@ def test_birth_and_death_are_recovered_with_no_option(name, diffusion):
     assert (later == 0).mean() == pytest.approx(np.exp(-truth.truth["k"]), abs=0.03)
 
 
+@pytest.mark.slow
 def test_poisson_counts_of_a_level_are_recovered():
     truth = problem("sampled-counts")
     assert_recovers(fit := snapsde.fit(truth.observe(2000, 1), truth.model), **truth.truth)

@@ -67,6 +67,7 @@ def test_validation_measures_round_the_circle():
     assert (row.w1_previous, row.w1_transport, row.w1) == pytest.approx((0.1, 0, 0), abs=0.01)
 
 
+@pytest.mark.slow
 def test_edges_that_the_model_lacks_reject_it_with_a_hint():
     boxed = snapsde.fit(BOX.observe(600, 0), SDE(growth="none"))
     assert boxed.p_value < 1e-6

@@ -206,6 +206,7 @@ def flock(n, same=False):
     return Snapshots(times, clouds, "x")
 
 
+@pytest.mark.slow
 def test_an_interaction_of_a_users_own_is_learned():
     fit = snapsde.fit(flock(4000), SDE(Attracted, "0.5"))
     assert_recovers(fit, c=1)

@@ -176,6 +176,7 @@ def switch(tmp_path_factory):
     return folder, snapsde.load(folder / "fit"), truth, data
 
 
+@pytest.mark.slow
 def test_a_fit_with_no_formula_answers_as_the_truth_does(switch):
     scores = question_scores(*switch[1:])
     assert scores["states_right"] and scores["fate_error"] < 0.06 and scores["fate_coverage"] > 0.8, scores

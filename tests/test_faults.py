@@ -192,6 +192,7 @@ def test_a_full_disk_and_an_unwritable_one_give_clear_errors_and_lose_no_finishe
     assert_none_left(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_short_run_of_the_benchmark_of_faults_loses_and_changes_nothing(tmp_path):
     if not shutil.which("unshare") or subprocess.run(["unshare", "--map-root-user", "--mount", "true"]).returncode:
         pytest.skip("there are no mount namespaces, in which to make a small disk")

@@ -123,6 +123,7 @@ def test_every_summary_says_what_it_assumed(relaxing_fit, known):
     assert "sizes are not used" in snapsde.fit(selected(200, 0, sizes="rows"), SDE("v", "s")).summary()
 
 
+@pytest.mark.slow
 def test_the_command_reads_sizes_and_validates_with_weights(tmp_path):
     rng, counts = np.random.default_rng(0), (1500 * law(TIMES)[2]).round().astype(int)
     x = np.concatenate([rng.normal(law(t)[0], law(t)[1] ** 0.5, n) for t, n in zip(TIMES, counts, strict=True)])

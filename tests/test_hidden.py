@@ -30,6 +30,7 @@ def test_a_repressilators_rates_are_found_from_its_mrna_with_no_starting_values(
     assert (fit.converged, fit.params) == (True, pytest.approx(truth.truth, rel=0.05))
 
 
+@pytest.mark.slow
 def test_a_velocity_and_its_start_are_learned_from_positions(tmp_path):
     data = first_of([[0, 1], [-2, -0.5]], [0, 0.4], [1.5, 0.8], [0.3, 0.4])
     snapsde.fit(data, SDE("v; -k*x - g*v", "0; s", hidden="v")).save(tmp_path, figures=False)

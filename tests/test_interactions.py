@@ -72,6 +72,7 @@ def test_an_interaction_is_recovered(name):
     assert fit.p_value > 0.01
 
 
+@pytest.mark.slow
 def test_a_pair_potential_with_no_formula_finds_the_force(tmp_path):
     snapsde.fit(problem("repulsion").observe(700, 2), SDE("-k*x; -k*y", "s", pair_potential="gp")).save(tmp_path, False)
     r = np.array([0.2, 0.3, 0.5, 0.8])

@@ -89,6 +89,7 @@ def test_draws_stay_in_a_curved_valley(bounds):
     assert not bounds or fit.intervals["K"][0] >= 0
 
 
+@pytest.mark.slow
 def test_a_rate_that_the_snapshots_miss_has_a_lower_limit_alone(monkeypatch):
     """At t = 1 the mean is within 2 exp(-k) of its level, and its error is about 0.025."""
     monkeypatch.setattr("snapsde.estimators.moments.helpful_snapshot", lambda *given: None)  # For speed.

@@ -56,6 +56,7 @@ def python(script, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_fitting_showing_and_saving_change_no_environment_variable(tmp_path):
     python(SHOWING, tmp_path)
 

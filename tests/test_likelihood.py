@@ -113,6 +113,7 @@ def test_noise_that_depends_on_the_state_is_ito_s(method):
         assert all(abs(fit.params[name] - 1) < 3.5 * fit.stderr[name] for name in "abwk")
 
 
+@pytest.mark.slow
 def test_a_network_and_a_user_s_module_learn_a_vortex():
     x0, times = np.random.default_rng(0).normal(size=(60, 2)), np.arange(12) / 10
     data = Snapshots(times, equation("-2*y; 2*x", "0.1", ("x", "y")).simulate(x0, times))
@@ -275,6 +276,7 @@ def test_a_folder_keeps_its_own_tracks_and_no_others(tmp_path, relaxing_fit):
     assert (tmp_path / "tracks.csv").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_command_writes_tracks_or_exits_with_status_3(tmp_path):
     example = "example", "circulating-ou", "n=40", "snapshots=8", "missing=0.05"
     for name, flags, status in (("same", ["--same-particles"], 0), ("fresh", [], 3)):

@@ -102,6 +102,7 @@ def test_noisy_tracks():
     assert fit.p_value > 0.001
 
 
+@pytest.mark.slow
 def test_windows_that_differ_by_snapshot():
     """Each hides about half of its snapshot, and the rest of the points are left out."""
     fit = snapsde.fit(ornstein_uhlenbeck(20_000, 2), SDE("k*(m - x)", "s", window="x < 3; x > 2.1; 1.2 < x < 1.7"))
@@ -118,6 +119,7 @@ def test_a_moving_window_does_not_make_a_resting_population_move():
     assert {"k", "s"} <= {*fit.findings.undetermined}
 
 
+@pytest.mark.slow
 def test_an_earlier_law_that_is_far_from_gaussian():
     rng, times = np.random.default_rng(3), [0.1, 0.4, 1]
     clouds = [rng.normal(np.exp(-t) * (1 + rng.gamma(2, 0.5, 20_000)), 0.3 * (-np.expm1(-2 * t)) ** 0.5) for t in times]

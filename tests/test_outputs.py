@@ -101,6 +101,7 @@ def test_the_potential_is_found_where_there_is_one():
     assert equation("-x + 0.01*y; -y", "1", ("x", "y")).potential(points) is None
 
 
+@pytest.mark.slow
 def test_predictions_carry_the_error_of_the_parameters():
     """Far ahead, each draw's mean lies at its own velocity times the time."""
     rng = np.random.default_rng(0)

@@ -211,6 +211,7 @@ def test_its_predictions_match_the_data_and_it_opens_again(tristable, tmp_path):
     assert json.loads((tmp_path / "result.json").read_text())["model"]["drift"] == "gp"
 
 
+@pytest.mark.slow
 def test_the_answer_does_not_depend_on_units():
     data = ornstein_uhlenbeck(800, 0, TIMES)
     plain = snapsde.fit(data)
@@ -253,6 +254,7 @@ def test_a_potential_has_one():
     assert fit.potential([[1.0, 0]]) - fit.potential([[0.0, 0]]) == pytest.approx(-0.25, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_formula_for_one_coordinate_is_kept_and_its_parameter_found():
     truth = problem("van-der-pol")
     fit = snapsde.fit(data := truth.observe(600, 0), SDE("a*x2; gp", growth="none"))

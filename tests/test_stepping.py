@@ -86,6 +86,7 @@ def test_simulate_follows_a_lognormal_law():
     assert np.log(paths[2] / paths[1]).std() == pytest.approx(0.4, abs=0.006)
 
 
+@pytest.mark.slow
 def test_escaped_paths_are_nan_and_announced():
     with pytest.warns(RuntimeWarning, match="1 of 2 paths escaped"):
         end = equation("x^2", "0.001").simulate([2.0, -2.0], [0, 1])[-1, :, 0]

@@ -110,8 +110,13 @@ print(run(trial).scores["drift_rel_ise"])
     assert float(done.stdout) < 0.03
 
 
+LONG = ("oscillators", "multiplicative-noise", "benchmark", "levy-1d", "noisy-2d", "sparse", "truncated-2d")
+
+
 @pytest.mark.parametrize("count", [1, pytest.param(-1, marks=pytest.mark.slow, id="all")])
-@pytest.mark.parametrize("name", sorted(built_in()))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG)) for name in sorted(built_in())]
+)
 def test_every_study_runs_its_quick_grid_and_draws_its_figures(name, count, tmp_path, few_paths):
     """With few steps and points. The last trial is left pending, as in mid-sweep."""
     data = [f"data={shared_data('gene_growth.csv').parent}"] if name == "benchmark" else []

@@ -133,6 +133,7 @@ def test_the_ui_serves_the_runs_of_a_copied_folder_on_loopback_behind_a_password
     assert_loopback_only(tmp_path / "network.log")
 
 
+@pytest.mark.slow
 def test_a_search_from_python_stops_poor_trials_early_and_goes_on_in_a_second_call(
     tmp_path, with_store, monkeypatch, capsys
 ):

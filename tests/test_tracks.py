@@ -105,6 +105,7 @@ def test_the_error_of_tracks_is_learned_with_the_option_and_named_without():
     assert hinted(fit, "--measurement-noise")
 
 
+@pytest.mark.slow
 def test_so_is_that_of_an_unlabelled_crowd_whose_missed_particles_return():
     """Taken for newcomers, they make s 15% too small."""
     data = film(lambda x: -0.01 * x, 0.5, cloud(60, 2, 3.5), 60, 1, 0.3, 0.15, 2)

@@ -114,6 +114,7 @@ def test_the_flow_predicts_moves_with_the_bias_of_equation_12():
     assert "circulation in this drift is chance" in fit.summary()
 
 
+@pytest.mark.slow
 def test_the_flow_learns_a_relaxation_from_snapshots_of_any_sizes(relaxing, tmp_path):
     data = Snapshots(relaxing.times, [cloud[: 4000 - 500 * k] for k, cloud in enumerate(relaxing.clouds)], ["x"])
     fit = snapsde.fit(data, SDE("k*(m - x)", "0.6"), method="flow", steps=400)

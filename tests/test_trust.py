@@ -32,6 +32,7 @@ def in_units(data, length, duration, offset=0):
     return Snapshots(duration * np.array(data.times), [length * x + offset for x in data.clouds], data.columns)
 
 
+@pytest.mark.slow
 def test_a_fast_double_well_is_found_even_far_from_the_origin():
     data = simulated(lambda x: 400 * x - x**3, 200, lambda rng, n: rng.normal(0, 4, n), [0, 0.001, 0.0025, 0.006])
     assert_recovers(near := snapsde.fit(data, SDE("a*x - b*x**3", "s")), a=400, b=1, s=200)
@@ -77,6 +78,7 @@ def test_what_is_determined_is_shown(drift, times, known, value, advice):
 
 
 @pytest.mark.parametrize("seed", [0, 2])
+@pytest.mark.slow
 def test_two_gaussian_snapshots_do_not_give_three_parameters(seed):
     fit = snapsde.fit(ornstein_uhlenbeck(3000, seed, (0, 0.5)), RELAXING)
     assert set(fit.params.values()) == {None}
@@ -120,6 +122,7 @@ def test_checks_that_are_skipped_among_many_parameters_are_named(relaxing_fit, t
     assert relaxing_fit.findings.skipped == ()
 
 
+@pytest.mark.slow
 def test_two_networks_give_no_answer_at_rest():
     fit = snapsde.fit(ornstein_uhlenbeck(500, 0, (20, 21)), SDE("neural", "neural"), steps=20)
     assert not fit.converged
@@ -136,6 +139,7 @@ def test_a_network_says_how_much_rests_on_simplicity():
     assert "preference for a simple field" in " ".join(unseen[1].summary().split())
 
 
+@pytest.mark.slow
 def test_the_misfit_is_placed_at_its_time_and_column():
     x, y = (ornstein_uhlenbeck(3000, seed, (0, 0.3, 0.6, 1, 1.5)) for seed in (0, 1))
     clouds = [np.hstack(pair) for pair in zip(x.clouds, y.clouds, strict=True)]
@@ -170,6 +174,7 @@ def test_right_models_pass_and_are_covered_and_wrong_ones_are_rejected(name, fit
     assert snapsde.fit(data, wrong, steps=60).p_value < 1e-6
 
 
+@pytest.mark.slow
 def test_near_a_separatrix_only_a_smoothed_jacobian_determines_the_parameters():
     """The toggle switch's paths split between two fates. At the truth, its features are those of its data."""
     truth = problem("toggle-switch")
@@ -272,6 +277,7 @@ def test_replicates_widen_the_error_bars_and_calm_the_test():
     assert snapsde.fit(sets[0], SDE("v", "s")).p_value < 1e-3
 
 
+@pytest.mark.slow
 def test_batches_neither_feign_a_change_nor_hide_one():
     labels, truth = np.arange(3000) % 3, problem("double-well", 1)
     for data, sde, lost in (

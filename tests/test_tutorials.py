@@ -41,6 +41,7 @@ def test_from_a_table_to_a_report(tmp_path, monkeypatch):
     assert (len(later), later.draw.nunique()) == (10_000, 100)
 
 
+@pytest.mark.slow
 def test_from_an_h5ad_file_to_fates_drivers_and_a_knock_out(tmp_path, monkeypatch):
     shutil.copy(shared_data("semrau.h5ad"), tmp_path)
     monkeypatch.chdir(tmp_path)
