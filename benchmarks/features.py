@@ -137,6 +137,8 @@ def row(case: Case, n: int, own: Version, others: dict[str, Version], interfaces
         options, folder = case.prepared(Path(name), n, seed), Path(name)
         arguments = case.verb, "data.csv", *typed(options)
         seconds, peak, _ = own.command(folder, *arguments, "--out=ours")
+        if seconds != seconds:
+            return ["failed"]
         cells = [f"{seconds:.1f}", f"{peak:.1f}"]
         if "python" in interfaces:
             said = own.timed(folder, "-c", IN_PYTHON, case.verb, "data.csv", json.dumps(options))[2]

@@ -20,6 +20,7 @@ from snapsde import SDE, InputError, Snapshots
 from snapsde.folds import folds
 from snapsde.model.naming import written
 from snapsde.model.symbolic import latex
+from snapsde.problems import problem
 from snapsde_cli.main import app
 
 HOSTILE = "=cmd|'/c' <b>$\\input{x}; `a`"
@@ -199,3 +200,9 @@ def test_another_programs_result_is_not_taken_for_a_fit(relaxing_fit, tmp_path):
     (tmp_path / "model.safetensors").write_text("theirs")
     with pytest.raises(InputError, match="something other than a fit"):
         relaxing_fit.save(tmp_path)
+
+
+def test_a_report_is_drawn_for_coordinates_that_do_not_act_on_each_other(tmp_path, few_paths):
+    snapsde.fit(problem("double-well", 2).observe(300, 0), snapsde.SDE("cubic")).save(tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<img") > 5 and "link(s)" not in page

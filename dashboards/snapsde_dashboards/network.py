@@ -24,6 +24,8 @@ def figures(fit: Fit) -> Iterator[tuple[str, Figure]]:
         return
     table, spreads = fit.influence(variables.names), dict(zip(variables.names, variables.spreads.tolist(), strict=True))
     links = table[(table.source != table.target) & (table.effect != 0)]
+    if links.empty:
+        return
     links = links.assign(size=links.effect.abs() * links.source.map(spreads) / links.target.map(spreads))
     if errors := bool(links.stderr.notna().any()):  # Benjamini and Hochberg (1995).
         links = links.assign(p=2 * ndtr(-links.effect.abs() / links.stderr)).sort_values("p")
