@@ -10,7 +10,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 STUDIES := $(filter-out benchmark,$(basename $(notdir $(wildcard sweeps/snapsde_sweeps/studies/*.yaml))))
 
-.PHONY: help install test test-all test-latest test-cells lint docs reproduce-appendix-c reproduce ui bench faults test-moscot evidence gpu-check
+.PHONY: help install test test-quick test-all test-latest test-cells lint docs reproduce-appendix-c reproduce ui bench faults test-moscot evidence gpu-check
 
 help:
 	@echo "make install               create .venv, with the snapsde command in .venv/bin"
@@ -18,6 +18,7 @@ help:
 	@echo "make reproduce             run every study that needs no data"
 	@echo "make ui                    open the MLflow UI on the runs (PORT=5000)"
 	@echo "make test                  run the linters and the tests"
+	@echo "make test-quick            run those tests alone"
 	@echo "make docs                  build the manual in site/"
 	@echo "make test-all              run the long studies among the tests too"
 	@echo "make test-latest           run the tests on the newest libraries that pyproject.toml allows"
@@ -50,7 +51,11 @@ docs: $(READY)
 # The tests of Ray and MLflow mostly wait, so two cores keep three workers busy.
 PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-test: lint
+# mypy would leave a core idle.
+test: $(READY)
+	@$(MAKE) --no-print-directory --jobs=2 lint test-quick
+
+test-quick: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m 'not slow'
 
 test-all: lint

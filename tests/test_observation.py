@@ -166,6 +166,7 @@ def test_the_papers_method_sees_through_noise_and_a_window():
     assert fit.sample(0.5, 20_000).std() == pytest.approx(1, abs=0.08)
 
 
+@pytest.mark.slow
 def test_a_mixture_that_is_too_simple_gains_a_gaussian_though_the_model_passes_its_test():
     """Two Gaussians pass with p = 0.15, and put all three parameters about four standard errors too high."""
     rng, data = np.random.default_rng([201, 1]), problem("two-humps").observe(20_000, 201)
