@@ -28,8 +28,6 @@ from snapsde_dashboards.images import render
 from snapsde_dashboards.plane import Plane
 
 POPULATION = 1000
-_OF_STATES = (0, portrait.figures), (3, landscape.figures), (3, fates.of_fit)
-"""Each with its turn. The later ones mostly fall to the worker that has found the states already."""
 
 
 def figures(result: Fit | Comparison | Design | FateMap) -> dict[str, bytes]:
@@ -56,7 +54,9 @@ def _of_fit(fit: Fit) -> dict[str, bytes]:
         (4, lambda: _rendered(estimates.misfit(findings))),
     ]
     for end in ends:
-        parts += [(turn, partial(end.drawn, part)) for turn, part in _OF_STATES]
+        # These two need the same fixed points, which may take seconds to find, so one worker draws both.
+        parts.append((0, partial(end.drawn, portrait.figures, fates.of_fit)))
+        parts.append((3, partial(end.drawn, landscape.figures)))
         parts.append((2, partial(_rendered, bands.figures(end.fit, end.plane), end.words)))
     parts += [
         (1, lambda: {last.words + text: png for text, png in animation.images(last.fit, last.plane).items()}),
@@ -82,8 +82,8 @@ class _Condition:
         times = self.plane.times
         return self.fit.states(None if self.fit.dynamics.breaks else float(times.min() + times.max()) / 2)
 
-    def drawn(self, part: Callable[[Fit, Plane, States], Iterable[tuple[str, Figure]]]) -> dict[str, bytes]:
-        return _rendered(part(self.fit, self.plane, self.states), self.words)
+    def drawn(self, *parts: Callable[[Fit, Plane, States], Iterable[tuple[str, Figure]]]) -> dict[str, bytes]:
+        return _rendered((each for part in parts for each in part(self.fit, self.plane, self.states)), self.words)
 
 
 def _ends(fit: Fit) -> list[tuple[str, Fit]]:
