@@ -80,6 +80,22 @@ class Reading:
 
 
 @dataclass(frozen=True, eq=False)
+class Weighed:
+    """One reading, or one without growth and one with it; and growth's log `odds`, if it was tested."""
+
+    readings: list[Reading]
+    odds: float | None
+
+    @property
+    def chances(self) -> list[float]:
+        return torch.tensor([0, self.odds]).softmax(0).tolist() if self.readings[1:] else [1]
+
+    @property
+    def best(self) -> Reading:
+        return self.readings[self.chances.index(max(self.chances))]
+
+
+@dataclass(frozen=True, eq=False)
 class Lead:
     """All that refinement needs of a rough reading, whose matrices are large."""
 
@@ -118,15 +134,16 @@ class Bayes(Estimator):
             first = [torch.cat([(named := self.pilot().theta), first[0][len(named) :]])]
         with whole_jobs() if dynamics.frame.dim <= FEW_DIMENSIONS else nullcontext():
             lead, shared, rival, odds = self._leads(experiment, first[0])
-            readings = [self._refined(lead)]
-            if shared:
-                full = self._refined(shared, readings[0].objective.shooting.of_model(shared.space.dynamics))
-                if _odds_of_sharing(readings[0], full) > SHARED:
-                    readings, rival = [full], None
-            if self.optional and odds is None:
-                grown, odds = self._grown(readings[0], rival)
-                readings.append(grown)
-            return self._averaged(experiment, readings, odds)
+            own = self._refined(lead)
+            full = shared and self._refined(shared, own.objective.shooting.of_model(shared.space.dynamics))
+            if not full or (gain := _odds_of_sharing(own, full)) <= SHARED:
+                return self._averaged(experiment, self._weighed(own, rival, odds))
+            found = self._weighed(full, None, odds)
+            if found.readings[1:] and gain < DECISIVE:  # Shared noise can stand in for growth, which so gets a search.
+                rival = replace(self, optional=False, sharing=False)._leads(experiment, first[0])[0]
+                if _odds_of_sharing((diagonal := self._weighed(own, rival, odds)).best, found.best) <= SHARED:
+                    found = diagonal
+            return self._averaged(experiment, found)
 
     def _leads(self, experiment: Experiment, first: Tensor) -> tuple[Lead, Lead | None, Lead | None, float | None]:
         """The one to refine; rivals with shared noise and with growth, if likelier; and growth's decisive log odds."""
@@ -168,8 +185,10 @@ class Bayes(Estimator):
         hopeful = _odds_of_sharing(begun, full) > 0 and (best is begun or _odds_of_sharing(best, full) > -DECISIVE)
         return Lead.of(full) if hopeful else None
 
-    def _grown(self, none: Reading, rival: Lead | None) -> tuple[Reading, float]:
-        """Beside a refined fit with no growth: one with growth on the same steps, and its log odds."""
+    def _weighed(self, none: Reading, rival: Lead | None, odds: float | None) -> Weighed:
+        """Unless growth is decided, a refined fit with `none` is set beside one with growth on the same steps."""
+        if not self.optional or odds is not None:
+            return Weighed([none], odds)
         own, whole = none.objective, self.space.dynamics.with_diffusion(none.dynamics.diffusion)
         theta, shooting = _resized(none.theta, none.dynamics, whole), own.shooting.of_model(whole)
         if rival:
@@ -177,7 +196,7 @@ class Bayes(Estimator):
         else:
             objective = FeaturePosterior(shooting, Unknowns(replace(self.space, dynamics=whole)), own.eta)
             grown = self._run(objective, theta, *EXTENSION)
-        return grown, grown.objective.gain(grown.theta, own, theta) - OCCAM
+        return Weighed([none, grown], grown.objective.gain(grown.theta, own, theta) - OCCAM)
 
     def _searched(self, shooting: Shooting, theta: Tensor, deviating: bool = False, afresh: bool = True) -> Reading:
         """One leg through all the snapshots is less linear than one gap, so it may take longer."""
@@ -212,11 +231,10 @@ class Bayes(Estimator):
             objective.propose(theta)
         return Reading(objective, end.theta, end.gain < SETTLED)
 
-    def _averaged(self, experiment: Experiment, readings: list[Reading], odds: float | None) -> Estimate:
+    def _averaged(self, experiment: Experiment, weighed: Weighed) -> Estimate:
         """The likeliest one's estimate, with draws from each by its probability."""
-        chances = torch.tensor([0, odds]).softmax(0).tolist() if readings[1:] else [1]
-        kept = [(reading, chance) for reading, chance in zip(readings, chances, strict=True) if chance > NEGLIGIBLE]
-        best, dynamics = max(kept, key=lambda pair: pair[1])[0], kept[-1][0].dynamics
+        kept = [pair for pair in zip(weighed.readings, weighed.chances, strict=True) if pair[1] > NEGLIGIBLE]
+        best, dynamics = weighed.best, kept[-1][0].dynamics
         shares = [min(max(chance, LEAST_SHARE), 1 - LEAST_SHARE) for _, chance in kept] if kept[1:] else [1]
         each = [
             _resized(bands.draws(own.objective, own.theta, share, self.seed), own.dynamics, dynamics)
@@ -225,7 +243,7 @@ class Bayes(Estimator):
         step = max(leg.experiment.grid.longest for leg in best.objective.shooting.legs)
         found = Estimate.at(replace(experiment, dynamics=dynamics), _resized(best.theta, best.dynamics, dynamics))
         test = bands.goodness(best.objective, best.theta)
-        found = replace(found, converged=best.settled, step=step, test=test, growth_evidence=odds)
+        found = replace(found, converged=best.settled, step=step, test=test, growth_evidence=weighed.odds)
         found = replace(found, complexity=best.objective.complexity(best.theta))
         return bands.with_draws(found, replace(self.space, dynamics=dynamics), torch.cat(each)[:, : dynamics.size])
 
