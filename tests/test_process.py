@@ -360,6 +360,17 @@ def test_noise_that_coordinates_share_is_not_taken_for_drift(tmp_path):
     assert (fit.sde.diffusion, [*fit.params]) == ("full", ["sigma_x1", "sigma_x2[x1]", "sigma_x2"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [13, 14, 18])
+def test_unequal_growth_is_not_taken_for_shared_noise(seed):
+    """On these data a full diffusion beats a diagonal one, as long as neither has growth."""
+    truth = problem("selected-switch")
+    fit = snapsde.fit(data := truth.observe(3000, seed), seed=seed)
+    found = final_scores(fit, truth, pooled(data))
+    assert [*fit.params] == ["sigma_x1", "sigma_x2"] and fit.findings.grows
+    assert found["drift_rel_mse_data"] < 0.02 and found["band_coverage"] > 0.85
+
+
 def test_noise_that_is_not_shared_gives_the_diagonal_fit():
     data = Wells(2).observe(1000, 0)
     fit, diagonal = (snapsde.fit(data, SDE(diffusion=kind, growth="none")) for kind in ("auto", "diagonal"))

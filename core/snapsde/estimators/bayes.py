@@ -139,8 +139,10 @@ class Bayes(Estimator):
             if not full or (gain := _odds_of_sharing(own, full)) <= SHARED:
                 return self._averaged(experiment, self._weighed(own, rival, odds))
             found = self._weighed(full, None, odds)
-            if found.readings[1:] and gain < DECISIVE:  # Shared noise can stand in for growth, which so gets a search.
-                rival = replace(self, optional=False, sharing=False)._leads(experiment, first[0])[0]
+            if found.readings[1:] and gain < DECISIVE:
+                # Shared noise can stand in for growth. So growth alone gets a search too, from the same drift.
+                theta = _resized(found.readings[1].theta, found.readings[1].dynamics, dynamics)
+                rival = Lead.of(self._searched(lead.shooting.of_model(dynamics), theta))
                 if _odds_of_sharing((diagonal := self._weighed(own, rival, odds)).best, found.best) <= SHARED:
                     found = diagonal
             return self._averaged(experiment, found)
