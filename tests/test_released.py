@@ -3,6 +3,7 @@
 import importlib
 import json
 import shutil
+import sys
 from dataclasses import replace
 from functools import reduce
 from io import StringIO
@@ -54,11 +55,17 @@ def stored(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3), (3, 4), (4, 5), (5, 3), (6, 2)])
-def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp_path_factory, tmp_path, monkeypatch):
-    shutil.unpack_archive(RELEASED / f"format-{version}.tar.xz", stored := tmp_path_factory.mktemp("fits"))
+@pytest.fixture
+def detector(monkeypatch):
+    """It is forgotten afterwards, because another test has a module of the same name."""
     monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
-    importlib.import_module("detector")
+    yield importlib.import_module("detector")
+    del sys.modules["detector"]
+
+
+@pytest.mark.parametrize(("version", "count"), [(1, 13), (2, 3), (3, 4), (4, 5), (5, 3), (6, 2)])
+def test_every_stored_fit_opens_whole_and_can_be_saved_again(version, count, tmp_path_factory, tmp_path, detector):
+    shutil.unpack_archive(RELEASED / f"format-{version}.tar.xz", stored := tmp_path_factory.mktemp("fits"))
     described = json.loads((stored / "described.json").read_text())
     assert len(described) == count
     for name, then in described.items():
