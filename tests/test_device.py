@@ -109,6 +109,7 @@ def test_a_whole_fit_keeps_its_tensors_on_one_device(name, monkeypatch, few_path
     assert not pretend.away(fit.theta)
 
 
+@pytest.mark.slow
 def test_a_profile_and_a_bootstrap_keep_their_tensors_on_one_device(few_paths):
     data, sde, *_ = gpu_check.prepare(gpu_check.GAUSS_NEWTON["a profile"], 200)
     with pretend.gpu():

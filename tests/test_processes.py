@@ -59,6 +59,7 @@ def test_workers_do_not_outlive_a_command_that_is_killed():
     assert len(workers) == 2 and not any(map(running, workers))
 
 
+@pytest.mark.slow
 def test_one_core_and_two_give_the_same_fit_report_and_validation(tmp_path):
     to_table(problem("bistable").observe(200, 0)).to_csv(tmp_path / "data.csv", index=False)
     found = []
